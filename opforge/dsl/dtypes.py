@@ -1,0 +1,69 @@
+"""Storage formats: their names in a spec, their NumPy dtypes and their ranges."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+
+@dataclass(frozen=True, repr=False)
+class DType:
+    name: str
+    numpy: np.dtype[Any]
+
+    def __repr__(self) -> str:
+        return self.name
+
+    @cached_property
+    def size(self) -> int:
+        return self.numpy.itemsize
+
+    @cached_property
+    def is_integer(self) -> bool:
+        return self.numpy.kind == "i"
+
+    @cached_property
+    def is_fp8(self) -> bool:
+        return self.size == 1 and not self.is_integer
+
+    @cached_property
+    def largest(self) -> float:
+        if self.is_integer:
+            return int(np.iinfo(self.numpy).max)
+        return float(ml_dtypes.finfo(self.numpy).max)
+
+    def round(self, values: ArrayLike) -> NDArray[Any]:
+        """What a store gives: the nearest value, ties to even. FP8 and integers saturate."""
+        array = np.asarray(values)
+        if self.is_integer:
+            return np.asarray(np.clip(array, -self.largest - 1, self.largest), self.numpy)
+        if self.is_fp8:
+            array = np.clip(array.astype(np.float64), -self.largest, self.largest)
+        with np.errstate(over="ignore", invalid="ignore"):
+            return np.asarray(array).astype(self.numpy)
+
+    def spacing(self, values: ArrayLike) -> NDArray[np.float64]:
+        """The distance between neighbouring values of this format around each of `values`."""
+        if self.is_integer:
+            return np.zeros(np.shape(values))
+        info = ml_dtypes.finfo(self.numpy)
+        magnitude = np.maximum(np.abs(np.asarray(values, np.float64)), float(info.smallest_normal))
+        return np.asarray(np.exp2(np.floor(np.log2(magnitude)) - info.nmant))
+
+
+F32 = DType("f32", np.dtype(np.float32))
+F16 = DType("f16", np.dtype(np.float16))
+BF16 = DType("bf16", np.dtype(ml_dtypes.bfloat16))
+E4M3 = DType("e4m3", np.dtype(ml_dtypes.float8_e4m3fn))
+E5M2 = DType("e5m2", np.dtype(ml_dtypes.float8_e5m2))
+E4M3FNUZ = DType("e4m3fnuz", np.dtype(ml_dtypes.float8_e4m3fnuz))
+E5M2FNUZ = DType("e5m2fnuz", np.dtype(ml_dtypes.float8_e5m2fnuz))
+I8 = DType("i8", np.dtype(np.int8))
+I16 = DType("i16", np.dtype(np.int16))
+I32 = DType("i32", np.dtype(np.int32))
+I64 = DType("i64", np.dtype(np.int64))
+
+DTYPES = {t.name: t for t in (F32, F16, BF16, E4M3, E5M2, E4M3FNUZ, E5M2FNUZ, I8, I16, I32, I64)}

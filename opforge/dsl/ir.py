@@ -1,0 +1,267 @@
+"""The typed IR: one op, with its variant and platform chosen.
+
+Nothing here depends on a variant: `if` on variants is folded, `fn` calls are inlined, constants
+are folded, unused equations are dropped, and every int that meets a real is wrapped in the `real`
+builtin. Indices carry the names of their roles whatever the spec calls them: `d` in an embedding,
+and `m`, `n` and `k` in a GEMM.
+"""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Literal, TypeAlias
+
+from opforge.dsl.dtypes import DType
+
+Kind: TypeAlias = Literal["real", "int", "bool"]  # f32, 64-bit integer, truth value
+Reduction: TypeAlias = Literal["sum", "mean", "max", "min"]
+
+
+@dataclass(frozen=True)
+class Loc:
+    """A place in a spec. `file` is as the user gave it; `text` is the whole line."""
+
+    file: str
+    line: int
+    column: int
+    text: str = field(repr=False)
+
+
+@dataclass(frozen=True, order=True)
+class Index:
+    """`n`, or `n // block`."""
+
+    name: str
+    block: int = 1
+
+
+D = Index("d")
+
+
+@dataclass(frozen=True)
+class _Node:
+    kind: Kind
+    varies: frozenset[Index]  # The indices that the value depends on.
+    loc: Loc = field(compare=False, repr=False)
+
+
+@dataclass(frozen=True)
+class Const(_Node):
+    value: float | int | bool
+
+
+@dataclass(frozen=True)
+class Ref(_Node):
+    """An equation, parameter, state, tensor, product or built-in input. `h'` is a name."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class Call(_Node):
+    """An entry of `builtins.BUILTINS`; operators and `if` on data are entries too."""
+
+    function: str
+    args: "tuple[Expr, ...]"
+
+
+@dataclass(frozen=True)
+class Reduce(_Node):
+    """A real reduction over the whole of `index`, or over each `block` of it."""
+
+    op: Reduction
+    index: str
+    body: "Expr"
+    block: int | None = None
+
+
+Expr: TypeAlias = Const | Ref | Call | Reduce
+
+
+@dataclass(frozen=True)
+class Equation:
+    """`indices` is the left side, in order; `expr` may vary with fewer, and is then broadcast."""
+
+    name: str
+    indices: tuple[Index, ...]
+    expr: Expr
+    loc: Loc = field(compare=False, repr=False)
+
+
+@dataclass(frozen=True)
+class Formula:
+    """One value with the equations that it needs, each after those it uses."""
+
+    equations: tuple[Equation, ...]
+    result: Expr
+
+
+@dataclass(frozen=True)
+class Param:
+    """A real run-time value. `used` is False where this variant never reads it."""
+
+    name: str
+    default: float | None
+    used: bool
+
+
+@dataclass(frozen=True)
+class Variant:
+    """The value of every axis, and a line for each `prefer` or `on` rule that shaped it."""
+
+    values: tuple[tuple[str, str], ...]
+    reasons: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Constraint:
+    """A schedule's `require`: a condition over int Refs to knobs, `smem` and `smem_limit`."""
+
+    condition: Expr
+    reason: str
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """The values that a spec allows for knobs of `knobs.KNOBS`. Empty: the planner chooses."""
+
+    knobs: tuple[tuple[str, tuple[int, ...]], ...] = ()
+    constraints: tuple[Constraint, ...] = ()
+    key: tuple[tuple[str, bool], ...] = ()  # (size, whether it is bucketed)
+
+
+@dataclass(frozen=True)
+class Storage:
+    """The table, or one state of the optimizer."""
+
+    name: str
+    dtype: DType
+    per_element: bool
+    stochastic: bool
+    initial: float | int
+
+
+@dataclass(frozen=True)
+class Aggregate:
+    """`global NAME = max(row: BODY) every PERIOD`, over every row of every trained table.
+
+    It is 0 at first, and is computed anew just before each update whose step is a multiple of the
+    period, never if that is under 1. `body` reads per-row state and parameters, `period` only
+    parameters; both are real.
+    """
+
+    name: str
+    op: Reduction
+    body: Formula
+    period: Formula
+
+
+@dataclass(frozen=True)
+class Optimizer:
+    """Inputs: `w[d]`, `g[d]`, the int `step`, parameters, states and aggregates.
+
+    `equations` are in dependency order and define `w'`, and `x'` for each state that changes; the
+    kind of `x'` is that of its storage. A state that this variant never reads is left out.
+    `read` is what a lookup sees in place of `w[d]`. It holds no reduction and reads neither `g`
+    nor per-element state.
+    """
+
+    name: str
+    states: tuple[Storage, ...]
+    aggregates: tuple[Aggregate, ...]
+    equations: tuple[Equation, ...]
+    read: Formula | None
+
+
+@dataclass(frozen=True)
+class Embedding:
+    """Table-batched lookups. The table's name is always `w`.
+
+    `coef` is real, and reads `sample_weight`, the int `bag_len` and parameters.
+    `upstream` replaces the incoming gradient `dy[d]`, element by element, and reads parameters.
+    `params` holds the embedding's own and then the optimizer's.
+    """
+
+    name: str
+    variant: Variant
+    params: tuple[Param, ...]
+    table: Storage
+    output: DType
+    pooled: bool
+    coef: Formula
+    upstream: Formula | None
+    optimizer: Optimizer | None
+    schedule: Schedule
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """A row-major input or output; with no indices it holds one value."""
+
+    name: str
+    indices: tuple[Index, ...]
+    dtype: DType
+
+
+@dataclass(frozen=True)
+class Product:
+    """`name[m, n] = sum(k: left[m, k] * right[n, k] * block_scale)`, of two FP8 inputs.
+
+    Factors free of `k` have moved to the equation that uses the product. `block_scale` holds those
+    that vary with `k // block`, with equations inlined: it reads only inputs and parameters.
+    """
+
+    name: str
+    left: str
+    right: str
+    block_scale: Expr | None
+    loc: Loc = field(compare=False, repr=False)
+
+
+@dataclass(frozen=True)
+class Gemm:
+    """`equations` are in dependency order, never mention `k`, and define every output.
+
+    A use of an output sees its value before rounding.
+    """
+
+    name: str
+    variant: Variant
+    params: tuple[Param, ...]
+    inputs: tuple[Tensor, ...]
+    outputs: tuple[Tensor, ...]
+    products: tuple[Product, ...]
+    equations: tuple[Equation, ...]
+    fast_accumulation: bool
+    schedule: Schedule
+
+
+Op: TypeAlias = Embedding | Gemm
+
+
+def walk(expr: Expr) -> Iterator[Expr]:
+    """Every node of `expr`, operands first."""
+    if isinstance(expr, Call):
+        for arg in expr.args:
+            yield from walk(arg)
+    elif isinstance(expr, Reduce):
+        yield from walk(expr.body)
+    yield expr
+
+
+def names_in(*exprs: Expr) -> set[str]:
+    return {node.name for expr in exprs for node in walk(expr) if isinstance(node, Ref)}
+
+
+def needed(equations: tuple[Equation, ...], names: Iterable[str]) -> tuple[Equation, ...]:
+    """The equations that `names` depend on, their own included, in their given order."""
+    wanted = set(names)
+    for equation in reversed(equations):
+        if equation.name in wanted:
+            wanted |= names_in(equation.expr)
+    return tuple(equation for equation in equations if equation.name in wanted)
+
+
+def inputs_of(formula: Formula) -> set[str]:
+    """The names that a formula reads and does not define."""
+    read = names_in(formula.result, *(equation.expr for equation in formula.equations))
+    return read - {equation.name for equation in formula.equations}

@@ -1,0 +1,14 @@
+"""What a `schedule` may tune for each op family, and the values that the skeletons can build."""
+
+KNOBS: dict[str, dict[str, tuple[int, ...]]] = {
+    "embedding": {
+        "threads": (64, 128, 256),
+        "per_lane": (4, 8, 16),
+        "unroll": (1, 2, 4, 8),
+    },
+    "gemm": {
+        "tile_m": (64, 128),
+        "tile_n": tuple(range(16, 257, 16)),
+        "stages": tuple(range(2, 17)),
+    },
+}

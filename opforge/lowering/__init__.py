@@ -1,0 +1,1 @@
+"""Checked IR to plans, and plans to source text."""
