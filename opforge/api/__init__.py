@@ -1,0 +1,1 @@
+"""The objects that users hold. Their public names are exported by `opforge` itself."""

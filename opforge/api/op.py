@@ -1,0 +1,83 @@
+"""What ops of every family share: a variant, its source, and the device it runs on."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Generic, TypeVar
+
+from opforge.dsl import ir
+from opforge.lowering.source import Source
+from opforge.lowering.targets import DEFAULT_TARGET, Target, target_named
+from opforge.runtime import nvrtc
+from opforge.runtime.choose import choose_device
+from opforge.runtime.device import Device
+
+IR = TypeVar("IR", ir.Embedding, ir.Gemm)
+
+
+@dataclass(frozen=True)
+class Op(ABC, Generic[IR]):
+    """One op of a spec, with its variant chosen. Nothing is compiled until it is used."""
+
+    _resolve: Callable[[str], IR] = field(repr=False)  # From a target's name.
+    _target: str | None
+    _emulate: bool | None
+
+    @cached_property
+    def _device(self) -> Device:
+        return choose_device(self._target, self._emulate)
+
+    @cached_property
+    def _ir(self) -> IR:
+        """For the device that the op runs on."""
+        return self._resolve(self._device.target.name)
+
+    @cached_property
+    def _described(self) -> IR:
+        """For the target that was asked for, without looking for a device."""
+        return self._resolve(self._pick(None).name)
+
+    @property
+    def name(self) -> str:
+        return self._described.name
+
+    @property
+    def variant(self) -> Mapping[str, str]:
+        """The value of every axis."""
+        return dict(self._described.variant.values)
+
+    @property
+    def parameters(self) -> Mapping[str, float | None]:
+        """The run-time parameters that this variant reads, with their defaults."""
+        return {param.name: param.default for param in self._described.params if param.used}
+
+    def __repr__(self) -> str:
+        variant = "".join(f" {axis}={value}" for axis, value in self.variant.items())
+        return f"<{type(self).__name__} {self.name}{variant}>"
+
+    def _pick(self, target: str | None) -> Target:
+        return target_named(target or self._target or DEFAULT_TARGET.name)
+
+    @abstractmethod
+    def _sources(self, op: IR, target: Target) -> tuple[Source, ...]:
+        """The modules that this op becomes at typical sizes."""
+
+    def source(self, target: str | None = None) -> str:
+        """The generated source at typical sizes, module after module."""
+        picked = self._pick(target)
+        return "\n".join(s.text for s in self._sources(self._resolve(picked.name), picked))
+
+    def build(self, directory: str | Path, target: str | None = None) -> list[Path]:
+        """Writes each module's source and binary, and returns the files. Needs no GPU."""
+        picked, files = self._pick(target), {}
+        for source in self._sources(self._resolve(picked.name), picked):
+            stem = Path(directory, source.name)
+            files[stem.with_suffix(picked.source_suffix)] = source.text.encode()
+            binary = nvrtc.compile_source(source)
+            files[stem.with_suffix(picked.binary_suffix)] = binary.path.read_bytes()
+        Path(directory).mkdir(parents=True, exist_ok=True)
+        for path, data in files.items():
+            path.write_bytes(data)
+        return list(files)

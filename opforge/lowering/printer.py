@@ -1,0 +1,122 @@
+"""The one printer from IR expressions to C++, for every op family and target."""
+
+import math
+import re
+from collections.abc import Callable
+from pathlib import PurePath
+
+import numpy as np
+
+from opforge.dsl import ir
+from opforge.dsl.builtins import BUILTINS
+from opforge.dsl.dtypes import DType
+
+C_KINDS: dict[ir.Kind, str] = {"real": "float", "int": "of_i64", "bool": "bool"}
+# For each reduction: its starting value, and the prelude's functor that joins two values.
+REDUCTIONS: dict[ir.Reduction, tuple[str, str]] = {
+    "sum": ("0.0f", "of_plus"),
+    "mean": ("0.0f", "of_plus"),
+    "max": ("-of_infinity()", "of_greatest"),
+    "min": ("of_infinity()", "of_least"),
+}
+_ATOM = 9
+_POWERS = {2.0: "of_square", 3.0: "of_cube", 0.5: "sqrtf"}
+# Per-element work uses forms that are within 2 ulp, and share work between elements.
+_QUICK = {"/": "of_quick_div", "sqrt": "of_quick_sqrt"}
+
+Leaf = Callable[[ir.Ref | ir.Reduce], str]
+
+
+def c_type(dtype: DType) -> str:
+    return "float" if dtype.name == "f32" else f"of_{dtype.name}"
+
+
+class Names:
+    """C names for a spec's names.
+
+    Each ends in one underscore, which no keyword, macro or name of a skeleton does, so a user may
+    call a value anything.
+    """
+
+    def __init__(self) -> None:
+        self._given: dict[str, str] = {}
+
+    def __getitem__(self, name: str) -> str:
+        if name not in self._given:
+            self._given[name] = self.fresh(name.replace("'", "_next"))
+        return self._given[name]
+
+    def fresh(self, hint: str) -> str:
+        stem = identifier(hint)
+        taken = set(self._given.values())
+        name, count = f"{stem}_", 1
+        while name in taken:
+            count += 1
+            name = f"{stem}{count}_"
+        self._given[f" {name}"] = name
+        return name
+
+
+def identifier(name: str) -> str:
+    """`name` without the underscores that C++ reserves, and short enough for a file's name."""
+    stem = re.sub(r"[\W_]+", "_", name, flags=re.ASCII)[:60].strip("_")
+    return stem if stem[:1].isalpha() else f"v{stem}"
+
+
+def comment(text: str) -> str:
+    """A line comment that no text can escape from."""
+    plain = "".join(c if " " <= c <= "~" else " " if c.isspace() else "?" for c in text[:200])
+    return f"// {plain}".rstrip("\\ ")
+
+
+def cite(loc: ir.Loc) -> str:
+    """A comment with the spec's line. Folders are left out, so moving a spec recompiles nothing."""
+    return comment(f"{PurePath(loc.file).name}:{loc.line}: {loc.text.partition('#')[0].strip()}")
+
+
+def literal(value: float | int | bool, kind: ir.Kind) -> str:
+    if kind == "bool":
+        return "true" if value else "false"
+    if kind == "int":
+        return f"{int(value)}LL" if value > -(2**63) else f"({int(value) + 1}LL - 1)"
+    if math.isnan(value):
+        return "of_nan()"
+    if math.isinf(value):
+        return "of_infinity()" if value > 0 else "-of_infinity()"
+    return f"{np.float32(value)!s}f"
+
+
+def expression(expr: ir.Expr, leaf: Leaf) -> str:
+    """`leaf` spells references and reductions, which depend on the skeleton."""
+    return _print(expr, leaf)[0]
+
+
+def _print(expr: ir.Expr, leaf: Leaf) -> tuple[str, int]:
+    """The text, and the precedence of its outermost operator."""
+    if isinstance(expr, ir.Const):
+        text = literal(expr.value, expr.kind)
+        return text, 7 if text.startswith("-") else _ATOM
+    if not isinstance(expr, ir.Call):
+        return leaf(expr), _ATOM
+
+    def operand(index: int, least: int = 0) -> str:
+        text, precedence = _print(expr.args[index], leaf)
+        return text if precedence >= least else f"({text})"
+
+    def call(function: str, count: int = len(expr.args)) -> tuple[str, int]:
+        return f"{function}({', '.join(operand(i) for i in range(count))})", _ATOM
+
+    builtin, last = BUILTINS[expr.function], expr.args[-1]
+    if expr.function == "^" and isinstance(last, ir.Const) and last.value in _POWERS:
+        return call(_POWERS[last.value], 1)
+    if expr.function in _QUICK and len(expr.varies) and expr.kind == "real":
+        return call(_QUICK[expr.function])
+    level = builtin.precedence
+    if level is None:
+        return call(builtin.c)
+    if builtin.arity == 1:
+        return f"{builtin.c}{operand(0, level + 1)}", level
+    if builtin.arity == 3:
+        return f"{operand(0, level + 1)} ? {operand(1, level + 1)} : {operand(2, level)}", level
+    left = level + (builtin.typing == "compare")
+    return f"{operand(0, left)} {builtin.c} {operand(1, level + 1)}", level

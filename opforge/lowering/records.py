@@ -1,0 +1,65 @@
+"""C structs that Python fills: one definition gives both the declaration and the bytes."""
+
+import struct
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from operator import itemgetter
+from typing import Any
+
+# C type: (struct code, size, alignment)
+_LAYOUTS = {
+    "int": ("i", 4, 4),
+    "of_u32": ("I", 4, 4),
+    "float": ("f", 4, 4),
+    "of_i64": ("q", 8, 8),
+    "of_u64": ("Q", 8, 8),
+    "of_tensor_map": ("128s", 128, 64),
+}
+_POINTER = ("Q", 8, 8)
+
+
+@dataclass(frozen=True)
+class Field:
+    type: str  # A key of _LAYOUTS, or any type that ends in `*`.
+    name: str
+    note: str = ""
+
+
+@dataclass(frozen=True)
+class Record:
+    name: str
+    fields: tuple[Field, ...]
+
+    @cached_property
+    def _struct(self) -> struct.Struct:
+        codes, at, widest = "<", 0, 1
+        for field in self.fields:
+            code, size, align = _POINTER if field.type.endswith("*") else _LAYOUTS[field.type]
+            gap = -at % align
+            codes, at, widest = f"{codes}{gap}x{code}", at + gap + size, max(widest, align)
+        return struct.Struct(f"{codes}{-at % widest}x")
+
+    @cached_property
+    def _pick(self) -> "itemgetter[Any]":
+        return itemgetter(*(field.name for field in self.fields))
+
+    @property
+    def size(self) -> int:
+        return self._struct.size
+
+    @property
+    def declaration(self) -> str:
+        lines = [
+            f"  {f.type} {f.name};" + (f"  // {f.note}" if f.note else "") for f in self.fields
+        ]
+        check = f'static_assert(sizeof({self.name}) == {self.size}, "the host packs this");'
+        return "\n".join([f"struct {self.name} {{", *lines, "};", check])
+
+    def pack(self, values: Mapping[str, Any]) -> bytes:
+        """Keys that are not fields are ignored, so one mapping can feed several records."""
+        picked = self._pick(values)
+        return self._struct.pack(*picked) if len(self.fields) > 1 else self._struct.pack(picked)
+
+    def unpack(self, data: bytes) -> dict[str, Any]:
+        return dict(zip((f.name for f in self.fields), self._struct.unpack(data), strict=True))

@@ -1,0 +1,59 @@
+"""Rendering: a finished plan and a template give one stand-alone source file."""
+
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from opforge.lowering.printer import c_type
+from opforge.lowering.records import Record
+from opforge.lowering.targets import Target
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """Every kernel is `extern "C"` and takes one struct by value."""
+
+    name: str
+    arguments: Record
+    threads: int
+    shared_bytes: int = 0  # Dynamic shared memory.
+
+
+@dataclass(frozen=True)
+class Source:
+    """One module. `name` is the stem of its files, and `kernels` maps roles to kernels."""
+
+    name: str
+    target: Target
+    kernels: tuple[tuple[str, Kernel], ...]
+    text: str = field(repr=False)
+
+    def __str__(self) -> str:
+        return self.text
+
+
+@cache
+def _environment() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent / "templates"),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+        auto_reload=False,
+    )
+    environment.filters["c_type"] = c_type
+    environment.filters["c_bool"] = lambda value: "true" if value else "false"
+    environment.filters["lines"] = lambda lines, depth=0: f"\n{' ' * depth}".join(lines)
+    return environment
+
+
+def render(
+    template: str, name: str, target: Target, kernels: dict[str, Kernel], **context: Any
+) -> Source:
+    """The template also sees `target`, and `kernels` by role."""
+    text = _environment().get_template(template).render(target=target, kernels=kernels, **context)
+    return Source(name, target, tuple(kernels.items()), text)

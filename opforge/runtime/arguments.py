@@ -1,0 +1,94 @@
+"""Checks a call's arrays, and moves those in host memory to the device and back."""
+
+import math
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from opforge.dsl.dtypes import F32, DType
+from opforge.errors import ArgumentError
+from opforge.runtime.device import Array, Device
+from opforge.runtime.views import View, view_of
+
+Shape = tuple[int | None, ...]  # None takes any size.
+
+
+def real_number(name: str, value: Any) -> float:
+    if not isinstance(value, numbers.Real):
+        raise ArgumentError(f"{name} is a {type(value).__name__}; expected a real number")
+    number = float(value)
+    if math.isnan(number) or F32.largest < abs(number) < math.inf:
+        raise ArgumentError(f"{name} is {value}; expected a number that f32 can hold")
+    return number
+
+
+class Arguments:
+    """The arrays of one call. Use it inside `device.on(...)`, which gives `stream`."""
+
+    def __init__(self, device: Device, stream: int) -> None:
+        self.device, self.stream = device, stream
+        self.from_host = False  # Whether any input came in host memory.
+        self._returns: list[tuple[View, View]] = []
+
+    def input(self, name: str, array: Any, dtypes: Sequence[DType], shape: Shape) -> View:
+        """`array` on the device. The view has the dtype that matched, also for FP8 as uint8."""
+        view = self._checked(name, array, dtypes, shape)
+        if view.gpu is not None:
+            return view
+        self.from_host = True
+        return view if self.device.gpu is None else self.device.upload(view.host_array())
+
+    def output(
+        self, name: str, array: Any, dtype: DType, shape: tuple[int, ...]
+    ) -> tuple[View, Array]:
+        """Where the kernel writes, and what the caller gets once `finish` has run.
+
+        With no `array` given, that is a NumPy array if `from_host`, else a device array.
+        """
+        if array is None:
+            host = self.from_host and self.device.gpu is not None
+            array = np.empty(shape, dtype.numpy) if host else self.device.empty(shape, dtype.numpy)
+        elif isinstance(array, np.ndarray) and not array.flags.writeable:
+            raise ArgumentError(f"{name} is read-only")
+        view = self._checked(name, array, (dtype,), shape)
+        if view.gpu == self.device.gpu:
+            return view, array
+        staged = self.device.scratch(view.nbytes)._replace(shape=shape, dtype=view.dtype)
+        self._returns.append((staged, view))
+        return staged, array
+
+    def finish(self) -> None:
+        """Fills the outputs that are in host memory; only if there are any does it wait."""
+        for staged, host in self._returns:
+            host.host_array()[...] = self.device.download(staged)
+
+    def _checked(self, name: str, array: Any, dtypes: Sequence[DType], shape: Shape) -> View:
+        view = view_of(name, array, self.stream)
+        for dtype in dtypes:
+            if view.dtype == dtype.numpy:
+                break
+            if dtype.is_fp8 and view.dtype == np.uint8:
+                view = view._replace(dtype=dtype.numpy)
+                break
+        else:
+            expected = " or ".join(dtype.numpy.name for dtype in dtypes)
+            raise ArgumentError(f"{name} has dtype {view.dtype}; expected {expected}")
+        if view.shape != shape and (
+            len(view.shape) != len(shape)
+            or any(want not in (None, size) for size, want in zip(view.shape, shape, strict=True))
+        ):
+            expected = str(shape).replace("None", "any")
+            raise ArgumentError(f"{name} has shape {view.shape}; expected {expected}")
+        if not view.contiguous:
+            raise ArgumentError(
+                f"{name} has the strides of a sliced, transposed or broadcast view; pass a "
+                "C-contiguous array"
+            )
+        if view.pointer % view.dtype.itemsize:
+            raise ArgumentError(f"{name} is not aligned to its {view.dtype.itemsize}-byte elements")
+        if view.gpu not in (None, self.device.gpu):
+            here = self.device.name if self.device.gpu is None else f"GPU {self.device.gpu}"
+            raise ArgumentError(f"{name} is on device GPU {view.gpu}, but the op runs on {here}")
+        return view

@@ -1,0 +1,164 @@
+"""An NVIDIA GPU, through CuPy. No CuPy kernel is used, only its memory, streams and RawModule."""
+
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import cupy
+import numpy as np
+from cupy.cuda import runtime
+
+from opforge.errors import ArgumentError, DeviceError
+from opforge.lowering.source import Kernel, Source
+from opforge.lowering.targets import TARGETS
+from opforge.runtime import nvrtc
+from opforge.runtime.cache import Binary
+from opforge.runtime.device import Array, Device, Grid, Launcher
+from opforge.runtime.views import View
+
+
+class _Handle:
+    def __init__(self, handle: int) -> None:
+        self.handle = handle
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, self.handle
+
+
+class _Current(AbstractContextManager[int]):
+    """A device, and a stream of it, as the current ones."""
+
+    def __init__(self, gpu: int, handle: int | None) -> None:
+        self.gpu, self.handle, self.stream = gpu, handle, None
+
+    def __enter__(self) -> int:
+        self.previous = runtime.getDevice()
+        if self.previous != self.gpu:
+            runtime.setDevice(self.gpu)
+        current: int = cupy.cuda.get_current_stream().ptr
+        if self.handle is None or self.handle == current:
+            return current
+        self.stream = cupy.cuda.Stream.from_external(_Handle(self.handle)).__enter__()
+        return self.handle
+
+    def __exit__(self, *exception: object) -> None:
+        if self.stream is not None:
+            self.stream.__exit__(*exception)
+        if self.previous != self.gpu:
+            runtime.setDevice(self.previous)
+
+
+def _handle_of(stream: Any) -> int:
+    if isinstance(stream, int):
+        return stream
+    for attribute in ("ptr", "cuda_stream"):
+        if hasattr(stream, attribute):
+            return int(getattr(stream, attribute))
+    if hasattr(stream, "__cuda_stream__"):
+        return int(stream.__cuda_stream__()[1])
+    raise ArgumentError(
+        f"stream is a {type(stream).__name__}; expected a CUDA stream or its handle"
+    )
+
+
+class Gpu(Device):
+    gpu: int
+
+    def __init__(self, index: int) -> None:
+        super().__init__()
+        properties = runtime.getDeviceProperties(index)
+        self.gpu, self.name = index, properties["name"].decode()
+        self.processors = properties["multiProcessorCount"]
+        # A cubin also runs on later minor versions of its architecture.
+        major, minor = properties["major"], properties["minor"]
+        fitting = [f"sm_{major}{older}" for older in range(minor, -1, -1)]
+        arch = next((name for name in fitting if name in TARGETS), None)
+        if arch is None:
+            raise DeviceError(f"{self.name} is {fitting[0]}; opforge runs on {', '.join(TARGETS)}")
+        self.target = TARGETS[arch]
+        self._side: Any = None
+
+    def compile(self, source: Source) -> Binary:
+        return nvrtc.compile_source(source)
+
+    def _open(self, binary: Binary, kernels: dict[str, Kernel]) -> dict[str, Launcher]:
+        module = cupy.RawModule(path=str(binary.path))
+        return {role: self._launcher(module, kernel) for role, kernel in kernels.items()}
+
+    def _launcher(self, module: Any, kernel: Kernel) -> Launcher:
+        function = module.get_function(kernel.name)
+        if kernel.shared_bytes:
+            function.max_dynamic_shared_size_bytes = kernel.shared_bytes
+        block, shared, frombuffer = (kernel.threads,), kernel.shared_bytes, np.frombuffer
+        by_value = np.dtype(f"V{kernel.arguments.size}")  # CuPy passes one element by value.
+
+        def launch(grid: Grid, arguments: bytes) -> None:
+            function(grid, block, (frombuffer(arguments, by_value),), shared_mem=shared)
+
+        return launch
+
+    def on(self, stream: Any = None, arrays: Sequence[Any] = ()) -> AbstractContextManager[int]:
+        if stream is not None:
+            return _Current(self.gpu, _handle_of(stream))
+        torch = sys.modules.get("torch")
+        if torch and any(isinstance(array, torch.Tensor) and array.is_cuda for array in arrays):
+            return _Current(self.gpu, torch.cuda.current_stream(self.gpu).cuda_stream or None)
+        return _Current(self.gpu, None)
+
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+        try:
+            return cupy.empty(shape, np.uint8 if dtype.name.startswith("float8") else dtype)
+        except cupy.cuda.memory.OutOfMemoryError as error:
+            raise DeviceError(
+                f"{self.name} has {self.free_bytes():,} bytes free: {error}"
+            ) from None
+
+    def pinned(self, nbytes: int) -> np.ndarray[Any, Any]:
+        array = np.frombuffer(cupy.cuda.alloc_pinned_memory(nbytes), np.uint8, nbytes)
+        array[:] = 0
+        return array
+
+    def zero(self, pointer: int, nbytes: int) -> None:
+        if nbytes:
+            runtime.memsetAsync(pointer, 0, nbytes, cupy.cuda.get_current_stream().ptr)
+
+    def copy(self, pointer: int, source: View) -> None:
+        if source.gpu is None and self.capturing():
+            raise DeviceError(
+                "a CUDA graph cannot record a copy from the host: pass device arrays, and make "
+                "the same call once before capturing"
+            )
+        self._copy(pointer, source)
+
+    def _copy(self, pointer: int, source: View) -> None:
+        if nbytes := source.nbytes:
+            stream = cupy.cuda.get_current_stream().ptr
+            runtime.memcpyAsync(pointer, source.pointer, nbytes, runtime.memcpyDefault, stream)
+
+    def download(self, source: View) -> np.ndarray[Any, Any]:
+        host = np.empty(source.shape, source.dtype)
+        self._copy(host.ctypes.data, source)
+        self.wait()
+        return host
+
+    def wait(self) -> None:
+        cupy.cuda.get_current_stream().synchronize()
+
+    def capturing(self) -> bool:
+        stream = cupy.cuda.get_current_stream()
+        return bool(stream.ptr and stream.is_capturing())
+
+    def fork(self, work: Callable[[], None]) -> Callable[[], None]:
+        if self._side is None:
+            self._side = cupy.cuda.Stream(non_blocking=True, priority=-1)
+        ready, done = (cupy.cuda.Event(disable_timing=True) for _ in range(2))
+        ready.record()
+        self._side.wait_event(ready)
+        with self._side:
+            work()
+            done.record()
+        return lambda: cupy.cuda.get_current_stream().wait_event(done)
+
+    def free_bytes(self) -> int:
+        return int(runtime.memGetInfo()[0] + cupy.get_default_memory_pool().free_bytes())

@@ -1,0 +1,62 @@
+"""CUDA source to a cubin. NVRTC needs no driver and no GPU.
+
+CuPy's own `RawModule(code=)` is not used, because it forces flush-to-zero and its own architecture.
+"""
+
+import os
+from functools import cache
+from typing import Any
+
+from opforge.errors import CompileError
+from opforge.lowering.source import Source
+from opforge.runtime.cache import Binary, Key, fetch
+
+# 177 and 550 are about unused names, which a skeleton leaves wherever a spec needs less than all.
+_OPTIONS = ("--std=c++17", "--ptxas-options=-v", "--diag-suppress=177,550")
+
+
+@cache
+def _library() -> tuple[Any, str]:
+    try:
+        from cuda.bindings import nvrtc
+        from cuda.pathfinder import load_nvidia_dynamic_lib
+
+        path = load_nvidia_dynamic_lib("nvrtc").abs_path
+        _, major, minor = nvrtc.nvrtcVersion()
+    except (ImportError, RuntimeError) as error:
+        raise CompileError(
+            f"building for CUDA needs NVRTC ({str(error).splitlines()[0]}); install opforge with "
+            "its cuda13 extra, or cuda12 for a driver older than 580"
+        ) from None
+    # NVRTC does not tell its patch level, so the library's size stands for it.
+    return nvrtc, f"NVRTC {major}.{minor} ({os.path.getsize(path) if path else 0} bytes)"
+
+
+def identity() -> str:
+    return _library()[1]
+
+
+def compile_source(source: Source) -> Binary:
+    options = (f"--gpu-architecture={source.target.compiler_arch}", *_OPTIONS)
+    key = Key(source.text, options, identity(), source.target.name)
+    return fetch(key, source.target.binary_suffix, lambda: _compile(source, options))
+
+
+def _compile(source: Source, options: tuple[str, ...]) -> tuple[bytes, str]:
+    nvrtc, name = _library()[0], source.name + source.target.source_suffix
+    _, program = nvrtc.nvrtcCreateProgram(source.text.encode(), name.encode(), 0, [], [])
+    try:
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [o.encode() for o in options])
+        raw_log = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
+        nvrtc.nvrtcGetProgramLog(program, raw_log)
+        log = raw_log.rstrip(b"\0").decode(errors="replace")
+        if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+            raise CompileError(
+                f"{identity()} refused {name}. Unless it is too old for {source.target.name}, "
+                f"this is a bug in opforge; please report it with the spec.\n{log}"
+            )
+        cubin = bytearray(nvrtc.nvrtcGetCUBINSize(program)[1])
+        nvrtc.nvrtcGetCUBIN(program, cubin)
+        return bytes(cubin), log
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)

@@ -1,0 +1,106 @@
+"""One description for every kind of array: NumPy, CuPy, and anything with DLPack."""
+
+import ctypes
+import math
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+from opforge.errors import ArgumentError
+
+
+class View(NamedTuple):
+    pointer: int
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    contiguous: bool
+    gpu: int | None  # None for host memory.
+    owner: Any  # Keeps the memory alive.
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def host_array(self) -> np.ndarray[Any, Any]:
+        """The same memory as a NumPy array, valid while this view lives."""
+        if not self.nbytes:
+            return np.empty(self.shape, self.dtype)
+        memory = (ctypes.c_char * self.nbytes).from_address(self.pointer)
+        return np.frombuffer(memory, self.dtype).reshape(self.shape)
+
+
+class _DLTensor(ctypes.Structure):
+    _fields_ = (
+        ("data", ctypes.c_void_p),
+        ("device_type", ctypes.c_int32),
+        ("device_id", ctypes.c_int32),
+        ("ndim", ctypes.c_int32),
+        ("code", ctypes.c_uint8),
+        ("bits", ctypes.c_uint8),
+        ("lanes", ctypes.c_uint16),
+        ("shape", ctypes.POINTER(ctypes.c_int64)),
+        ("strides", ctypes.POINTER(ctypes.c_int64)),
+        ("byte_offset", ctypes.c_uint64),
+    )
+
+
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+_HOST_DEVICES, _GPU_DEVICES = (1, 3, 11), (2, 10, 13)
+_LEGACY_STREAM = 1
+_DLPACK_DTYPES: dict[tuple[int, int], Any] = {
+    **{(0, bits): f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{(1, bits): f"uint{bits}" for bits in (8, 16, 32, 64)},
+    **{(2, bits): f"float{bits}" for bits in (16, 32, 64)},
+    (4, 16): ml_dtypes.bfloat16,
+    (6, 8): np.bool_,
+    (10, 8): ml_dtypes.float8_e4m3fn,
+    (11, 8): ml_dtypes.float8_e4m3fnuz,
+    (12, 8): ml_dtypes.float8_e5m2,
+    (13, 8): ml_dtypes.float8_e5m2fnuz,
+}
+
+
+def view_of(name: str, array: Any, stream: int = 0) -> View:
+    """Describes `array` without copying it. Work on `stream` will see its contents."""
+    if isinstance(array, np.ndarray):
+        return View(
+            array.ctypes.data, array.shape, array.dtype, array.flags.c_contiguous, None, array
+        )
+    if type(array).__module__ == "cupy":
+        memory = array.data
+        return View(
+            memory.ptr, array.shape, array.dtype, array.flags.c_contiguous, memory.device_id, array
+        )
+    if not hasattr(array, "__dlpack__"):
+        raise ArgumentError(
+            f"{name} is a {type(array).__name__}; expected a NumPy or CuPy array, or one with DLPack"
+        )
+    try:
+        return _from_dlpack(name, array, stream)
+    except (BufferError, RuntimeError, TypeError) as error:
+        raise ArgumentError(f"{name} cannot be shared through DLPack: {error}") from None
+
+
+def _from_dlpack(name: str, array: Any, stream: int) -> View:
+    """Reads the capsule directly, since CuPy and NumPy refuse FP8. It is left unconsumed."""
+    device_type = int(array.__dlpack_device__()[0])
+    on_gpu = device_type in _GPU_DEVICES
+    if not on_gpu and device_type not in _HOST_DEVICES:
+        raise ArgumentError(f"{name} is on a device of DLPack type {device_type}, not a GPU or CPU")
+    capsule = array.__dlpack__(stream=stream or _LEGACY_STREAM) if on_gpu else array.__dlpack__()
+    tensor = _DLTensor.from_address(_capsule_pointer(capsule, b"dltensor"))
+    dtype = _DLPACK_DTYPES.get((tensor.code, tensor.bits))
+    if dtype is None or tensor.lanes != 1:
+        raise ArgumentError(f"{name} has an unsupported dtype (DLPack code {tensor.code})")
+    shape = tuple(tensor.shape[: tensor.ndim]) if tensor.ndim else ()
+    contiguous, dense = True, 1
+    if tensor.strides and 0 not in shape:
+        for axis in reversed(range(tensor.ndim)):
+            contiguous &= shape[axis] == 1 or tensor.strides[axis] == dense
+            dense *= shape[axis]
+    pointer = (tensor.data or 0) + tensor.byte_offset
+    gpu = tensor.device_id if on_gpu else None
+    return View(pointer, shape, np.dtype(dtype), contiguous, gpu, (array, capsule))

@@ -1,0 +1,35 @@
+import os
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from opforge.runtime.choose import why_no_gpu
+
+os.environ.setdefault("OPFORGE_CACHE_DIR", str(Path(tempfile.gettempdir(), "opforge-test-cache")))
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and (reason := why_no_gpu()):
+        pytest.skip(reason)
+
+
+@pytest.fixture(
+    scope="session",
+    params=[
+        pytest.param(True, id="emulator"),
+        pytest.param(False, id="gpu", marks=pytest.mark.gpu),
+    ],
+)
+def emulate(request):
+    """Runs a test on the emulator, and again on the GPU."""
+    return request.param
