@@ -102,5 +102,10 @@ def _stand_in(folder: Path) -> Path:
         stacklevel=1,
     )
     temporary, owner = tempfile.mkdtemp(prefix="opforge-"), os.getpid()
-    atexit.register(lambda: os.getpid() == owner and shutil.rmtree(temporary, ignore_errors=True))
+
+    @atexit.register
+    def remove() -> None:
+        if os.getpid() == owner:  # Not a forked child.
+            shutil.rmtree(temporary, ignore_errors=True)
+
     return Path(temporary)

@@ -27,7 +27,7 @@ class View(NamedTuple):
         if not self.nbytes:
             return np.empty(self.shape, self.dtype)
         memory = (ctypes.c_char * self.nbytes).from_address(self.pointer)
-        return np.frombuffer(memory, self.dtype).reshape(self.shape)
+        return np.frombuffer(memoryview(memory), self.dtype).reshape(self.shape)
 
 
 class _DLTensor(ctypes.Structure):
@@ -76,7 +76,7 @@ def view_of(name: str, array: Any, stream: int = 0) -> View:
         )
     if not hasattr(array, "__dlpack__"):
         raise ArgumentError(
-            f"{name} is a {type(array).__name__}; expected a NumPy or CuPy array, or one with DLPack"
+            f"{name} is a {type(array).__name__}; expected a NumPy, CuPy or DLPack array"
         )
     try:
         return _from_dlpack(name, array, stream)

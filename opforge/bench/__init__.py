@@ -1,0 +1,1 @@
+"""Times ops beside their peers."""

@@ -1,0 +1,1 @@
+"""Runs an op and holds its results against the NumPy reference."""
