@@ -1,0 +1,161 @@
+"""Checks an `embedding` block, and joins it to its optimizer."""
+
+from dataclasses import replace
+
+from opforge.dsl import checked, nodes, syntax
+from opforge.dsl.blocks import Body
+from opforge.dsl.check_optimizer import BUILT_IN_INPUTS
+from opforge.dsl.diagnostics import Report, closest, place, suggest
+from opforge.dsl.ir import D, Equation, Loc
+from opforge.dsl.scopes import Symbol
+
+_LINEAR = "pooling is a weighted sum of rows, so that backward follows from it"
+_USE_COEF = "weight lookups with `coef`; apply the rest to the output, or in an optimizer's `read`"
+_TARGETS = {
+    "coef": Symbol("weight of a lookup", "real"),
+    "pooled": Symbol("pooling switch", "bool"),
+    "dy'": Symbol("transformed gradient", "real", (D,)),
+}
+
+
+def check_embedding(body: Body) -> checked.Embedding | None:
+    scope = body.scope
+    scope.no_reductions = (f"an embedding cannot hold a reduction: {_LINEAR}", _USE_COEF)
+    scope.symbols["sample_weight"] = Symbol("input", "real")
+    scope.symbols["bag_len"] = Symbol("input", "int")
+    scope.symbols["dy"] = Symbol("gradient", "real", (D,))
+    params, axes = body.params((*BUILT_IN_INPUTS, *_TARGETS)), body.axes()
+    optimizer = _optimizer(body)
+    own = {equation.target.text for equation in body.all(syntax.Equation)} | set(scope.symbols)
+    for axis in optimizer.interface.axes if optimizer else ():
+        if axis.name not in own:
+            scope.axes.setdefault(axis.name, axis)
+    table, output = _table(body), _output(body)
+    equations = body.equations(_TARGETS, "only `dy'` has one here: drop the prime")
+    _check_uses(body, equations, {param.name for param in params})
+    interface = checked.Interface(params, axes, body.rules())
+    if optimizer:
+        _check_clashes(interface, optimizer, body.report, alone=False)
+        interface = _join(interface, optimizer.interface)
+    if not body.ok or table is None:
+        return None
+    return checked.Embedding(body.block.name, interface, table, output, equations, optimizer)
+
+
+def on_standard_tables(
+    optimizer: checked.Optimizer, tables: checked.Embedding, report: Report
+) -> checked.Embedding:
+    """The op of an optimizer that no embedding uses."""
+    _check_clashes(tables.interface, optimizer, report, alone=True)
+    interface = _join(tables.interface, optimizer.interface)
+    return replace(tables, name=optimizer.name, interface=interface, optimizer=optimizer)
+
+
+def _optimizer(body: Body) -> checked.Optimizer | None:
+    if (update := body.one(syntax.Update)) is None:
+        return None
+    name, file = update.optimizer.text, body.scope.file
+    if name not in file.optimizers and name not in file.broken:
+        fix = suggest(name, file.optimizers, "define it, or import it: `import std.adam (adam)`")
+        body.report.add(update.loc, f"unknown optimizer `{name}`", fix)
+    if (optimizer := file.optimizers.get(name)) is None:
+        body.fail()
+        for rule in body.all(syntax.Rule):  # They may name variants of the missing optimizer.
+            names = (node for node, _ in syntax.walk(rule.condition))
+            body.scope.broken |= {node.text for node in names if isinstance(node, syntax.Name)}
+    return optimizer
+
+
+def _table(body: Body) -> checked.Storage | None:
+    if (table := body.one(syntax.Table)) is None:
+        if body.intact:
+            cause = f"`{body.block.name}` has no table"
+            body.report.add(body.block.loc, cause, "add `table w[d]: f32`")
+        body.scope.broken.add("w")
+        return None
+    name = table.target.text
+    refusal = (f"`{name}` cannot be used here: {_LINEAR}", _USE_COEF)
+    body.declare(name, table.loc, Symbol("table", None, refusal=refusal))
+    with body.report.catching():
+        if not body.scope.indices(table.target):
+            body.report.add(table.loc, "a table's row has elements", f"write `{name}[d]`")
+    fix = "use f32, f16, bf16 or an FP8 dtype"
+    use = body.type_use(table.dtype, lambda dtype: not dtype.is_integer, "a table cannot be", fix)
+    stochastic = body.switch(table.rounding, "stochastic", "nearest")
+    zero = nodes.const(0.0, table.loc)
+    return checked.Storage("w", use, True, stochastic, zero, table.loc) if use else None
+
+
+def _output(body: Body) -> checked.TypeUse | None:
+    if (output := body.one(syntax.Output)) is None:
+        return None
+    for extra in output.targets[1:]:
+        body.report.add(extra.loc, "an embedding has one output", "remove this one")
+    for target in output.targets[:1]:
+        with body.report.catching():
+            body.scope.indices(target)
+        for equation in body.all(syntax.Equation):
+            if equation.target.text == target.text:
+                body.report.add(equation.loc, f"the output has no equation: {_LINEAR}", _USE_COEF)
+    return body.type_use(
+        output.dtype,
+        lambda dtype: not dtype.is_integer and not dtype.is_fp8,
+        "an embedding's output cannot be",
+        "use f32, f16 or bf16",
+    )
+
+
+def _check_uses(body: Body, equations: tuple[Equation, ...], params: set[str]) -> None:
+    allowed = {
+        "coef": (
+            {"sample_weight", "bag_len", *params},
+            "`sample_weight`, `bag_len` and parameters",
+        ),
+        "dy'": ({"dy", *params}, "`dy[d]` and parameters"),
+        "pooled": (set(), "`true`, `false` and variants"),
+    }
+    mentioned = {
+        node.text
+        for equation in body.all(syntax.Equation)
+        for node, _ in syntax.walk(equation.value)
+        if isinstance(node, syntax.Name)
+    }
+    for equation in equations:
+        if equation.name in allowed:
+            names, words = allowed[equation.name]
+            what, fix = f"`{equation.name}`", f"use only {words}"
+            body.restrict(equation.expr, equations, names.__contains__, what, fix)
+        elif equation.name not in mentioned and body.ok:
+            match = closest(equation.name, allowed)
+            fix = f"did you mean `{match}`?" if match else "use it in `coef`, `pooled` or `dy'`"
+            body.report.add(equation.loc, f"`{equation.name}` has no effect", fix)
+
+
+def _check_clashes(
+    interface: checked.Interface, optimizer: checked.Optimizer, report: Report, alone: bool
+) -> None:
+    theirs = _places(optimizer.interface)
+    params = {param.name for param in interface.params}
+    theirs |= {s.name: s.loc for s in optimizer.states if s.name in params}
+    theirs |= {a.name: a.loc for a in optimizer.aggregates if a.name in params}
+    for name, loc in _places(interface).items():
+        if theirs.get(name, loc) == loc:
+            continue
+        if alone:
+            cause = f"`{name}` is also a name of `std.tables`, on which a lone optimizer runs"
+            fix = f"rename it, or add an embedding with `update {optimizer.name}`"
+            report.add(theirs[name], cause, fix)
+        else:
+            cause = f"`{name}` is also a name of the optimizer, at {place(theirs[name])}"
+            report.add(loc, cause, "a caller sets both by name: rename one")
+
+
+def _places(interface: checked.Interface) -> dict[str, Loc]:
+    return {p.name: p.loc for p in interface.params} | {a.name: a.loc for a in interface.axes}
+
+
+def _join(own: checked.Interface, other: checked.Interface) -> checked.Interface:
+    """Both blocks of a file hold its top-level variants and rules, which count once."""
+    axes = {axis.name: axis for axis in own.axes + other.axes}
+    rules = {rule.loc: rule for rule in own.rules + other.rules}
+    return checked.Interface(own.params + other.params, (*axes.values(),), (*rules.values(),))

@@ -1,0 +1,113 @@
+"""Checks an `optimizer` block."""
+
+from dataclasses import replace
+from typing import cast
+
+from opforge.dsl import checked, ir, syntax
+from opforge.dsl.blocks import Body
+from opforge.dsl.diagnostics import Problem
+from opforge.dsl.expressions import REDUCTIONS, Context, kind_of
+from opforge.dsl.ir import D, Equation, Expr
+from opforge.dsl.scopes import Symbol
+
+BUILT_IN_INPUTS = ("w", "g", "step", "dy", "sample_weight", "bag_len")
+
+
+def check_optimizer(body: Body) -> checked.Optimizer | None:
+    symbols = body.scope.symbols
+    symbols["w"] = Symbol("row", "real", (D,))
+    symbols["g"] = Symbol("gradient", "real", (D,))
+    symbols["step"] = Symbol("step count", "int")
+    params, axes = body.params(BUILT_IN_INPUTS), body.axes()
+    types = [_declare_state(body, state) for state in body.all(syntax.State)]
+    for aggregate in body.all(syntax.Global):
+        body.declare(aggregate.name, aggregate.loc, Symbol("global", "real"))
+    targets = {
+        f"{name}'": replace(symbol, noun="next value")
+        for name, symbol in symbols.items()
+        if symbol.noun in ("row", "state")
+    }
+    equations = body.equations(targets, "declare it with `state`, or drop the prime")
+    if "w'" not in symbols and body.intact:
+        cause = f"`{body.block.name}` never updates the row"
+        body.report.add(body.block.loc, cause, "add `w'[d] = ...`")
+    states = [_state(body, s, use) for s, use in zip(body.all(syntax.State), types, strict=True)]
+    aggregates = [_aggregate(body, node, equations) for node in body.all(syntax.Global)]
+    read = _read(body, equations)
+    interface = checked.Interface(params, axes, body.rules())
+    if not body.ok:
+        return None
+    kept = tuple(filter(None, states)), tuple(filter(None, aggregates))
+    return checked.Optimizer(body.block.name, interface, *kept, equations, read)
+
+
+def _declare_state(body: Body, state: syntax.State) -> checked.TypeUse | None:
+    use = body.type_use(state.dtype, lambda _: True, "", "")
+    symbol = Symbol("state", None)
+    with body.report.catching():
+        symbol = Symbol("state", kind_of(use) if use else None, body.scope.indices(state.target))
+    body.declare(state.target.text, state.loc, symbol)
+    return use
+
+
+def _state(body: Body, state: syntax.State, use: checked.TypeUse | None) -> checked.Storage | None:
+    stochastic = body.switch(state.rounding, "stochastic", "nearest")
+    kind = kind_of(use) if use else "real"
+    if state.rounding and state.rounding.text != "nearest" and kind == "int":
+        body.report.add(state.rounding.loc, "an integer state is not rounded", "remove `round`")
+    initial = body.static(state.initial or syntax.Number(state.loc, 0), kind, "an initial value")
+    if use is None or initial is None:
+        return None
+    per_element = bool(state.target.subscripts)
+    return checked.Storage(state.target.text, use, per_element, stochastic, initial, state.loc)
+
+
+def _is_per_row(body: Body, name: str, *nouns: str) -> bool:
+    symbol = body.scope.symbols[name]
+    return symbol.noun in nouns and not symbol.indices
+
+
+def _aggregate(
+    body: Body, node: syntax.Global, equations: tuple[Equation, ...]
+) -> checked.Aggregate | None:
+    with body.report.catching():
+        if not isinstance(node.value, syntax.Reduction) or node.value.op not in REDUCTIONS:
+            cause = "a `global` is one sum, mean, max or min over the rows"
+            raise Problem(node.value.loc, cause, "write `max(row: ...)`")
+        value, period = body.value(node.value.body, "real"), body.value(node.period, "real")
+        if value and period:
+            body.restrict(
+                value,
+                equations,
+                lambda name: _is_per_row(body, name, "parameter", "state"),
+                "a `global`",
+                "use only per-row state and parameters",
+            )
+            body.restrict(
+                period,
+                equations,
+                lambda name: _is_per_row(body, name, "parameter"),
+                "a period",
+                "use only parameters",
+            )
+            op = cast(ir.Reduction, node.value.op)
+            return checked.Aggregate(node.name, op, value, period, node.loc)
+    return None
+
+
+def _read(body: Body, equations: tuple[Equation, ...]) -> Expr | None:
+    if (read := body.one(syntax.Read)) is None:
+        return None
+    names = (node for node, _ in syntax.walk(read.value) if isinstance(node, syntax.Name))
+    index = next((s.name for name in names for s in name.subscripts), "d")
+    context = Context(body.scope, {"d": syntax.Subscript(read.loc, index, 1)})
+    if value := body.value(read.value, "real", context):
+        nouns = ("parameter", "state", "global", "step count")
+        body.restrict(
+            value,
+            equations,
+            lambda name: name == "w" or _is_per_row(body, name, *nouns),
+            "`read`",
+            "a lookup sees only `w[d]`, `step`, parameters, globals and per-row state",
+        )
+    return value

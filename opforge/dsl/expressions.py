@@ -1,0 +1,289 @@
+"""Types one expression: looks names up, checks indices and kinds, and expands `fn` calls."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import cast, get_args
+
+from opforge.dsl import ir, limits, nodes, syntax
+from opforge.dsl.builtins import BUILTINS
+from opforge.dsl.checked import Axis, Choice, Largest, TypeUse
+from opforge.dsl.diagnostics import Problem, Report, suggest
+from opforge.dsl.ir import Expr, Index, Loc
+from opforge.dsl.scopes import Function, Scope
+
+REDUCTIONS = get_args(ir.Reduction)
+FUNCTIONS = (
+    *(name for name in BUILTINS if name.isidentifier()),
+    "pow",
+    "largest",
+)
+IN_FN = ("a `fn` works on single values, so it cannot hold a reduction", "reduce in an equation")
+
+
+@dataclass(frozen=True)
+class Context:
+    scope: Scope
+    bound: Mapping[str, syntax.Subscript] = field(default_factory=dict)  # By role.
+    blocks: Mapping[str, int] = field(default_factory=dict)  # Of the equation's left side.
+    arguments: Mapping[str, Expr | None] = field(default_factory=dict)
+    call: syntax.Apply | None = None  # The outermost call being expanded.
+
+
+class Overflow(Exception):
+    """A limit was passed, which ends the typing of the whole expression."""
+
+    def __init__(self, problem: Problem):
+        self.problem = problem
+
+
+class Typer:
+    """None stands for a value whose error was reported; whatever uses it is None too."""
+
+    def __init__(self, report: Report):
+        self._report = report
+        self._steps = 0
+
+    def check(self, expr: syntax.Expr, context: Context, depth: int = 1) -> Expr | None:
+        loc = context.call.loc if context.call else expr.loc
+        self._steps += 1
+        if depth > limits.DEPTH:
+            raise Overflow(nodes.too_deep(loc))
+        if self._steps > 2 * limits.NODES:
+            raise Overflow(nodes.too_large(loc))
+        try:
+            if isinstance(expr, syntax.Number):
+                return nodes.const(expr.value, loc)
+            if isinstance(expr, syntax.Name):
+                return _name(expr, context)
+            if isinstance(expr, syntax.Reduction):
+                return self._reduction(expr, context, depth)
+            return self._apply(expr, context, loc, depth)
+        except Problem as problem:
+            if context.call:
+                self._report.add(loc, f"in `{context.call.function}`: {problem.cause}", problem.fix)
+            else:
+                self._report.add(problem.loc, problem.cause, problem.fix)
+            return None
+
+    @property
+    def steps(self) -> int:
+        return self._steps
+
+    def _reduction(self, expr: syntax.Reduction, context: Context, depth: int) -> Expr | None:
+        scope, name = context.scope, expr.index.text
+        if scope.no_reductions:
+            raise Problem(expr.loc, *scope.no_reductions)
+        if expr.op not in REDUCTIONS:
+            raise Problem(expr.loc, f"unknown reduction `{expr.op}`", suggest(expr.op, REDUCTIONS))
+        if scope.roles is None and name in ("row", "rows"):
+            raise Problem(
+                expr.loc,
+                "rows update independently, so an equation cannot reduce across them",
+                f"for a table-wide value, write `global NAME = {expr.op}(row: ...) every PERIOD`",
+            )
+        role = scope.role(name, expr.index.loc)
+        block = context.blocks.get(role, 1)
+        if role == "k" and (expr.op != "sum" or block > 1):
+            cause = f"matrix cores can only sum products over the whole of `{name}`"
+            raise Problem(expr.loc, cause, "compute this beforehand, and pass it as an input")
+        bound = {**context.bound, role: syntax.Subscript(expr.index.loc, name, 1)}
+        body = self.check(expr.body, replace(context, bound=bound), depth + 1)
+        if body is None:
+            return None
+        op, body = cast(ir.Reduction, expr.op), nodes.as_real(number(body))
+        return nodes.reduce(op, role, body, block if block > 1 else None, expr.loc)
+
+    def _apply(self, expr: syntax.Apply, context: Context, loc: Loc, depth: int) -> Expr | None:
+        name, file = expr.function, context.scope.file
+        if name == "largest":
+            return _largest(expr, context.scope, loc)
+        if name in ("==", "!=") and (test := _variant_test(expr, context.scope)):
+            return test if name == "==" else nodes.call("not", loc, test)
+        if name in ("==", "!=") and any(_is_broken(arg, context.scope) for arg in expr.args):
+            return None  # It may be a variant, and the other side one of its values.
+        if name in ("sum", "mean") and name not in file.functions:
+            raise Problem(expr.loc, f"`{name}` needs an index", f"write `{name}(d: ...)`")
+        if name in ("max", "min") and len(expr.args) == 1:
+            fix = f"write `{name}(d: ...)` or `{name}(a, b)`"
+            raise Problem(expr.loc, f"`{name}` needs an index, or two values or more", fix)
+        checked = [self.check(arg, context, depth + 1) for arg in expr.args]
+        args = [arg for arg in checked if arg is not None]
+        if name in BUILTINS or name == "pow":
+            builtin = BUILTINS["^" if name == "pow" else name]
+            if not (name in ("max", "min") and len(checked) > 2):
+                _check_arity(expr, ["a", "b", "c"][: builtin.arity])
+            return _builtin(builtin.name, args, loc) if len(args) == len(checked) else None
+        if name not in file.functions and name not in file.broken:
+            fix = (
+                f"define it with `fn {name}(x) = ...`, or import it, as in `import std.act (silu)`"
+            )
+            known = [*file.functions, *FUNCTIONS]
+            raise Problem(expr.loc, f"unknown function `{name}`", suggest(name, known, fix))
+        if (function := file.functions.get(name)) is None:
+            return None
+        _check_arity(expr, [param.text for param in function.definition.params])
+        if len(args) < len(checked):
+            return None
+        inner = replace(fn_context(function, list(args)), call=context.call or expr)
+        return self.check(function.definition.body, inner, depth + 1)
+
+
+def fn_context(function: Function, args: list[Expr | None]) -> Context:
+    names = [param.text for param in function.definition.params]
+    scope = Scope(function.home, no_reductions=IN_FN)
+    return Context(scope, arguments=dict(zip(names, args, strict=True)))
+
+
+def number(expr: Expr) -> Expr:
+    if expr.kind == "bool":
+        fix = "write `(if CONDITION then 1 else 0)`"
+        raise Problem(expr.loc, "expected a number, found a truth value", fix)
+    return expr
+
+
+def truth(expr: Expr) -> Expr:
+    if expr.kind != "bool":
+        raise Problem(expr.loc, "expected a truth value, found a number", "compare it: `x != 0`")
+    return expr
+
+
+def _check_arity(expr: syntax.Apply, params: list[str]) -> None:
+    if len(expr.args) != len(params):
+        takes = f"{len(params)} argument{'s' * (len(params) != 1)}"
+        fix = f"write `{expr.function}({', '.join(params)})`"
+        raise Problem(expr.loc, f"`{expr.function}` takes {takes}, not {len(expr.args)}", fix)
+
+
+def _builtin(name: str, args: list[Expr], loc: Loc) -> Expr:
+    typing = BUILTINS[name].typing
+    if typing == "logic":
+        return nodes.call(name, loc, *map(truth, args))
+    condition = [truth(args.pop(0))] if typing == "select" else []
+    if not (condition and all(arg.kind == "bool" for arg in args)):
+        args = [number(arg) for arg in args]
+    if typing == "convert":
+        return args[0] if args[0].kind == name else nodes.call(name, loc, *args)
+    if typing == "real" or any(arg.kind == "real" for arg in args):
+        args = [nodes.as_real(arg) for arg in args]
+    while len(args) > BUILTINS[name].arity:
+        args[-2:] = [nodes.call(name, loc, *args[-2:])]
+    return nodes.call(name, loc, *condition, *args)
+
+
+def _is_broken(expr: syntax.Expr, scope: Scope) -> bool:
+    if not isinstance(expr, syntax.Name) or expr.text in scope.symbols:
+        return False
+    return expr.text in scope.broken or expr.text in scope.file.broken
+
+
+def _name(name: syntax.Name, context: Context) -> Expr | None:
+    scope, text = context.scope, name.text
+    if text in context.arguments or text in scope.axes or text in ("true", "false"):
+        if name.subscripts:
+            raise Problem(name.subscripts[0].loc, f"`{text}` takes no index", f"write `{text}`")
+        if text in context.arguments:
+            return context.arguments[text]
+        if text in scope.axes:
+            return _axis_value(scope.axes[text], name.loc)
+        return nodes.const(text == "true", name.loc)
+    if _is_broken(name, scope):
+        return None
+    if text not in scope.symbols:
+        raise Problem(name.loc, f"unknown name `{text}`", _fix_for_unknown(text, context))
+    symbol = scope.symbols[text]
+    if symbol.refusal:
+        raise Problem(name.loc, *symbol.refusal)
+    if symbol.kind is None:
+        return None
+    if (indices := scope.indices(name)) != symbol.indices:
+        declared = scope.spell(text, symbol.indices)
+        cause = f"the {symbol.noun} is `{declared}`, not `{scope.spell(text, indices)}`"
+        raise Problem(name.loc, cause, f"write `{declared}`")
+    for subscript, index in zip(name.subscripts, indices, strict=True):
+        _check_bound(subscript, index, context)
+    return ir.Ref(symbol.kind, frozenset(indices), name.loc, text)
+
+
+def _check_bound(subscript: syntax.Subscript, index: Index, context: Context) -> None:
+    bound, name = context.bound.get(index.name), subscript.name
+    if bound is None:
+        fix = f"add `{name}` to the left side, or reduce over it, as in `sum({name}: ...)`"
+        raise Problem(subscript.loc, f"the index `{name}` is not bound here", fix)
+    if bound.name != name:
+        fix = f"write `{bound.name}`: different elements meet only through a reduction"
+        raise Problem(subscript.loc, f"the index here is `{bound.name}`, not `{name}`", fix)
+    if index.block % bound.block:
+        cause = f"this varies inside a block of `{name} // {bound.block}`"
+        raise Problem(subscript.loc, cause, f"reduce over the block, as in `max({name}: ...)`")
+
+
+def _fix_for_unknown(text: str, context: Context) -> str:
+    scope = context.scope
+    if text.endswith("'") and text[:-1] in scope.symbols:
+        return f"write `{text[:-1]}`, or define the next value `{text}` of a state"
+    if text in scope.file.functions or text in FUNCTIONS:
+        return f"call it: `{text}(...)`"
+    if any(text == bound.name for bound in context.bound.values()):
+        return f"an index is not a value: it only goes in brackets, as in `x[{text}]`"
+    for axis in scope.axes.values():
+        if text in axis.values:
+            return f"it is a value of a variant: write `{axis.name} == {text}`"
+    usable = [name for name, symbol in scope.symbols.items() if not symbol.refusal]
+    known = [*context.arguments, *usable, *scope.axes, "true", "false"]
+    return suggest(text, known, "define it, or add it to the parameters")
+
+
+def _axis_value(axis: Axis, loc: Loc) -> Expr:
+    if axis.kind is None:
+        fix = f"compare it, as in `{axis.name} == {axis.values[0]}`"
+        raise Problem(loc, f"the variant `{axis.name}` is not a number or a truth value", fix)
+    return Choice(axis.kind, nodes.NOWHERE, loc, axis.name, "true" if axis.kind == "bool" else None)
+
+
+def _variant_test(expr: syntax.Apply, scope: Scope) -> Expr | None:
+    """`axis == value`, either way round, or `axis == axis`."""
+
+    def has(axis: Axis, value: str) -> Expr:
+        return Choice("bool", nodes.NOWHERE, expr.loc, axis.name, value)
+
+    def text(side: syntax.Expr) -> str:
+        if isinstance(side, syntax.Name) and not side.subscripts:
+            return side.text
+        return str(side.value) if isinstance(side, syntax.Number) else ""
+
+    sides = [(scope.axes.get(text(a)), b) for a, b in (expr.args, expr.args[::-1])]
+    for axis, other in sides:
+        if axis and text(other) in axis.values:
+            return has(axis, text(other))
+    for axis, other in sides:
+        if not axis or not text(other) or (axis.kind == "int" and isinstance(other, syntax.Name)):
+            continue
+        if twin := scope.axes.get(text(other)):
+            test: Expr = nodes.const(False, expr.loc)
+            for value in (value for value in axis.values if value in twin.values):
+                both = nodes.call("and", expr.loc, has(axis, value), has(twin, value))
+                test = nodes.call("or", expr.loc, test, both)
+            return test
+        cause = f"`{text(other)}` is not a value of `{axis.name}`"
+        raise Problem(other.loc, cause, suggest(text(other), axis.values))
+    return None
+
+
+def _largest(expr: syntax.Apply, scope: Scope, loc: Loc) -> Expr | None:
+    match expr.args:
+        case (syntax.Name(_, _, ()) as name,):
+            use = scope.type_use(name)
+        case _:
+            raise Problem(expr.loc, "`largest` takes a dtype", "write `largest(e4m3)`")
+    if use is None:
+        return None
+    if len(use.dtypes) == 1:
+        return nodes.const(use.dtypes[0].largest, loc)
+    return Largest(kind_of(use), nodes.NOWHERE, loc, "largest()", use)
+
+
+def kind_of(use: TypeUse) -> ir.Kind:
+    integer = {dtype.is_integer for dtype in use.dtypes}
+    if len(integer) > 1:
+        raise Problem(use.loc, "this dtype is an integer in some cases only", "keep to one kind")
+    return "int" if integer.pop() else "real"

@@ -1,0 +1,14 @@
+"""The most that a spec may hold. Each limit keeps loading, or compiling, to a few seconds."""
+
+FILE_CHARACTERS = 131_072
+FILES = 32  # The spec and everything that it imports.
+BLOCKS = 64  # Per file.
+DEPTH = 120  # Of one expression: each operator of a chain and each `fn` call is a level.
+NODES = 4_000  # Of one block, with every `fn` expanded.
+FILE_NODES = 50_000
+AXES = 32  # Per block.
+AXIS_VALUES = 64
+INDEX_BLOCK = 65_536
+FACTORS = 64  # In one `sum(k: ...)`.
+RULE_STEPS = 200_000  # Nodes of rules evaluated in the search for a legal variant.
+ERRORS = 50

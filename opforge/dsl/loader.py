@@ -1,0 +1,184 @@
+"""Loads a spec: reads, parses and checks it and everything that it imports."""
+
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any, Literal
+
+from opforge.dsl import checked, limits, source, syntax
+from opforge.dsl.blocks import placed
+from opforge.dsl.check_file import check_file
+from opforge.dsl.diagnostics import Problem, Report, suggest
+from opforge.dsl.ir import Loc
+from opforge.dsl.parser import parse
+from opforge.dsl.scopes import FileScope
+
+_STANDARD = Path(__file__).parent.parent / "specs"
+
+
+@dataclass(frozen=True)
+class OpInfo:
+    definition: checked.Op
+
+    @property
+    def name(self) -> str:
+        return self.definition.name
+
+    @property
+    def family(self) -> Literal["embedding", "gemm"]:
+        return self.definition.family
+
+    @property
+    def axes(self) -> Mapping[str, tuple[str, ...]]:
+        return MappingProxyType({a.name: a.values for a in self.definition.interface.axes})
+
+    def __repr__(self) -> str:
+        return f"OpInfo(name={self.name!r}, family={self.family!r}, axes={dict(self.axes)})"
+
+
+@dataclass(frozen=True)
+class Module:
+    """A checked file. `name` is its path or `std.` name, as it was given."""
+
+    name: str
+    infos: tuple[OpInfo, ...]
+
+    @property
+    def ops(self) -> Mapping[str, OpInfo]:
+        return MappingProxyType({info.name: info for info in self.infos})
+
+    def __str__(self) -> str:
+        lines = [self.name]
+        for info in self.infos:
+            lines.append(f"  {info.family} {info.name}")
+            lines += [f"    {name} in {{{', '.join(v)}}}" for name, v in info.axes.items()]
+        return "\n".join(lines)
+
+
+def standard_specs() -> tuple[str, ...]:
+    """The names, such as `std.adam`, that `load_module` and `import` take."""
+    return tuple(f"std.{name.removesuffix('.op')}" for name in source.specs_in(_STANDARD))
+
+
+def load_module(spec: str | os.PathLike[str]) -> Module:
+    """Loads a path, or `std.NAME`. Raises `SpecError` with every error of the file."""
+    name = os.fsdecode(spec)
+    if isinstance(spec, str) and _is_standard(spec):
+        return _standard_module(spec)
+    path = Path(name)
+    return _module(name, path, lambda: source.from_file(path, name))
+
+
+def module_from_text(text: str, name: str = "<string>") -> Module:
+    """Imports are looked for beside `name`, which by default is in the current directory."""
+    return _module(name, Path(name), lambda: source.from_text(text, name))
+
+
+def _is_standard(spec: str) -> bool:
+    return spec.startswith("std.") and spec[4:].isidentifier() and spec != "std.op"
+
+
+def _standard_path(name: str, loc: Loc) -> Path:
+    if name not in (known := standard_specs()):
+        fix = suggest(name[4:], [spec[4:] for spec in known])
+        raise Problem(loc, f"there is no standard spec `{name}`", fix.replace("`", "`std.", 1))
+    return _STANDARD / f"{name[4:]}.op"
+
+
+@cache
+def _standard_module(name: str) -> Module:
+    def read() -> source.Source:
+        return source.from_file(_standard_path(name, source.start_of(name)), name)
+
+    return _module(name, _STANDARD / f"{name[4:]}.op", read)
+
+
+def _standard_tables() -> checked.Embedding:
+    tables = _standard_module("std.tables").infos[0].definition
+    assert isinstance(tables, checked.Embedding)
+    return tables
+
+
+def _module(name: str, path: Path, read: Callable[[], source.Source]) -> Module:
+    report = Report()
+    ops: dict[str, checked.Op] = {}
+    with report.catching():
+        try:
+            _, ops = _Importer(report).load(read(), path)
+        except RecursionError:
+            cause = "the spec is nested too deeply for what is left of Python's stack"
+            raise Problem(source.start_of(name), cause, "split its longest expression") from None
+    report.raise_any()
+    return Module(name, tuple(map(OpInfo, ops.values())))
+
+
+class _Importer:
+    def __init__(self, report: Report):
+        self._report = report
+        self._loaded: dict[str, FileScope] = {}  # By real path.
+        self._open: dict[str, str] = {}  # The chain of imports: real path to name.
+
+    def load(self, text: source.Source, path: Path) -> tuple[FileScope, dict[str, checked.Op]]:
+        key = os.path.realpath(path)
+        self._open[key] = text.name
+        file = FileScope()
+        statements = list(placed(parse(text, self._report), "file", self._report))
+        for statement in statements:
+            if isinstance(statement, syntax.Import):
+                self._import(statement, path.parent, file)
+        ops = check_file(statements, file, self._report, _standard_tables)
+        del self._open[key]
+        self._loaded[key] = file
+        return file, ops
+
+    def _import(self, statement: syntax.Import, folder: Path, file: FileScope) -> None:
+        other = None
+        with self._report.catching():
+            other = self._find(statement, folder)
+        for word in statement.names:
+            if other is None or (word.text in other.broken and not _exports(other, word.text)):
+                file.broken.add(word.text)
+            else:
+                self._bind(word, ".".join(statement.path), other, file)
+
+    def _bind(self, word: syntax.Word, origin: str, other: FileScope, file: FileScope) -> None:
+        name = word.text
+        if not _exports(other, name):
+            fix = suggest(name, [known for table in _tables(other) for known in table])
+            self._report.add(word.loc, f"`{origin}` has no fn, type or optimizer `{name}`", fix)
+            file.broken.add(name)
+        for theirs, ours in zip(_tables(other), _tables(file), strict=True):
+            if name in theirs and ours.setdefault(name, theirs[name]) is not theirs[name]:
+                self._report.add(word.loc, f"`{name}` is already imported", "remove one import")
+
+    def _find(self, statement: syntax.Import, folder: Path) -> FileScope:
+        dotted, loc = ".".join(statement.path), statement.loc
+        if statement.path[0] == "std":
+            path, name = _standard_path(dotted, loc), dotted
+        else:
+            path = folder.joinpath(*statement.path).with_suffix(".op")
+            name = str(path)
+            if not os.path.isfile(path):
+                nearby = [n.removesuffix(".op") for n in source.specs_in(path.parent)]
+                fix = suggest(path.stem, nearby, "a standard spec is imported as `std.NAME`")
+                raise Problem(loc, f"cannot import `{dotted}`: there is no file {name}", fix)
+        key = os.path.realpath(path)
+        if key in self._open:
+            chain = " -> ".join([*self._open.values(), name])
+            raise Problem(loc, f"circular import: {chain}", "move what both need to a third file")
+        if key in self._loaded:
+            return self._loaded[key]
+        if len(self._loaded) + len(self._open) >= limits.FILES:
+            raise Problem(loc, f"over the limit of {limits.FILES} files", "merge some imports")
+        return self.load(source.from_file(path, name), path)[0]
+
+
+def _tables(file: FileScope) -> tuple[dict[str, Any], ...]:
+    return file.functions, file.types, file.optimizers
+
+
+def _exports(file: FileScope, name: str) -> bool:
+    return any(name in table for table in _tables(file))

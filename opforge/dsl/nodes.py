@@ -1,0 +1,61 @@
+"""Constructors for IR nodes that work out `kind` and `varies`, and the size limits on them."""
+
+from opforge.dsl import limits
+from opforge.dsl.builtins import BUILTINS
+from opforge.dsl.diagnostics import Problem
+from opforge.dsl.ir import Call, Const, Expr, Index, Kind, Loc, Reduce, Reduction
+
+NOWHERE: frozenset[Index] = frozenset()
+
+
+def const(value: bool | int | float, loc: Loc) -> Const:
+    kind: Kind = "bool" if isinstance(value, bool) else "int" if isinstance(value, int) else "real"
+    return Const(kind, NOWHERE, loc, value)
+
+
+def call(function: str, loc: Loc, *args: Expr) -> Call:
+    """`args` already have the kinds that the builtin takes."""
+    kind = args[-1].kind
+    if BUILTINS[function].typing == "compare":
+        kind = "bool"
+    elif function in ("real", "int"):
+        kind = "real" if function == "real" else "int"
+    return Call(kind, NOWHERE.union(*(arg.varies for arg in args)), loc, function, args)
+
+
+def reduce(op: Reduction, index: str, body: Expr, block: int | None, loc: Loc) -> Reduce:
+    varies = {other for other in body.varies if other.name != index}
+    if block:
+        varies.add(Index(index, block))
+    return Reduce("real", frozenset(varies), loc, op, index, body, block)
+
+
+def as_real(expr: Expr) -> Expr:
+    return call("real", expr.loc, expr) if expr.kind == "int" else expr
+
+
+def too_deep(loc: Loc) -> Problem:
+    cause = f"this expression is nested over the limit of {limits.DEPTH} levels"
+    return Problem(loc, cause, "split it into equations; each operator of a chain is a level")
+
+
+def too_large(loc: Loc, limit: int = limits.NODES, scope: str = "block") -> Problem:
+    cause = f"expanded, this {scope} is over the limit of {limit} operations"
+    return Problem(loc, cause, "name a repeated value in an equation, which is computed once")
+
+
+def measure(expr: Expr, loc: Loc, room: int = limits.NODES) -> int:
+    """The size of `expr` as a tree. Raises as soon as it is too deep, or larger than `room`."""
+    size, stack = 0, [(expr, 1)]
+    while stack:
+        node, depth = stack.pop()
+        size += 1
+        if size > room:
+            raise too_large(loc)
+        if depth > limits.DEPTH:
+            raise too_deep(loc)
+        if isinstance(node, Call):
+            stack += [(arg, depth + 1) for arg in node.args]
+        elif isinstance(node, Reduce):
+            stack.append((node.body, depth + 1))
+    return size

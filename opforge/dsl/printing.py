@@ -1,0 +1,134 @@
+"""The IR as text, close to the notation of a spec."""
+
+from collections.abc import Iterable, Iterator
+
+from opforge.dsl import ir
+from opforge.dsl.ir import Expr
+
+_LEVELS = (
+    ("if",),
+    ("or",),
+    ("and",),
+    ("not",),
+    ("==", "!=", "<", "<=", ">", ">="),
+    ("+", "-"),
+    ("*", "/", "//", "%"),
+    ("negate",),
+    ("^",),
+)
+_LEVEL = {name: level for level, names in enumerate(_LEVELS) for name in names}
+_ORDER = "dmnk"
+
+
+def format_op(op: ir.Op) -> str:
+    family = "gemm" if isinstance(op, ir.Gemm) else "embedding"
+    body = _gemm(op) if isinstance(op, ir.Gemm) else _embedding(op)
+    lines = [
+        *(f"variant {name} = {value}" for name, value in op.variant.values),
+        *(f"# {reason}" for reason in op.variant.reasons),
+        *map(_param, op.params),
+        *body,
+        *_schedule(op.schedule),
+    ]
+    return "\n".join(_block(f"{family} {op.name}", lines)) + "\n"
+
+
+def format_expr(expr: Expr, floor: int = 0) -> str:
+    """In brackets if it binds more loosely than the level `floor`."""
+    text, level = _expr(expr)
+    return f"({text})" if level < floor else text
+
+
+def _expr(expr: Expr) -> tuple[str, int]:
+    atom = len(_LEVELS)
+    if isinstance(expr, ir.Const):
+        return repr(expr.value).lower(), _LEVEL["negate"] if expr.value < 0 else atom
+    if isinstance(expr, ir.Ref):
+        return _indexed(expr.name, sorted(expr.varies, key=lambda i: _ORDER.index(i.name))), atom
+    if isinstance(expr, ir.Reduce):
+        block = f" per {expr.block}" if expr.block else ""
+        return f"{expr.op}({expr.index}{block}: {format_expr(expr.body)})", atom
+    name, args = expr.function, expr.args
+    if name not in _LEVEL:
+        return f"{name}({', '.join(map(format_expr, args))})", atom
+    level = _LEVEL[name]
+    if name == "if":
+        condition, then = (format_expr(arg, 1) for arg in args[:2])
+        return f"if {condition} then {then} else {format_expr(args[2])}", level
+    if len(args) == 1:
+        return ("not " if name == "not" else "-") + format_expr(args[0], level + 1), level
+    if name == "^":
+        return f"{format_expr(args[0], atom)}^{format_expr(args[1], level)}", level
+    return f"{format_expr(args[0], level)} {name} {format_expr(args[1], level + 1)}", level
+
+
+def _indexed(name: str, indices: Iterable[ir.Index]) -> str:
+    parts = [i.name if i.block == 1 else f"{i.name} // {i.block}" for i in indices]
+    return f"{name}[{', '.join(parts)}]" if parts else name
+
+
+def _block(header: str, lines: Iterable[str]) -> list[str]:
+    return [f"{header} {{", *(f"  {line}" for line in lines), "}"]
+
+
+def _param(param: ir.Param) -> str:
+    default = "" if param.default is None else f" = {param.default!r}"
+    return f"param {param.name}{default}" + ("" if param.used else "  # unused")
+
+
+def _equations(equations: Iterable[ir.Equation]) -> Iterator[str]:
+    return (f"{_indexed(e.name, e.indices)} = {format_expr(e.expr)}" for e in equations)
+
+
+def _formula(start: str, formula: ir.Formula) -> list[str]:
+    line = f"{start} {format_expr(formula.result)}"
+    return _block(f"{line} where", _equations(formula.equations)) if formula.equations else [line]
+
+
+def _storage(storage: ir.Storage) -> str:
+    name = _indexed(storage.name, [ir.D] * storage.per_element)
+    return f"{name}: {storage.dtype}" + " round stochastic" * storage.stochastic
+
+
+def _embedding(op: ir.Embedding) -> Iterator[str]:
+    yield f"table {_storage(op.table)}"
+    yield f"output: {op.output}"
+    yield f"pooled = {str(op.pooled).lower()}"
+    yield from _formula("coef =", op.coef)
+    if op.upstream:
+        yield from _formula("dy'[d] =", op.upstream)
+    if op.optimizer:
+        yield from _block(f"update {op.optimizer.name}", _optimizer(op.optimizer))
+
+
+def _optimizer(optimizer: ir.Optimizer) -> Iterator[str]:
+    yield from (f"state {_storage(state)} = {state.initial!r}" for state in optimizer.states)
+    for aggregate in optimizer.aggregates:
+        yield from _formula(
+            f"global {aggregate.name} = {aggregate.op} over rows of", aggregate.body
+        )
+        yield from (f"  {line}" for line in _formula("every", aggregate.period))
+    if optimizer.read:
+        yield from _formula("read", optimizer.read)
+    yield from _equations(optimizer.equations)
+
+
+def _gemm(op: ir.Gemm) -> Iterator[str]:
+    for word, tensors in (("input", op.inputs), ("output", op.outputs)):
+        yield from (f"{word} {_indexed(t.name, t.indices)}: {t.dtype}" for t in tensors)
+    yield f"accumulate {'fast' if op.fast_accumulation else 'precise'}"
+    for p in op.products:
+        scale = f" * {format_expr(p.block_scale, _LEVEL['negate'])}" if p.block_scale else ""
+        yield f"product {p.name}[m, n] = sum(k: {p.left}[m, k] * {p.right}[n, k]{scale})"
+    yield from _equations(op.equations)
+
+
+def _schedule(schedule: ir.Schedule) -> list[str]:
+    lines = [f"tune {knob} in {{{', '.join(map(str, values))}}}" for knob, values in schedule.knobs]
+    lines += [
+        f'require {format_expr(c.condition)} because "{c.reason}"' for c in schedule.constraints
+    ]
+    if schedule.key:
+        sizes = (f"bucket({size})" if bucketed else size for size, bucketed in schedule.key)
+        lines.append(f"key {', '.join(sizes)}")
+    return _block("schedule", lines) if lines else []

@@ -1,0 +1,87 @@
+"""Finds, at load time, the errors that appear only once a variant is chosen.
+
+Names, kinds and indices are checked for all variants at once. What is left depends on folding: a
+divisor that becomes 0, or a sum over k that is no matrix product. So an op is specialized for each
+combination of the axes that one expression mentions, within a budget, and never for the whole
+product of its axes. `resolve` reports what these trials miss.
+"""
+
+from collections.abc import Iterator
+from itertools import islice, product, zip_longest
+
+from opforge.dsl import checked, ir, nodes
+from opforge.dsl.diagnostics import Problem, Report
+from opforge.dsl.folding import Folder
+from opforge.dsl.specialize import specialize, specialize_optimizer
+from opforge.dsl.variants import Solver, conflict
+
+_ARCH = "sm_90"
+_TRIALS = 256
+_NODE_BUDGET = 30_000
+
+
+def probe(block: checked.Op | checked.Optimizer, report: Report) -> None:
+    axes = block.interface.axes
+    required = [rule for rule in block.interface.rules if rule.required and not rule.platform]
+    with report.catching():
+        if (default := Solver(axes, _ARCH).solve(required, {})) is None:
+            core = conflict(Solver(axes, _ARCH), required, {})
+            others = ", ".join(str(rule.loc.line) for rule in core[:-1])
+            fix = f"it conflicts with the rule on line {others}" if others else "weaken the rule"
+            raise Problem(core[-1].loc, "no variant satisfies this rule", fix)
+        size = sum(nodes.measure(equation.expr, equation.loc) for equation in block.equations)
+        size += sum(4 * nodes.measure(rule.condition, rule.loc) for rule in required)
+        tried = []
+        for chosen in islice(_trials(block), min(_TRIALS, 2 + _NODE_BUDGET // (size + 1))):
+            values = Solver(axes, _ARCH).solve(required, chosen)
+            if values is not None and values not in tried:
+                tried.append(values)
+                _try(block, values, default, report)
+
+
+def _try(
+    block: checked.Op | checked.Optimizer,
+    values: dict[str, str],
+    default: dict[str, str],
+    report: Report,
+) -> None:
+    folder = Folder(values, _ARCH)
+    try:
+        if isinstance(block, checked.Optimizer):
+            specialize_optimizer(block, block.interface.params, folder)
+        else:
+            specialize(block, ir.Variant((), ()), folder)
+    except Problem as problem:
+        case = ", ".join(f"{k}={v}" for k, v in values.items() if v != default[k])
+        report.add(problem.loc, problem.cause, problem.fix + (f" (with {case})" if case else ""))
+
+
+def _trials(block: checked.Op | checked.Optimizer) -> Iterator[dict[str, str]]:
+    yield {}
+    values = {axis.name: axis.values for axis in block.interface.axes}
+    groups = dict.fromkeys(tuple(sorted(group)) for group in _groups(block) if group)
+
+    def combinations(group: tuple[str, ...]) -> Iterator[dict[str, str]]:
+        for combination in product(*(values[name] for name in group)):
+            yield dict(zip(group, combination, strict=True))
+
+    for batch in zip_longest(*map(combinations, groups)):
+        yield from filter(None, batch)
+
+
+def _groups(block: checked.Op | checked.Optimizer) -> Iterator[frozenset[str]]:
+    through: dict[str, frozenset[str]] = {}  # The axes of each equation that gets inlined.
+    for equation in block.equations:
+        inlined = (through.get(name, frozenset()) for name in ir.names_in(equation.expr))
+        group = checked.axes_in(equation.expr).union(*inlined)
+        reads_data = any(type(node) is ir.Ref for node in ir.walk(equation.expr))
+        if not reads_data or any(index.name == "k" for index in equation.indices):
+            through[equation.name] = group
+        yield group
+    if isinstance(block, checked.Optimizer):
+        for state in block.states:
+            yield checked.axes_in(state.initial) | frozenset(filter(None, [state.type.axis]))
+        for aggregate in block.aggregates:
+            yield checked.axes_in(aggregate.body) | checked.axes_in(aggregate.period)
+        if block.read:
+            yield checked.axes_in(block.read)

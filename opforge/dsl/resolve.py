@@ -1,0 +1,54 @@
+"""Picks an op of a module and a variant of it, and gives its IR for one architecture."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from opforge.dsl import checked, ir
+from opforge.dsl.diagnostics import Problem, Report, closest
+from opforge.dsl.folding import Folder
+from opforge.dsl.loader import Module
+from opforge.dsl.platforms import VENDOR_OF
+from opforge.dsl.specialize import specialize
+from opforge.dsl.variants import choose
+from opforge.errors import SpecError, VariantError
+
+_FNUZ_ARCH = "gfx942"
+
+
+def resolve(module: Module, op: str | None, arch: str, choices: Mapping[str, object]) -> ir.Op:
+    """Raises `VariantError` for a wrong request, and `SpecError` for a dtype that `arch` lacks."""
+    definition = _pick(module, op)
+    if arch not in VENDOR_OF:
+        raise VariantError(f"unknown architecture {arch!r}. Known: {', '.join(VENDOR_OF)}")
+    try:
+        variant = choose(definition.name, definition.interface, arch, choices)
+        folder = Folder(dict(variant.values), arch)
+        result = specialize(definition, variant, folder)
+    except Problem as problem:
+        raise SpecError(str(problem)) from None
+    _check_dtypes(folder, arch)
+    aliases = dict.fromkeys(line for _, meaning in folder.types_used for line in meaning.reasons)
+    return replace(result, variant=replace(variant, reasons=(*variant.reasons, *aliases)))
+
+
+def _pick(module: Module, name: str | None) -> checked.Op:
+    ops = module.ops
+    if not ops:
+        raise VariantError(f"{module.name} defines no embedding, optimizer or gemm")
+    if name is None and len(ops) > 1:
+        raise VariantError(f"{module.name} has several ops; choose one of {', '.join(ops)}")
+    if name is not None and name not in ops:
+        hint = f" (did you mean `{match}`?)" if (match := closest(str(name), ops)) else ""
+        raise VariantError(f"{module.name} has no op `{name}`{hint}. Its ops: {', '.join(ops)}")
+    return ops[name or next(iter(ops))].definition
+
+
+def _check_dtypes(folder: Folder, arch: str) -> None:
+    report = Report()
+    for use, meaning in folder.types_used:
+        name = meaning.dtype.name
+        if meaning.dtype.is_fp8 and name.endswith("fnuz") != (arch == _FNUZ_ARCH):
+            plain = name.removesuffix("fnuz")
+            alias = f"`type fp8 = {plain}` and `on {_FNUZ_ARCH} type fp8 = {plain}fnuz`"
+            report.add(use.loc, f"{arch} has no {name}", f"use an alias: {alias}")
+    report.raise_any()

@@ -1,0 +1,148 @@
+"""What names mean: in a file, and inside one block."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from opforge.dsl import checked, syntax
+from opforge.dsl.checked import Axis, Meaning, TypeUse
+from opforge.dsl.diagnostics import Problem, Report, suggest
+from opforge.dsl.dtypes import DTYPES
+from opforge.dsl.ir import Index, Kind, Loc
+from opforge.dsl.platforms import VENDOR_OF
+
+T = TypeVar("T")
+
+_DTYPE_SPELLINGS = {
+    **dict.fromkeys(("float", "float32", "fp32"), "f32"),
+    **dict.fromkeys(("half", "float16", "fp16"), "f16"),
+    **dict.fromkeys(("int", "int32"), "i32"),
+    "bfloat16": "bf16",
+    "int64": "i64",
+    "fp8": "e4m3",
+}
+
+
+@dataclass(frozen=True)
+class Function:
+    definition: syntax.Fn
+    home: "FileScope"
+
+
+@dataclass
+class FileScope:
+    """A name that maps to None, or is in `broken`, had an error: its uses raise no more."""
+
+    functions: dict[str, Function | None] = field(default_factory=dict)
+    types: dict[str, tuple[Meaning, ...] | None] = field(default_factory=dict)
+    optimizers: dict[str, checked.Optimizer | None] = field(default_factory=dict)
+    broken: set[str] = field(default_factory=set)
+    shared: list[syntax.Node] = field(default_factory=list)  # Variants and rules of every block.
+    nodes: int = 0
+
+    def meanings(self, name: str, loc: Loc) -> tuple[Meaning, ...] | None:
+        if name in DTYPES:
+            return tuple(Meaning(arch, DTYPES[name]) for arch in VENDOR_OF)
+        if name in self.types or name in self.broken:
+            return self.types.get(name)
+        fix = suggest(_DTYPE_SPELLINGS.get(name.lower(), name), [*DTYPES, *self.types])
+        raise Problem(loc, f"`{name}` is not a dtype", fix)
+
+
+@dataclass(frozen=True)
+class Symbol:
+    """`kind` is None after an error in the definition. A `refusal` is the error for any use."""
+
+    noun: str
+    kind: Kind | None
+    indices: tuple[Index, ...] = ()
+    refusal: tuple[str, str] | None = None
+
+
+@dataclass
+class Scope:
+    """`roles` maps a GEMM's index names to m, n and k; without it, every index name means d."""
+
+    file: FileScope
+    symbols: dict[str, Symbol] = field(default_factory=dict)
+    axes: dict[str, Axis] = field(default_factory=dict)
+    broken: set[str] = field(default_factory=set)
+    roles: Mapping[str, str] | None = None
+    no_reductions: tuple[str, str] | None = None  # The error for one, where they are refused.
+
+    def role(self, name: str, loc: Loc) -> str:
+        if self.roles is None:
+            return "d"
+        if name not in self.roles:
+            raise Problem(loc, f"unknown index `{name}`", f"use one of {', '.join(self.roles)}")
+        return self.roles[name]
+
+    def indices(self, name: syntax.Name) -> tuple[Index, ...]:
+        """The indices of a declaration, or of the left side of an equation."""
+        indices = tuple(Index(self.role(s.name, s.loc), s.block) for s in name.subscripts)
+        if self.roles is None and indices not in ((), (Index("d"),)):
+            raise Problem(
+                name.subscripts[-1].loc,
+                "a value belongs to a row or to one element of it: rows cannot see each other",
+                f"write `{name.text}` or `{name.text}[d]`",
+            )
+        if len({index.name for index in indices}) < len(indices):
+            raise Problem(name.subscripts[-1].loc, "an index is repeated", "use each index once")
+        return indices
+
+    def spell(self, name: str, indices: Iterable[Index]) -> str:
+        names = {role: text for text, role in (self.roles or {}).items()}
+        parts = [names.get(i.name, i.name) + f" // {i.block}" * (i.block > 1) for i in indices]
+        return f"{name}[{', '.join(parts)}]" if parts else name
+
+    def type_use(self, word: syntax.Word | syntax.Name) -> TypeUse | None:
+        axis = self.axes.get(word.text)
+        if axis is None and word.text in self.broken:
+            return None
+        cases = []
+        for value in axis.values if axis else (word.text,):
+            try:
+                meanings = self.file.meanings(value, word.loc)
+            except Problem as problem:
+                if axis:
+                    problem.cause = f"the value `{value}` of `{axis.name}` is not a dtype"
+                else:
+                    problem.fix = suggest(word.text, self.axes, problem.fix)
+                raise
+            if meanings is None:
+                return None
+            cases.append((value if axis else "", meanings))
+        return TypeUse(axis.name if axis else None, tuple(cases), word.loc)
+
+
+def platform_of(word: syntax.Word | None) -> str | None:
+    known = [*dict.fromkeys(VENDOR_OF.values()), *VENDOR_OF]
+    if word and word.text not in known:
+        raise Problem(word.loc, f"unknown platform `{word.text}`", f"use one of {', '.join(known)}")
+    return word.text if word else None
+
+
+def in_dependency_order(
+    definitions: Mapping[str, T],
+    uses: Callable[[T], Iterable[tuple[str, Loc]]],
+    report: Report,
+    fix: str,
+) -> Iterator[T]:
+    """Each definition after those that it uses, and otherwise as given. Reports cycles."""
+    done: set[str] = set()
+    for root in definitions:
+        path = {} if root in done else {root: iter(uses(definitions[root]))}
+        while path:
+            current = next(reversed(path))
+            name, loc = next(path[current], (None, None))
+            if name is None or loc is None:
+                del path[current]
+                done.add(current)
+                yield definitions[current]
+            elif name in path:
+                names = list(path)
+                cycle = [*names[names.index(name) :], name]
+                shown = cycle if len(cycle) <= 8 else [*cycle[:4], "...", *cycle[-3:]]
+                report.add(loc, f"`{name}` depends on itself: {' -> '.join(shown)}", fix)
+            elif name in definitions and name not in done:
+                path[name] = iter(uses(definitions[name]))

@@ -1,0 +1,153 @@
+"""A checked op and one variant to the IR."""
+
+from opforge.dsl import checked, ir, nodes
+from opforge.dsl.check_optimizer import BUILT_IN_INPUTS
+from opforge.dsl.diagnostics import Problem
+from opforge.dsl.dtypes import F32
+from opforge.dsl.folding import Folder
+from opforge.dsl.ir import Equation, Expr, Formula
+from opforge.dsl.products import split_products
+
+
+def specialize(op: checked.Op, variant: ir.Variant, folder: Folder) -> ir.Op:
+    """`folder` knows the variant and the architecture, and records the dtypes that are used."""
+    schedule = _schedule(op.schedules, folder.fork())
+    if isinstance(op, checked.Gemm):
+        return _gemm(op, variant, schedule, folder)
+    return _embedding(op, variant, schedule, folder)
+
+
+def specialize_optimizer(
+    optimizer: checked.Optimizer, params: tuple[checked.Param, ...], folder: Folder
+) -> ir.Optimizer:
+    avoid = {*BUILT_IN_INPUTS, *(param.name for param in params)}
+    taken = [s.name for s in optimizer.states] + [a.name for a in optimizer.aggregates]
+    equations = folder.equations(optimizer.equations, avoid, taken)
+    changed = [e.name for e in equations if e.name == "w'" or _changes_state(e)]
+    update = ir.needed(equations, changed)
+    read = _formula(equations, folder.fold(optimizer.read)) if optimizer.read else None
+    if read and _is_name(read.result, "w"):
+        read = None
+    used = ir.names_in(*(equation.expr for equation in update)) | _inputs(read)
+    aggregates = tuple(
+        ir.Aggregate(
+            aggregate.name,
+            aggregate.op,
+            _formula(equations, folder.fold(aggregate.body)),
+            _formula(equations, folder.fold(aggregate.period)),
+        )
+        for aggregate in optimizer.aggregates
+        if aggregate.name in used
+    )
+    used |= _inputs(*(aggregate.body for aggregate in aggregates))
+    states = [s for s in optimizer.states if s.name in used or f"{s.name}'" in changed]
+    storage = tuple(_storage(state, folder) for state in states)
+    return ir.Optimizer(optimizer.name, storage, aggregates, update, read)
+
+
+def _is_name(expr: Expr, name: str) -> bool:
+    return isinstance(expr, ir.Ref) and expr.name == name
+
+
+def _changes_state(equation: Equation) -> bool:
+    return equation.name.endswith("'") and not _is_name(equation.expr, equation.name[:-1])
+
+
+def _formula(equations: tuple[Equation, ...], result: Expr) -> Formula:
+    return Formula(ir.needed(equations, ir.names_in(result)), result)
+
+
+def _inputs(*formulas: Formula | None) -> set[str]:
+    return {name for formula in formulas if formula for name in ir.inputs_of(formula)}
+
+
+def _storage(storage: checked.Storage, folder: Folder) -> ir.Storage:
+    dtype, initial = folder.dtype(storage.type), folder.constant(storage.initial)
+    if not -dtype.largest - dtype.is_integer <= initial <= dtype.largest * (1 + 2**-25):
+        cause = f"the initial value of `{storage.name}` does not fit in {dtype}"
+        raise Problem(storage.loc, cause, f"the largest is {dtype.largest}")
+    stochastic = bool(folder.constant(storage.stochastic)) and dtype != F32
+    return ir.Storage(storage.name, dtype, storage.per_element, stochastic, initial)
+
+
+def _params(interface: checked.Interface, used: set[str]) -> tuple[ir.Param, ...]:
+    return tuple(ir.Param(p.name, p.default, p.name in used) for p in interface.params)
+
+
+def _embedding(
+    op: checked.Embedding, variant: ir.Variant, schedule: ir.Schedule, folder: Folder
+) -> ir.Embedding:
+    params = op.interface.params
+    equations = folder.equations(op.equations, {*BUILT_IN_INPUTS, *(p.name for p in params)})
+    # By position, since a parameter of the optimizer may have pushed `coef` to another name.
+    given = {old.name: new.expr for old, new in zip(op.equations, equations, strict=True)}
+    coef = _formula(equations, given.get("coef", nodes.const(1.0, op.table.loc)))
+    upstream = None
+    if "dy'" in given and not _is_name(given["dy'"], "dy"):
+        upstream = _formula(equations, given["dy'"])
+    pooled = "pooled" not in given or bool(folder.constant(given["pooled"]))
+    table, output = _storage(op.table, folder), folder.dtype(op.output) if op.output else F32
+    used = _inputs(coef, upstream)
+    optimizer = specialize_optimizer(op.optimizer, params, folder.fork()) if op.optimizer else None
+    if optimizer:
+        used |= ir.names_in(*(equation.expr for equation in optimizer.equations))
+        used |= _inputs(optimizer.read)
+        for aggregate in optimizer.aggregates:
+            used |= _inputs(aggregate.body, aggregate.period)
+    return ir.Embedding(
+        name=op.name,
+        variant=variant,
+        params=_params(op.interface, used),
+        table=table,
+        output=output,
+        pooled=pooled,
+        coef=coef,
+        upstream=upstream,
+        optimizer=optimizer,
+        schedule=schedule,
+    )
+
+
+def _gemm(op: checked.Gemm, variant: ir.Variant, schedule: ir.Schedule, folder: Folder) -> ir.Gemm:
+    taken = {tensor.name for tensor in op.inputs} | {p.name for p in op.interface.params}
+    outputs = [tensor.name for tensor in op.outputs]
+    products, equations = split_products(folder.equations(op.equations), outputs, taken)
+    if not products:
+        loc = next(equation.loc for equation in equations if equation.name in outputs)
+        cause = "no output depends on a matrix product"
+        raise Problem(loc, cause, "use `sum(k: a[m, k] * b[n, k])`")
+    used = ir.names_in(
+        *(e.expr for e in equations), *filter(None, (p.block_scale for p in products))
+    )
+    used |= {name for product in products for name in (product.left, product.right)}
+    skipped = ir.names_in(*(equation.expr for equation in op.equations)) - used
+
+    def tensors(declared: list[checked.Tensor]) -> tuple[ir.Tensor, ...]:
+        return tuple(ir.Tensor(t.name, t.indices, folder.dtype(t.type)) for t in declared)
+
+    return ir.Gemm(
+        name=op.name,
+        variant=variant,
+        params=_params(op.interface, used),
+        inputs=tensors([tensor for tensor in op.inputs if tensor.name not in skipped]),
+        outputs=tensors(list(op.outputs)),
+        products=products,
+        equations=equations,
+        fast_accumulation=bool(folder.constant(op.fast)),
+        schedule=schedule,
+    )
+
+
+def _schedule(schedules: tuple[checked.Schedule, ...], folder: Folder) -> ir.Schedule:
+    arch = folder.arch
+    assert arch
+    best = max(schedules, key=lambda s: checked.specificity(s.platform, arch), default=None)
+    if best is None or not checked.specificity(best.platform, arch):
+        return ir.Schedule()
+    constraints = []
+    for rule in best.rules:
+        if checked.specificity(rule.platform, arch):
+            condition = folder.fold(rule.condition)
+            if not (isinstance(condition, ir.Const) and condition.value):
+                constraints.append(ir.Constraint(condition, rule.reason))
+    return ir.Schedule(best.knobs, tuple(constraints), best.key)
