@@ -81,6 +81,29 @@ class Body:
         self._room = limits.NODES
         self._failed = not self.intact
 
+    def within_limits(self) -> bool:
+        tensors = [
+            t
+            for kind in (syntax.Input, syntax.Output)
+            for s in self.all(kind)
+            for t in _defined_by(s)
+        ]
+        arguments = [
+            *self.block.params,
+            *self.all(syntax.State),
+            *self.all(syntax.Global),
+            *tensors,
+        ]
+        for count, limit, what in (
+            (len(arguments), limits.ARGUMENTS, "parameters, states and tensors"),
+            (len(self.all(syntax.Rule)), limits.RULES, "rules"),
+        ):
+            if count > limit:
+                cause = f"this block is over the limit of {limit} {what}"
+                self.report.add(self.block.loc, cause, "split it into several ops")
+                return False
+        return True
+
     @property
     def ok(self) -> bool:
         return not self._failed and self.report.count == self._errors_before

@@ -19,12 +19,17 @@ _TARGETS = {
 
 
 def check_embedding(body: Body) -> checked.Embedding | None:
+    if not body.within_limits():
+        return None
     scope = body.scope
     scope.no_reductions = (f"an embedding cannot hold a reduction: {_LINEAR}", _USE_COEF)
     scope.symbols["sample_weight"] = Symbol("input", "real")
     scope.symbols["bag_len"] = Symbol("input", "int")
     scope.symbols["dy"] = Symbol("gradient", "real", (D,))
     params, axes = body.params((*BUILT_IN_INPUTS, *_TARGETS)), body.axes()
+    for axis in (axis for axis in axes if axis.name in _TARGETS):
+        fix = f"rename the variant, and use it in `{axis.name} = ...`"
+        body.report.add(axis.loc, f"`{axis.name}` is set by an equation", fix)
     optimizer = _optimizer(body)
     own = {equation.target.text for equation in body.all(syntax.Equation)} | set(scope.symbols)
     for axis in optimizer.interface.axes if optimizer else ():

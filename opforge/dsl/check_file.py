@@ -128,33 +128,35 @@ def _check_ops(
     standard_tables: Callable[[], checked.Embedding] | None,
 ) -> dict[str, checked.Op | None]:
     """An op with an error maps to None."""
-    named: dict[str, syntax.Block] = {}
-    for block in (block for block in blocks if block.keyword != "schedule"):
-        if block.name in named or (block.keyword == "optimizer" and block.name in file.optimizers):
+    embeddings = [s for block in blocks if block.keyword == "embedding" for s in block.body]
+    updated = {s.optimizer.text for s in embeddings if isinstance(s, syntax.Update)}
+    for block in (block for block in blocks if block.keyword == "optimizer"):
+        if block.name in file.optimizers:
             _taken(block.name, block.loc, report)
-        else:
-            named[block.name] = block
-    for block in (block for block in named.values() if block.keyword == "optimizer"):
-        optimizer, before = check_optimizer(Body(block, file, report)), report.count
-        if optimizer:
+            updated.add(block.name)
+            continue
+        if optimizer := check_optimizer(Body(block, file, report)):
+            before = report.count
             probe(optimizer, report)
-        file.optimizers[block.name] = optimizer if report.count == before else None
-    inner = [statement for block in blocks for statement in block.body]
-    updated = {s.optimizer.text for s in inner if isinstance(s, syntax.Update)}
-    certain = updated <= set(file.optimizers) and not any(
-        isinstance(s, syntax.Broken) for b in blocks if b.keyword == "embedding" for s in b.body
-    )
+            optimizer = optimizer if report.count == before else None
+        file.optimizers[block.name] = optimizer
+    if updated - set(file.optimizers) or any(isinstance(s, syntax.Broken) for s in embeddings):
+        standard_tables = None  # A mistyped `update` may be why an optimizer looks unused.
     ops: dict[str, checked.Op | None] = {}
-    for name, block in named.items():
-        if block.keyword != "optimizer":
+    for block in blocks:
+        if block.keyword == "schedule" or (block.keyword == "optimizer" and block.name in updated):
+            continue
+        if block.name in ops:
+            _taken(block.name, block.loc, report)
+        elif block.keyword != "optimizer":
             check = check_gemm if block.keyword == "gemm" else check_embedding
-            ops[name] = op = check(Body(block, file, report))
+            ops[block.name] = op = check(Body(block, file, report))
             if op:
                 probe(op, report)
-        elif name not in updated:
-            ops[name] = None
-            if (alone := file.optimizers[name]) and standard_tables and certain:
-                ops[name] = on_standard_tables(alone, standard_tables(), report)
+        elif (alone := file.optimizers[block.name]) and standard_tables:
+            ops[block.name] = on_standard_tables(alone, standard_tables(), report)
+        else:
+            ops[block.name] = None
     return ops
 
 

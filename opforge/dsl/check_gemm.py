@@ -13,6 +13,8 @@ _SHAPE = "declare `input a[m, k], b[n, k]: e4m3` and `output y[m, n]: bf16`"
 
 
 def check_gemm(body: Body) -> checked.Gemm | None:
+    if not body.within_limits():
+        return None
     params, axes = body.params(), body.axes()
     interface = checked.Interface(params, axes, body.rules())
     if (names := _index_names(body)) is None:

@@ -14,6 +14,8 @@ BUILT_IN_INPUTS = ("w", "g", "step", "dy", "sample_weight", "bag_len")
 
 
 def check_optimizer(body: Body) -> checked.Optimizer | None:
+    if not body.within_limits():
+        return None
     symbols = body.scope.symbols
     symbols["w"] = Symbol("row", "real", (D,))
     symbols["g"] = Symbol("gradient", "real", (D,))

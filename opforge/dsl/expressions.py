@@ -9,14 +9,15 @@ from opforge.dsl.builtins import BUILTINS
 from opforge.dsl.checked import Axis, Choice, Largest, TypeUse
 from opforge.dsl.diagnostics import Problem, Report, suggest
 from opforge.dsl.ir import Expr, Index, Loc
+from opforge.dsl.lexer import RESERVED
 from opforge.dsl.scopes import Function, Scope
 
 REDUCTIONS = get_args(ir.Reduction)
-FUNCTIONS = (
-    *(name for name in BUILTINS if name.isidentifier()),
-    "pow",
-    "largest",
-)
+_BUILTINS = {
+    **{syntax.MINUS if name == "negate" else name: entry for name, entry in BUILTINS.items()},
+    "pow": BUILTINS["^"],
+}
+FUNCTIONS = (*(n for n in _BUILTINS if n.isidentifier() and n not in RESERVED), "largest")
 IN_FN = ("a `fn` works on single values, so it cannot hold a reduction", "reduce in an equation")
 
 
@@ -41,14 +42,14 @@ class Typer:
 
     def __init__(self, report: Report):
         self._report = report
-        self._steps = 0
+        self.steps = 0
 
     def check(self, expr: syntax.Expr, context: Context, depth: int = 1) -> Expr | None:
         loc = context.call.loc if context.call else expr.loc
-        self._steps += 1
+        self.steps += 1
         if depth > limits.DEPTH:
             raise Overflow(nodes.too_deep(loc))
-        if self._steps > 2 * limits.NODES:
+        if self.steps > 2 * limits.NODES:
             raise Overflow(nodes.too_large(loc))
         try:
             if isinstance(expr, syntax.Number):
@@ -64,10 +65,6 @@ class Typer:
             else:
                 self._report.add(problem.loc, problem.cause, problem.fix)
             return None
-
-    @property
-    def steps(self) -> int:
-        return self._steps
 
     def _reduction(self, expr: syntax.Reduction, context: Context, depth: int) -> Expr | None:
         scope, name = context.scope, expr.index.text
@@ -108,8 +105,7 @@ class Typer:
             raise Problem(expr.loc, f"`{name}` needs an index, or two values or more", fix)
         checked = [self.check(arg, context, depth + 1) for arg in expr.args]
         args = [arg for arg in checked if arg is not None]
-        if name in BUILTINS or name == "pow":
-            builtin = BUILTINS["^" if name == "pow" else name]
+        if builtin := _BUILTINS.get(name):
             if not (name in ("max", "min") and len(checked) > 2):
                 _check_arity(expr, ["a", "b", "c"][: builtin.arity])
             return _builtin(builtin.name, args, loc) if len(args) == len(checked) else None

@@ -74,7 +74,9 @@ class Folder:
                 return expr
             return nodes.const(int(value) if expr.value is None else value == expr.value, expr.loc)
         if isinstance(expr, Largest):
-            return nodes.const(self.dtype(expr.type).largest, expr.loc) if self.arch else expr
+            if self.arch is None or (expr.type.axis and expr.type.axis not in self.values):
+                return expr
+            return nodes.const(self.dtype(expr.type).largest, expr.loc)
         if isinstance(expr, Ref):
             return self._known.get(expr.name, expr)
         if isinstance(expr, Reduce):

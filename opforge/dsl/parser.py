@@ -29,6 +29,7 @@ def parse(source: Source, report: Report) -> tuple[syntax.Node, ...]:
     header: syntax.Node | None = None  # Of the open block.
     body: list[syntax.Node] = []
     previous: syntax.Node | None = None
+    top_broken = False  # Then a stray `}` may close a block whose header was not recognised.
     pieces = list(statements(source))
 
     def close(braced: bool) -> None:
@@ -45,7 +46,7 @@ def parse(source: Source, report: Report) -> tuple[syntax.Node, ...]:
     for position, piece in enumerate(pieces):
         first = piece.tokens[0]
         if first.text == "}":
-            if header is None and not any(isinstance(node, syntax.Broken) for node in top):
+            if header is None and not top_broken:
                 report.add(first.loc, "this `}` closes nothing", "remove it")
             close(braced=True)
         elif first.text == "{":
@@ -66,6 +67,7 @@ def parse(source: Source, report: Report) -> tuple[syntax.Node, ...]:
                     header = syntax.Broken(header.loc, frozenset({header.name}))
             else:
                 (top if header is None else body).append(previous)
+                top_broken |= header is None and isinstance(previous, syntax.Broken)
     close(braced=False)
     return tuple(top)
 
@@ -105,18 +107,9 @@ def _parse(statement: Statement) -> syntax.Node:
     except UnexpectedToken as error:
         if statement.unclosed and position == len(tokens):
             raise statement.unclosed from None
-        expected = {_SPELLING.get(name, name) for name in _accepted(tokens[:position], error)}
+        expected = {_SPELLING.get(name, name) for name in error.expected}
         raise explain(tokens, position, expected) from None
     return node
-
-
-def _accepted(before: tuple[Lexeme, ...], error: UnexpectedToken) -> set[str]:
-    """The terminals that could have come next. LALR's own set is too wide after an operand."""
-    expected = set(error.expected)
-    open_brackets = sum((t.text in "([{") - (t.text in ")]}") for t in before)
-    if not open_brackets:
-        expected -= {_TERMINAL[closer] for closer in ")]}"}
-    return expected
 
 
 def _token(lexeme: Lexeme, keyword_fits: bool) -> Token:

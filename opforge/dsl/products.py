@@ -40,7 +40,7 @@ class _Splitter:
         self._room = 2 * limits.NODES
 
     def equation(self, equation: Equation) -> Equation:
-        self._current = equation
+        self._name, self._loc = equation.name, equation.loc
         expr = self._rewrite(equation.expr, 1)
         nodes.measure(expr, equation.loc)
         return replace(equation, expr=expr)
@@ -48,9 +48,9 @@ class _Splitter:
     def _visit(self, depth: int) -> None:
         self._room -= 1
         if depth > limits.DEPTH:
-            raise nodes.too_deep(self._current.loc)
+            raise nodes.too_deep(self._loc)
         if self._room < 0:
-            raise nodes.too_large(self._current.loc)
+            raise nodes.too_large(self._loc)
 
     def _rewrite(self, expr: Expr, depth: int) -> Expr:
         self._visit(depth)
@@ -64,12 +64,13 @@ class _Splitter:
             return nodes.reduce(expr.op, expr.index, body, expr.block, expr.loc)
         factors = self._factors(expr)
         left, right = _operands([f for f in factors if _K in f[0].varies], expr.loc)
-        scales = [
-            (self._inline(factor, depth), divides)
-            for factor, divides in factors
-            if _has_k(factor) and _K not in factor.varies
+        rest = [
+            (self._inline(f, depth) if _has_k(f) else self._rewrite(f, depth + 1), divides)
+            for f, divides in factors
+            if _K not in f.varies
         ]
-        free = [(self._rewrite(f, depth + 1), divides) for f, divides in factors if not _has_k(f)]
+        scales = [factor for factor in rest if _has_k(factor[0])]
+        free = [factor for factor in rest if not _has_k(factor[0])]
         product = self._product(left, right, _chain(scales, expr.loc) if scales else None, expr.loc)
         return _chain([(product, False), *free], expr.loc)
 
@@ -112,7 +113,7 @@ class _Splitter:
             p for p in self.products if (p.left, p.right, p.block_scale) == (left, right, scale)
         )
         if (product := next(same, None)) is None:
-            name = fresh(f"{self._current.name}_acc", self._taken)
+            name = fresh(f"{self._name}_acc", self._taken)
             self.products.append(product := Product(name, left, right, scale, loc))
         return Ref("real", frozenset((_M, _N)), loc, product.name)
 

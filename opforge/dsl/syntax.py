@@ -6,6 +6,8 @@ from typing import TypeAlias
 
 from opforge.dsl.ir import Loc
 
+MINUS = "unary -"
+
 
 @dataclass(frozen=True)
 class Node:

@@ -28,6 +28,7 @@ FORMS = {
     "tune": "tune stages in {3, 4}",
     "key": "key bucket(m), n, k",
 }
+_OTHER_LANGUAGES = {"from": "import", "def": "fn"}
 _WRAP = "a newline ends a statement: put brackets around one that spans lines"
 _NO_MUTATION = "nothing is changed in place: define the next value, as in `h' = h + 1`"
 _FOREIGN = {
@@ -46,7 +47,8 @@ _FOREIGN = {
     **dict.fromkeys("\u201c\u201d", 'write a plain `"`'),
     **dict.fromkeys("\u2013\u2014\u2212", "write a plain `-`"),
 }
-_NOUNS = {"NAME": "a name", "NUMBER": "a number", "STRING": "a reason in double quotes"}
+_FOLLOWER = {"if": "then", "then": "else", "(": ")", "[": "]"}
+_NOUNS = {"NAME": "a name", "NUMBER": "a number", "STRING": "a quoted reason", "and": "an operator"}
 
 
 def explain(tokens: tuple[Lexeme, ...], position: int, expected: set[str]) -> Problem:
@@ -55,6 +57,8 @@ def explain(tokens: tuple[Lexeme, ...], position: int, expected: set[str]) -> Pr
     is_equation = len(tokens) > 1 and tokens[1].text in ("=", "[")
     form = "NAME = VALUE" if is_equation else FORMS.get(first.text, "NAME = VALUE")
     example = f"the form is `{form}`"
+    if "and" in expected:  # After an operand, LALR's set holds whatever can follow one anywhere.
+        expected = {"and", *_awaited(tokens[:position])}
     found = tokens[position] if position < len(tokens) else None
     if found and found.text in _FOREIGN:
         return Problem(found.loc, f"unexpected `{found.text}`", _FOREIGN[found.text])
@@ -66,8 +70,12 @@ def explain(tokens: tuple[Lexeme, ...], position: int, expected: set[str]) -> Pr
             fix = "write an equation over an index, as in `u[d] = 2 * g[d]`"
             return Problem(first.loc, "a spec has no loops", fix)
         if found is None or found.kind in ("NAME", "PRIMED") or found.text == ":":
-            match = closest(first.text, FORMS)
-            fix = f"did you mean `{match}`?" if match else "an equation is `NAME = VALUE`"
+            match = _OTHER_LANGUAGES.get(first.text) or closest(first.text, FORMS)
+            fix = (
+                f"did you mean `{match}`, as in `{FORMS[match]}`?"
+                if match
+                else "an equation is `NAME = VALUE`"
+            )
             return Problem(first.loc, f"unknown statement `{first.text}`", fix)
     if found is None:
         end = replace(last.loc, column=last.loc.column + len(last.text))
@@ -82,11 +90,20 @@ def explain(tokens: tuple[Lexeme, ...], position: int, expected: set[str]) -> Pr
     return Problem(found.loc, cause, _fix(found, expected) or example)
 
 
+def _awaited(tokens: tuple[Lexeme, ...]) -> list[str]:
+    """What would end the innermost `if` or bracket that is still open."""
+    pending: list[str] = []
+    for token in tokens:
+        if pending[-1:] == [token.text]:
+            pending.pop()
+        if token.text in _FOLLOWER:
+            pending.append(_FOLLOWER[token.text])
+    return pending[-1:]
+
+
 def _describe(expected: set[str]) -> str:
     if {"NUMBER", "("} <= expected:
         return "a value"
-    if "^" in expected:
-        return "an operator"
     names = sorted(_NOUNS.get(name, f"`{name}`") for name in expected - {"$END", "PRIMED"})
     return " or ".join(names + ["the end of the line"] * ("$END" in expected))
 
@@ -94,16 +111,16 @@ def _describe(expected: set[str]) -> str:
 def _fix(found: Lexeme, expected: set[str]) -> str:
     if found.text in ("if", "not") and "NUMBER" in expected:
         return f"put brackets around the `{found.text}` expression"
-    if found.text == "if":
+    if found.text == "if" or (found.text == ":" and "then" in expected):
         return "write `if CONDITION then A else B`"
     if found.text in RESERVED and "NAME" in expected:
         return f"`{found.text}` is reserved: choose another name"
     if found.text in ("<", "<=", ">", ">=", "==", "!=") and "and" in expected:
         return "comparisons do not chain: join them with `and`"
-    if "^" in expected and found.text == "=":
+    if "and" in expected and found.text == "=":
         return "compare with `==`, or start a new line for a new equation"
     if found.kind == "NAME" and (match := closest(found.text, filter(str.islower, expected), 0.75)):
         return f"did you mean `{match}`?"
-    if "^" in expected and found.kind != "SYMBOL":
+    if "and" in expected and found.kind != "SYMBOL":
         return "put an operator such as `*` before it"
     return ""

@@ -26,7 +26,7 @@ def _maybe_word(token: Located | None) -> Word | None:
 
 
 def _reason(string: Located | None) -> str | None:
-    return None if string is None else string[1:-1]
+    return None if string is None else "".join(c if c.isprintable() else " " for c in string[1:-1])
 
 
 def _number(text: str, loc: Loc) -> int | float:
@@ -163,7 +163,7 @@ class TreeBuilder(Transformer[Token, syntax.Node]):
     def negate(self, minus: Located, operand: Expr) -> Expr:
         if isinstance(operand, syntax.Number):
             return syntax.Number(minus.loc, -operand.value)
-        return syntax.Apply(minus.loc, "negate", (operand,))
+        return syntax.Apply(minus.loc, syntax.MINUS, (operand,))
 
     def member(self, left: Expr, keyword: Located, values: tuple[Word, ...]) -> Expr:
         if not isinstance(left, Name):
