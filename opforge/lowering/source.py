@@ -20,6 +20,7 @@ class Kernel:
     arguments: Record
     threads: int
     shared_bytes: int = 0  # Dynamic shared memory.
+    overlaps: bool = False  # It may start early, and itself waits for the kernel ahead of it.
 
 
 @dataclass(frozen=True)

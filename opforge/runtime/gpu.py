@@ -12,7 +12,7 @@ from cupy.cuda import runtime
 from opforge.errors import ArgumentError, DeviceError
 from opforge.lowering.source import Kernel, Source
 from opforge.lowering.targets import TARGETS
-from opforge.runtime import nvrtc
+from opforge.runtime import driver, nvrtc
 from opforge.runtime.cache import Binary
 from opforge.runtime.device import Array, Device, Grid, Launcher
 from opforge.runtime.views import View
@@ -90,6 +90,10 @@ class Gpu(Device):
         function = module.get_function(kernel.name)
         if kernel.shared_bytes:
             function.max_dynamic_shared_size_bytes = kernel.shared_bytes
+        if kernel.overlaps:
+            return driver.overlapping_launcher(
+                function.kernel.ptr, kernel, lambda: cupy.cuda.get_current_stream().ptr
+            )
         block, shared, frombuffer = (kernel.threads,), kernel.shared_bytes, np.frombuffer
         by_value = np.dtype(f"V{kernel.arguments.size}")  # CuPy passes one element by value.
 

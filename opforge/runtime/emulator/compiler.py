@@ -14,7 +14,7 @@ from opforge.lowering.source import Source
 from opforge.runtime.cache import Binary, Key, fetch
 
 STACK_BYTES = 128 * 1024
-_HEADERS = ("lanes.h", "cuda.h", "formats.h")
+_HEADERS = ("lanes.h", "cuda.h", "formats.h", "mma.h")
 _OPTIONS = ("-std=c++17", "-O1", "-shared", "-fPIC", "-fvisibility=hidden", "-w")
 _SEMANTICS = ("-fno-strict-aliasing", "-fwrapv", "-ffp-contract=off", "-fno-exceptions")
 _SANITIZE = ("-g", "-fsanitize=address,alignment", "-fno-sanitize-recover=all")

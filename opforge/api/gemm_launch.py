@@ -1,0 +1,128 @@
+"""One GEMM at one size, ready to launch: all that does not depend on the call's pointers."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from opforge.dsl import ir
+from opforge.lowering.gemm import emit
+from opforge.lowering.gemm.passes import Sweep
+from opforge.lowering.gemm.plan import Plan, Sizes
+from opforge.lowering.gemm.statements import Spelling
+from opforge.lowering.gemm.tiling import TILE_K, Layout
+from opforge.lowering.source import Kernel
+from opforge.runtime.device import Device, Grid, Launcher
+from opforge.runtime.tensor_map import tensor_map
+
+_BAND_ROWS = 2048  # Makes the tiles that run together cover about a square.
+_MOST_GRID_ROWS = 65535
+
+Step = tuple[Launcher, Kernel]
+
+
+def shape_of(tensor: ir.Tensor, sizes: Sizes) -> tuple[int, ...]:
+    return tuple(-(-sizes["mnk".index(index.name)] // index.block) for index in tensor.indices)
+
+
+class Loaded:
+    """A plan's kernels on a device, in running order."""
+
+    def __init__(self, plan: Plan, device: Device) -> None:
+        self.plan, self.device, self.spelling = plan, device, Spelling(plan.op, plan.passes)
+        sources = emit.sources(plan)
+        self.steps: list[Step] = [
+            (launchers[role], kernel)
+            for source, launchers in zip(sources, device.load(*sources), strict=True)
+            for role, kernel in source.kernels
+        ]
+
+
+class Launch:
+    """`unaligned` names the operands that must be copied to rows of a multiple of 16 bytes."""
+
+    def __init__(self, loaded: Loaded, sizes: Sizes, unaligned: frozenset[str]) -> None:
+        plan, spelling, device = loaded.plan, loaded.spelling, loaded.device
+        self._loaded, self._sizes = loaded, sizes
+        self._fields = {t.name: spelling.field(t) for t in plan.op.inputs + plan.op.outputs}
+        self._fields |= {param.name: spelling[param.name] for param in plan.op.params}
+        self._pitch = max(16, sizes[2] + -sizes[2] % 16)
+        self.scratch_bytes = 0
+        self._scratch = {
+            spelling.field(tensor): self._reserve(4 * math.prod(shape_of(tensor, sizes)))
+            for tensor in plan.passes.scratch
+        }
+        self._copies: list[tuple[str, int, int]] = []
+        for tensor in plan.op.inputs:
+            if tensor.name in unaligned and all(sizes[:2]):
+                rows = shape_of(tensor, sizes)[0]
+                self._copies.append(
+                    (spelling[tensor.name], rows, self._reserve(rows * self._pitch))
+                )
+        if self._copies:
+            source = emit.pad_source(plan.target)
+            self._pad: Step = (device.load(source)[0]["pad"], source.kernels[0][1])
+        jobs = [*map(self._tiles, plan.layouts), *map(self._sweep, plan.passes.sweeps)]
+        self._jobs = [
+            (launch, kernel.arguments.pack, *job)
+            for (launch, kernel), job in zip(loaded.steps, jobs, strict=True)
+            if all(job[0])
+        ]
+
+    def __call__(self, arguments: Mapping[str, float], scratch: int) -> None:
+        """`arguments` holds each tensor's address and each parameter, by the spec's names."""
+        values: dict[str, Any] = {self._fields[name]: value for name, value in arguments.items()}
+        for field, offset in self._scratch.items():
+            values[field] = scratch + offset
+        for field, rows, offset in self._copies:
+            copy = {"from": values[field], "to": scratch + offset, "rows": rows}
+            blocks = min(-(-rows * self._pitch // (16 * emit.SWEEP_THREADS)), 1 << 16)
+            launch, kernel = self._pad
+            launch(
+                (blocks,), kernel.arguments.pack(copy | {"k": self._sizes[2], "pitch": self._pitch})
+            )
+            values[field] = scratch + offset
+        for launch, pack, grid, constants, maps in self._jobs:
+            values.update(constants)
+            for field, pointer, description in maps:
+                values[field] = tensor_map(values[pointer], *description)
+            launch(grid, pack(values))
+
+    def _reserve(self, nbytes: int) -> int:
+        offset = self.scratch_bytes
+        self.scratch_bytes += nbytes + -nbytes % 256
+        return offset
+
+    def _tiles(self, layout: Layout) -> tuple[Grid, dict[str, int], list[Any]]:
+        """The grid, the constant arguments, and each tensor map's field, pointer and shape."""
+        (m, n, k), tiling, loaded = self._sizes, layout.tiling, self._loaded
+        height = tiling.tile_m * tiling.cluster_m
+        tiles_m, tiles_n = -(-m // height), -(-n // (tiling.tile_n * tiling.cluster_n))
+        bands = max(1, round(tiles_m * height / _BAND_ROWS))
+        # Fast accumulation starts its sums by multiplying, so with no k it multiplies zeros.
+        steps = max(-(-k // (TILE_K * tiling.split_k)), int(not layout.work.promoted))
+        constants = {"m": m, "n": n, "k": k, "steps": steps, "tiles_m": tiles_m, "tiles_n": tiles_n}
+        constants |= {"band": -(-tiles_m // bands), "stage_bytes": 0}
+        clusters, maps = tiles_m * tiles_n, list[Any]()
+        if layout.wgmma and tiling.split_k == 1:
+            clusters = min(clusters, loaded.device.processors // tiling.cluster)
+        for operand in emit.operands(loaded.plan, layout, loaded.spelling).values():
+            if layout.wgmma:
+                shape = (shape_of(operand.tensor, self._sizes)[0], self._pitch)
+                # Filling rows past the end is slow, and what they hold reaches no output.
+                rows = min(operand.rows, shape[0]) if operand.sharers == 1 else operand.rows
+                box = (rows // operand.sharers, TILE_K)
+                maps.append((f"{operand.name}map", operand.name, (1, shape, self._pitch, box)))
+                constants["stage_bytes"] += rows * TILE_K
+            else:
+                constants[f"{operand.name}pitch"] = self._pitch
+        for tensor in layout.staged_outputs:
+            field, size = loaded.spelling.field(tensor), tensor.dtype.size
+            for width in layout.piece_widths:
+                maps.append((f"{field}map{width}", field, (size, (m, n), n * size, (16, width))))
+        return (clusters * tiling.cluster,), constants, maps
+
+    def _sweep(self, sweep: Sweep) -> tuple[Grid, dict[str, int], list[Any]]:
+        down, across = (1, 1, *shape_of(sweep.writes[0], self._sizes))[-2:]
+        blocks = -(-across * emit.sweep_lanes(sweep) // emit.SWEEP_THREADS)
+        rows = min(down, _MOST_GRID_ROWS, 1 + 32 * self._loaded.device.processors // max(blocks, 1))
+        return (blocks, rows), dict(zip("mnk", self._sizes, strict=True)), []

@@ -1,0 +1,67 @@
+"""What a GEMM keeps between calls: its plans, kernels, prepared launches and scratch memory."""
+
+import threading
+from collections.abc import Mapping
+from functools import lru_cache
+
+from opforge.api.gemm_launch import Launch, Loaded
+from opforge.dsl import ir
+from opforge.lowering.gemm.passes import M, N
+from opforge.lowering.gemm.plan import Plan, Sizes, plan, size_class
+from opforge.runtime.device import Device
+from opforge.runtime.views import View
+
+
+class Runner:
+    """`portable` runs the mma.sync kernel, which is the only one that the emulator can run."""
+
+    def __init__(self, op: ir.Gemm, device: Device, portable: bool) -> None:
+        self._op, self._device, self._portable = op, device, portable
+        self._operands = tuple({name for p in op.products for name in (p.left, p.right)})
+        self._matrices = [tensor for tensor in op.outputs if tensor.indices == (M, N)]
+        self._narrowest = min((tensor.dtype.size for tensor in self._matrices), default=4)
+        self._plan = lru_cache(maxsize=4096)(self._choose)
+        self._launch = lru_cache(maxsize=4096)(self._prepare)
+        self._loaded: dict[Plan, Loaded] = {}
+        self._scratch: dict[tuple[int, int | None], View] = {}  # By stream and graph.
+        self._outgrown: list[View] = []
+        self._scratch_in_use = threading.Lock()
+
+    def plan(self, sizes: Sizes, aligned: bool = True) -> Plan:
+        aligned = aligned and sizes[1] * self._narrowest % 16 == 0
+        return self._plan(size_class(self._op.schedule, sizes), aligned)
+
+    def run(self, sizes: Sizes, arguments: Mapping[str, float], stream: int) -> None:
+        """`arguments` holds each tensor's address and each parameter. `stream` is current."""
+        ragged = sizes[2] % 16 or not sizes[2]
+        unaligned = frozenset([name for name in self._operands if ragged or arguments[name] % 16])
+        aligned = not any([arguments[tensor.name] % 16 for tensor in self._matrices])
+        launch = self._launch(sizes, unaligned, aligned)
+        if not launch.scratch_bytes:
+            return launch(arguments, 0)
+        with self._scratch_in_use:  # Two threads on one stream must not interleave their kernels.
+            return launch(arguments, self._scratch_for(launch.scratch_bytes, stream).pointer)
+
+    def _choose(self, sizes: Sizes, aligned: bool) -> Plan:
+        return plan(self._op, self._device.target, sizes, aligned=aligned, portable=self._portable)
+
+    def _prepare(self, sizes: Sizes, unaligned: frozenset[str], aligned: bool) -> Launch:
+        chosen = self.plan(sizes, aligned)
+        if (loaded := self._loaded.get(chosen)) is None:
+            loaded = self._loaded[chosen] = Loaded(chosen, self._device)
+        return Launch(loaded, sizes, unaligned)
+
+    def _scratch_for(self, nbytes: int, stream: int) -> View:
+        """A graph can be replayed on any stream at any time, so it shares scratch with nothing."""
+        if not self._device.capturing():
+            if (held := self._scratch.get((stream, None))) is None or held.nbytes < nbytes:
+                held = self._scratch[stream, None] = self._device.scratch(nbytes)
+            return held
+        from opforge.runtime import driver
+
+        key = (stream, driver.capture_id(stream))
+        if (held := self._scratch.get(key)) is None or held.nbytes < nbytes:
+            self._outgrown += [held] if held else []
+            with driver.allocation_allowed():
+                held = self._scratch[key] = self._device.scratch(nbytes)
+        return held

@@ -1,0 +1,1 @@
+"""FP8 GEMM: passes, tilings and their costs, plans, and source."""

@@ -1,0 +1,84 @@
+"""Predicts a tile pass's time, in cycles of one multiprocessor. The constants are an H100's."""
+
+from dataclasses import dataclass
+
+from opforge.lowering.gemm.tiling import TILE_K, Layout
+
+_MACS = 4096  # Per cycle, for FP8.
+_SMEM_BYTES = 128  # Per cycle.
+
+
+@dataclass(frozen=True)
+class Costs:
+    """Fitted to measurements. Rates are in bytes per cycle, and the rest in cycles."""
+
+    l2_rate: float = 70  # Into one multiprocessor.
+    dram_rate: float = 2300  # For the chip.
+    latency: float = 800  # From freeing a stage to having it full again.
+    step: float = 150  # The least that a block of k takes.
+    left_byte: float = 0.001  # Moving a byte takes power, and so clock speed.
+    right_byte: float = 0.002  # Weights are more often cold.
+    promotion: float = 60  # For each batch of multiplications.
+    promoted_column: float = 0.45
+    scale: float = 4  # For each block scale that a thread holds.
+    unhidden: float = 0.1  # The share of promotion that another group does not hide.
+    alone: float = 0.1  # What one slab at a time loses, as a share.
+    epilogue: float = 200
+    element: float = 0.06
+    direct_element: float = 0.25  # For each output that is not staged.
+    cluster: float = 200
+    split: float = 1000
+    inbox_byte: float = 0.01
+    overlap: float = 0.1  # The share of the lesser of memory and arithmetic that is not hidden.
+    launch: float = 3000
+
+
+H100 = Costs()
+
+
+def cycles(layout: Layout, m: int, n: int, k: int, processors: int, costs: Costs = H100) -> float:
+    work, tiling = layout.work, layout.tiling
+    tiles_m = _ceil(m, tiling.tile_m * tiling.cluster_m) * tiling.cluster_m
+    tiles_n = _ceil(n, tiling.tile_n * tiling.cluster_n) * tiling.cluster_n
+    blocks = tiles_m * tiles_n * tiling.split_k
+    # Wide clusters cannot use the multiprocessors that are left over in each part of the chip.
+    waves = _ceil(blocks, processors if tiling.cluster <= 2 else processors * 10 // 11)
+    epilogue = _epilogue(layout, costs)
+    main = _ceil(k, TILE_K * tiling.split_k) * _step(layout, m, costs)
+    if tiling.pingpong:
+        busy = (waves - 1) * max(main, (main + epilogue) / 2) + main + 1.2 * epilogue
+    else:
+        busy = waves * (main + epilogue)
+    memory = k * (m * len(work.lefts) + n * len(work.rights)) / costs.dram_rate + epilogue
+    fixed = costs.launch + costs.cluster * (tiling.cluster - 1) ** 0.5
+    return float(max(busy, memory) + costs.overlap * min(busy, memory) + fixed)
+
+
+def _ceil(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def _step(layout: Layout, m: int, costs: Costs) -> float:
+    """One block of k of one tile."""
+    work, tiling = layout.work, layout.tiling
+    batches = len(work.products) * tiling.rows // 64
+    batch = TILE_K * max(64 * tiling.columns / _MACS, (64 + tiling.columns) / _SMEM_BYTES)
+    multiply = batches * batch * (1 + costs.alone * (batches == 1))
+    if work.promoted:
+        # A group leaves the tensor cores idle while it adds, unless another one fills in.
+        adding = batches * (costs.promotion + costs.promoted_column * tiling.columns)
+        adding += costs.scale * tiling.team * layout.scale_registers
+        multiply = max(multiply, (multiply + adding) / tiling.team) + costs.unhidden * adding
+    height = min(m, tiling.tile_m) if tiling.cluster_n == 1 else tiling.tile_m
+    left = TILE_K * len(work.lefts) * height / tiling.cluster_n
+    right = TILE_K * len(work.rights) * tiling.tile_n / tiling.cluster_m
+    fetch = max((left + right) / costs.l2_rate, (costs.latency + multiply) / (tiling.stages - 1))
+    return max(multiply, fetch, costs.step) + costs.left_byte * left + costs.right_byte * right
+
+
+def _epilogue(layout: Layout, costs: Costs) -> float:
+    work, tiling = layout.work, layout.tiling
+    direct = len(work.writes) - len(layout.staged_outputs)
+    each = costs.element * len(work.products) + costs.direct_element * direct
+    gather = costs.split + costs.inbox_byte * layout.inbox_bytes if tiling.split_k > 1 else 0
+    return costs.epilogue + tiling.tile_m * tiling.tile_n * each + gather

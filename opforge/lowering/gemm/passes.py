@@ -1,0 +1,216 @@
+"""Splits a GEMM's equations into passes: what fuses with the products, and what must follow."""
+
+import math
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, replace
+
+from opforge.dsl import ir
+from opforge.dsl.dtypes import F32
+
+M, N = ir.Index("m"), ir.Index("n")
+PRODUCTS_PER_PASS = 4  # More would leave each too few registers.
+
+
+@dataclass(frozen=True)
+class TilePass:
+    """Products, and the equations computed from their accumulators.
+
+    A reduction here is over blocks of `fused_block` columns, which never straddle two tiles.
+    """
+
+    products: tuple[ir.Product, ...]
+    equations: tuple[ir.Equation, ...]
+    reads: tuple[ir.Tensor, ...]  # By the equations.
+    scales: tuple[ir.Tensor, ...]  # Read for each block of k.
+    writes: tuple[ir.Tensor, ...]
+    promoted: bool  # Whether each 128 of k is added up in f32 registers.
+    fused_block: int | None
+
+    @property
+    def lefts(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(product.left for product in self.products))
+
+    @property
+    def rights(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(product.right for product in self.products))
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """For each cell of `indices`: at most one reduction, and the values that then can be stored."""
+
+    indices: tuple[ir.Index, ...]
+    reduction: ir.Equation | None
+    body: tuple[ir.Equation, ...]  # What the reduction needs for each of its terms.
+    equations: tuple[ir.Equation, ...]
+    reads: tuple[ir.Tensor, ...]
+    writes: tuple[ir.Tensor, ...]
+
+
+@dataclass(frozen=True)
+class Passes:
+    """In running order. `scratch` holds the f32 values that go from one pass to another."""
+
+    tiles: tuple[TilePass, ...]
+    sweeps: tuple[Sweep, ...]
+    scratch: tuple[ir.Tensor, ...]
+
+
+def fusable_blocks(op: ir.Gemm) -> list[int]:
+    """The widths of the reductions over blocks of n that a tile could hold whole."""
+    blocks = (
+        node.block
+        for equation in op.equations
+        for node in ir.walk(equation.expr)
+        if isinstance(node, ir.Reduce) and node.index == "n" and node.block
+    )
+    return [block for block in dict.fromkeys(blocks) if block % 8 == 0 and block <= 256]
+
+
+def split(op: ir.Gemm, fused_block: int | None) -> Passes:
+    equations = _name_reductions(op)
+    products = {product.name for product in op.products}
+    on_tile, late = set(products), set[str]()  # Both are disjoint from values of inputs alone.
+    for equation in equations:
+        used, expr = ir.names_in(equation.expr), equation.expr
+        fuses = not isinstance(expr, ir.Reduce) or (
+            fused_block and (expr.index, expr.block) == ("n", fused_block) and used & on_tile
+        )
+        if used & late or not fuses:
+            late.add(equation.name)
+        elif used & on_tile:
+            on_tile.add(equation.name)
+
+    # Sweeps read the last real values of the tile pass, and compute again what needs no product.
+    cells = dict.fromkeys(products, (M, N))
+    for equation in equations:
+        if equation.name in on_tile and equation.expr.kind == "real":
+            blocked = _cell(equation.expr.varies) == (M, ir.Index("n", fused_block or 1))
+            cells[equation.name] = _cell(equation.expr.varies) if blocked else (M, N)
+    direct = [t for t in op.outputs if cells.get(t.name) == t.indices]
+    others = [t for t in op.outputs if t not in direct]
+    remaining = _needed(equations, [t.name for t in others], cells)
+    read = ir.names_in(*(e.expr for e in remaining)) | {t.name for t in others}
+    handed = [ir.Tensor(name, cell, F32) for name, cell in cells.items() if name in read]
+    reduced = [ir.Tensor(e.name, _cell(e.expr.varies), F32) for e in remaining if _reduces(e)]
+
+    spilled = [
+        tensor for tensor in handed if tensor not in direct
+    ]  # An f32 output is its own copy.
+    tiles, early = _tile_passes(op, equations, [*direct, *spilled])
+    sweeps = _sweeps(remaining, [*op.inputs, *handed], reduced, others)
+    return Passes(tiles, sweeps, (*early, *spilled, *reduced))
+
+
+def _reduces(equation: ir.Equation) -> bool:
+    return isinstance(equation.expr, ir.Reduce)
+
+
+def _cell(varies: Collection[ir.Index]) -> tuple[ir.Index, ...]:
+    """The coarsest indices that tell apart all values of something."""
+    return tuple(
+        ir.Index(axis, math.gcd(*blocks))
+        for axis in "mn"
+        if (blocks := [index.block for index in varies if index.name == axis])
+    )
+
+
+def _name_reductions(op: ir.Gemm) -> tuple[ir.Equation, ...]:
+    """Gives each reduction an equation of its own. No name in a spec holds a dot."""
+    named: dict[ir.Reduce, str] = {}
+    equations: list[ir.Equation] = []
+
+    def hoist(expr: ir.Expr, owner: ir.Equation) -> ir.Expr:
+        if isinstance(expr, ir.Call):
+            return replace(expr, args=tuple(hoist(arg, owner) for arg in expr.args))
+        if not isinstance(expr, ir.Reduce):
+            return expr
+        if expr not in named:
+            flat = replace(expr, body=hoist(expr.body, owner))
+            name = f"{owner.name}.{expr.op}"
+            named[expr] = f"{name}{len(named)}" if name in named.values() else name
+            equations.append(ir.Equation(named[expr], _cell(expr.varies), flat, owner.loc))
+        return ir.Ref("real", expr.varies, expr.loc, named[expr])
+
+    for equation in op.equations:
+        rewritten = replace(equation, expr=hoist(equation.expr, equation))
+        equations.append(rewritten)
+    return tuple(equations)
+
+
+def _needed(
+    equations: tuple[ir.Equation, ...], names: Iterable[str], known: Collection[str]
+) -> tuple[ir.Equation, ...]:
+    return ir.needed(tuple(e for e in equations if e.name not in known), names)
+
+
+def _among(tensors: Iterable[ir.Tensor], names: Collection[str]) -> tuple[ir.Tensor, ...]:
+    return tuple(tensor for tensor in tensors if tensor.name in names)
+
+
+def _tile_passes(
+    op: ir.Gemm, equations: tuple[ir.Equation, ...], writes: list[ir.Tensor]
+) -> tuple[tuple[TilePass, ...], list[ir.Tensor]]:
+    """The passes, and the products that all but the last leave in scratch."""
+
+    def tile_pass(
+        products: tuple[ir.Product, ...], known: list[ir.Tensor], stored: list[ir.Tensor]
+    ) -> TilePass:
+        used = ir.needed(equations, [tensor.name for tensor in stored])
+        scales = [product.block_scale for product in products if product.block_scale]
+        blocks = [e.expr.block for e in used if isinstance(e.expr, ir.Reduce)]
+        return TilePass(
+            products,
+            used,
+            _among([*op.inputs, *known], ir.names_in(*(equation.expr for equation in used))),
+            _among(op.inputs, ir.names_in(*scales)),
+            tuple(stored),
+            promoted=bool(scales) or not op.fast_accumulation,
+            fused_block=blocks[0] if blocks else None,
+        )
+
+    starts = range(0, len(op.products), PRODUCTS_PER_PASS)
+    groups = [op.products[start : start + PRODUCTS_PER_PASS] for start in starts]
+    passes, early = [], list[ir.Tensor]()
+    for group in groups[:-1]:
+        stored = [ir.Tensor(product.name, (M, N), F32) for product in group]
+        passes.append(tile_pass(group, [], stored))
+        early += stored
+    passes += [
+        tile_pass(group, early, [t for t in writes if t not in early]) for group in groups[-1:]
+    ]
+    return tuple(passes), [tensor for tensor in early if tensor not in writes]
+
+
+def _sweeps(
+    equations: tuple[ir.Equation, ...],
+    stored: list[ir.Tensor],
+    reduced: list[ir.Tensor],
+    outputs: list[ir.Tensor],
+) -> tuple[Sweep, ...]:
+    """A sweep for each reduction, then one for each shape of the outputs that are left."""
+    results = {tensor.name for tensor in reduced}
+    definitions = {equation.name: equation for equation in equations}
+    steps: list[tuple[tuple[ir.Index, ...], ir.Tensor | None]] = [(t.indices, t) for t in reduced]
+    steps += [(indices, None) for indices in dict.fromkeys(t.indices for t in outputs)]
+    sweeps, pending = [], set(results)
+    for indices, result in steps:
+        reduction = definitions[result.name] if result else None
+        pending -= {result.name} if result else set()
+        ready = [
+            tensor
+            for tensor in outputs
+            if tensor.indices == indices
+            and not any(e.name in pending for e in ir.needed(equations, [tensor.name]))
+        ]
+        if not (ready or result):
+            continue
+        outputs = [tensor for tensor in outputs if tensor not in ready]
+        terms = ir.names_in(reduction.expr) if reduction else set()
+        body = _needed(equations, terms, results)
+        after = _needed(equations, [tensor.name for tensor in ready], results)
+        read = terms | ir.names_in(*(e.expr for e in body + after)) | {t.name for t in ready}
+        writes = (result, *ready) if result else tuple(ready)
+        sweeps.append(Sweep(indices, reduction, body, after, _among(stored, read), writes))
+        stored = [*stored, result] if result else stored
+    return tuple(sweeps)

@@ -1,0 +1,170 @@
+"""Chooses a GEMM's passes and tilings for a class of sizes."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, replace
+from functools import lru_cache
+
+from opforge.dsl import ir
+from opforge.dsl.knobs import KNOBS
+from opforge.dsl.reference import evaluate
+from opforge.errors import VariantError
+from opforge.lowering.gemm import cost
+from opforge.lowering.gemm.passes import Passes, TilePass, fusable_blocks, split
+from opforge.lowering.gemm.tiling import Layout, Tiling
+from opforge.lowering.targets import Target
+
+Sizes = tuple[int, int, int]  # m, n, k
+TYPICAL: Sizes = (4096, 4096, 4096)
+_DEFAULT_KEY = (("m", True), ("n", False), ("k", False))
+_HOPPER_KNOBS = {"cluster_m": 1, "cluster_n": 1, "split_k": 1, "pingpong": 0}
+_REGISTERS = {True: 208, False: 128}  # For `Layout.registers`, with and without wgmma.
+
+
+@dataclass(frozen=True)
+class Plan:
+    """All that decides the source. Sizes are not part of it, so many share one plan."""
+
+    op: ir.Gemm
+    target: Target
+    passes: Passes
+    layouts: tuple[Layout, ...]  # One for each tile pass.
+
+    def __str__(self) -> str:
+        lines = []
+        for layout in self.layouts:
+            work = layout.work
+            knobs = " ".join(f"{knob}={value}" for knob, value in asdict(layout.tiling).items())
+            fused = ", ".join(_spell(equation) for equation in work.equations) or "nothing"
+            lines += [
+                f"{'wgmma' if layout.wgmma else 'mma.sync'} kernel: {len(work.products)} "
+                f"product(s), {'precise' if work.promoted else 'fast'} accumulation",
+                f"  {knobs} smem={layout.smem}",
+                f"  fuses {fused}",
+                f"  writes {self._stored(work.writes)}",
+            ]
+        for sweep in self.passes.sweeps:
+            job = f"reduces {_spell(sweep.reduction)}; " if sweep.reduction else ""
+            lines.append(f"further kernel: {job}writes {self._stored(sweep.writes)}")
+        return "\n".join(lines)
+
+    def _stored(self, tensors: tuple[ir.Tensor, ...]) -> str:
+        return ", ".join(
+            _spell(t) + (" to f32 scratch" if t in self.passes.scratch else "") for t in tensors
+        )
+
+
+def _spell(value: ir.Tensor | ir.Equation) -> str:
+    parts = [index.name + f" // {index.block}" * (index.block > 1) for index in value.indices]
+    return f"{value.name}[{', '.join(parts)}]" if parts else value.name
+
+
+def bucket(size: int) -> int:
+    """The largest size planned alike: 16, 32, 64, steps of 128, then 32 steps to a doubling."""
+    if size <= 64:
+        return max(16, 1 << (size - 1).bit_length())
+    step = max(128, 1 << (size - 1).bit_length() >> 6)
+    return -(-size // step) * step
+
+
+def size_class(schedule: ir.Schedule, sizes: Sizes) -> Sizes:
+    """The sizes that the planner sees. One that the schedule's `key` leaves out is typical."""
+    key = dict(schedule.key or _DEFAULT_KEY)
+    m, n, k = (
+        typical if name not in key else bucket(size) if key[name] else max(size, 1)
+        for name, size, typical in zip("mnk", sizes, TYPICAL, strict=True)
+    )
+    return m, n, k
+
+
+def plan(
+    op: ir.Gemm,
+    target: Target,
+    sizes: Sizes = TYPICAL,
+    *,
+    aligned: bool = True,
+    portable: bool = False,
+) -> Plan:
+    """The plan that the cost model likes best.
+
+    With `portable`, a wgmma target's tiles and stages are kept, and run on the mma.sync kernel.
+    """
+    for fused_block in (*fusable_blocks(op), None):
+        passes = split(op, fused_block)
+        choices = [candidates(work, op.schedule, target, aligned) for work in passes.tiles]
+        if all(choices):
+            break
+    else:
+        reasons = [constraint.reason for constraint in op.schedule.constraints]
+        raise VariantError(
+            f"the schedule of {op.name} allows no tiling that fits the registers and the "
+            f"{target.smem_limit} bytes of shared memory of {target.name}"
+            + "".join(f", and it requires: {reason}" for reason in reasons)
+            + "; allow smaller tiles or fewer stages"
+        )
+    layouts = [
+        min(layouts, key=lambda layout: cost.cycles(layout, *sizes, target.processors))
+        for layouts in choices
+    ]
+    if portable:
+        layouts = [
+            replace(layout, tiling=replace(layout.tiling, **_HOPPER_KNOBS), wgmma=False)
+            for layout in layouts
+        ]
+    return Plan(op, target, passes, tuple(layouts))
+
+
+@lru_cache(maxsize=64)
+def candidates(
+    work: TilePass, schedule: ir.Schedule, target: Target, aligned: bool
+) -> tuple[Layout, ...]:
+    """Every legal tiling, each with the most stages that are of use."""
+    stages = sorted(dict(schedule.knobs).get("stages", KNOBS["gemm"]["stages"]), reverse=True)
+    found = []
+    for tiling in _tilings(work, schedule, target):
+        layout = Layout(work, tiling, target.has_wgmma, aligned, target.smem_limit)
+        if layout.registers > _REGISTERS[layout.wgmma]:
+            continue
+        legal = (
+            deeper
+            for count in stages
+            if count * layout.stage_bytes <= target.smem_limit
+            and (deeper := _fit(replace(layout, tiling=replace(tiling, stages=count)), schedule))
+        )
+        if deepest := next(legal, None):
+            # A stage is worth less than the room to store outputs without waiting.
+            roomier = next(legal, None) if _cramped(deepest) else None
+            found.append(roomier or deepest)
+    return tuple(found)
+
+
+def _cramped(layout: Layout) -> bool:
+    tiling = layout.tiling
+    output_bytes = tiling.tile_m * tiling.tile_n * sum(t.dtype.size for t in layout.staged_outputs)
+    return tiling.stages > 4 and 2 * layout.staging_bytes < output_bytes * (1 + tiling.pingpong)
+
+
+def _tilings(work: TilePass, schedule: ir.Schedule, target: Target) -> Iterator[Tiling]:
+    allowed = KNOBS["gemm"] | dict(schedule.knobs)
+    del allowed["stages"]
+    for values in itertools.product(*allowed.values()):
+        knobs = dict(zip(allowed, values, strict=True))
+        tiling = Tiling(**knobs)
+        plain = target.has_wgmma or _HOPPER_KNOBS.items() <= knobs.items()
+        whole = not work.fused_block or not (tiling.swapped or tiling.tile_n % work.fused_block)
+        if tiling.buildable and plain and whole:
+            yield tiling
+
+
+def _fit(layout: Layout, schedule: ir.Schedule) -> Layout | None:
+    """`layout`, or else with the least staging, if it fits and meets the schedule's rules."""
+    for option in (layout, replace(layout, room=0)):
+        if option.smem <= layout.room and all(
+            evaluate(
+                constraint.condition,
+                vars(option.tiling) | {"smem": option.smem, "smem_limit": layout.room},
+            )
+            for constraint in schedule.constraints
+        ):
+            return option
+    return None

@@ -1,0 +1,192 @@
+"""The C++ statements that a spec's equations become in a GEMM's kernels."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from opforge.dsl import ir
+from opforge.lowering.gemm.passes import N, Passes, Sweep
+from opforge.lowering.gemm.tiling import Layout
+from opforge.lowering.printer import C_KINDS, REDUCTIONS, Names, cite, expression
+
+
+class Spelling:
+    """The C names of one op's values, and of its kernels' arguments."""
+
+    def __init__(self, op: ir.Gemm, passes: Passes) -> None:
+        self._names = Names()
+        self._params = {param.name for param in op.params}
+        self._scratch = passes.scratch
+        for name in (*(t.name for t in op.inputs + op.outputs), *sorted(self._params)):
+            self._names[name]
+        for work in passes.tiles:
+            for value in work.products + work.equations:
+                self._names[value.name]
+        for tensor in passes.scratch:
+            self._names[tensor.name]
+
+    def __getitem__(self, name: str) -> str:
+        return self._names[name]
+
+    def field(self, tensor: ir.Tensor) -> str:
+        """Of a kernel's arguments. An output may also have an unrounded copy in scratch."""
+        return self[tensor.name] + ("scratch" if tensor in self._scratch else "")
+
+    def address(self, tensor: ir.Tensor, clamp: bool = False) -> str:
+        """Of the element at the C variables m, n and k. `clamp` keeps m and n within the tensor."""
+        offset = ""
+        for index in tensor.indices:
+            at, size = index.name, f"p.{index.name}"
+            if clamp and at != "k":
+                at = f"of_min({at}, {size} - 1)"
+            if index.block > 1:
+                at, size = f"of_u32({at}) / {index.block}", f"of_ceil_div({size}, {index.block})"
+            offset = f"of_i64({offset}) * {size} + {at}" if offset else at
+        return f"p.{self.field(tensor)} + ({offset or 0})"
+
+    def expression(self, expr: ir.Expr) -> str:
+        def leaf(node: ir.Ref | ir.Reduce) -> str:
+            assert isinstance(node, ir.Ref), "each reduction has an equation of its own"
+            return f"p.{self[node.name]}" if node.name in self._params else self[node.name]
+
+        return expression(expr, leaf)
+
+    def define(self, equations: Iterable[ir.Equation]) -> list[str]:
+        return [
+            line
+            for e in equations
+            for line in (
+                cite(e.loc),
+                f"const {C_KINDS[e.expr.kind]} {self[e.name]} = {self.expression(e.expr)};",
+            )
+        ]
+
+    def load(self, tensor: ir.Tensor, source: str) -> str:
+        return f"const float {self[tensor.name]} = of_widen({source});"
+
+    def store(self, tensor: ir.Tensor) -> str:
+        return f"of_put({self.address(tensor)}, {self[tensor.name]});"
+
+
+@dataclass(frozen=True)
+class Reduction:
+    """`lines` define what `term` needs."""
+
+    name: str
+    citation: str
+    axis: str
+    block: int | None
+    start: str
+    join: str
+    mean: bool
+    lines: tuple[str, ...]
+    term: str
+
+
+def _reduction(equation: ir.Equation, lines: list[str], spelling: Spelling) -> Reduction:
+    expr = equation.expr
+    assert isinstance(expr, ir.Reduce)
+    start, join = REDUCTIONS[expr.op]
+    name, term = spelling[equation.name], spelling.expression(expr.body)
+    mean = expr.op == "mean"
+    return Reduction(
+        name, cite(equation.loc), expr.index, expr.block, start, join, mean, tuple(lines), term
+    )
+
+
+def _used(equations: Iterable[ir.Equation], roots: Iterable[str]) -> set[str]:
+    return set(roots) | ir.names_in(*(equation.expr for equation in equations))
+
+
+def sweep_statements(sweep: Sweep, spelling: Spelling) -> tuple[Reduction | None, list[str]]:
+    """The sweep's reduction, and what follows it for each cell."""
+
+    def lines(equations: tuple[ir.Equation, ...], roots: Iterable[str]) -> list[str]:
+        used = _used(equations, roots)
+        loads = [
+            spelling.load(t, f"*({spelling.address(t)})") for t in sweep.reads if t.name in used
+        ]
+        return loads + spelling.define(equations)
+
+    after = lines(sweep.equations, [tensor.name for tensor in sweep.writes])
+    after += [spelling.store(tensor) for tensor in sweep.writes]
+    if not sweep.reduction:
+        return None, after
+    body = lines(sweep.body, ir.names_in(sweep.reduction.expr))
+    return _reduction(sweep.reduction, body, spelling), after
+
+
+@dataclass(frozen=True)
+class Epilogue:
+    """Loops over a thread's elements `i` of slab `s`: one for each reduction, then the stores."""
+
+    kept: tuple[tuple[str, str], ...]  # The type and name of values that outlive their loop.
+    reductions: tuple[Reduction, ...]
+    lines: tuple[str, ...]
+
+
+def epilogue(layout: Layout, spelling: Spelling) -> Epilogue:
+    work = layout.work
+    reductions = [e for e in work.equations if isinstance(e.expr, ir.Reduce)]
+    roots = [ir.names_in(e.expr) for e in reductions] + [{t.name for t in work.writes}]
+    left = tuple(equation for equation in work.equations if equation not in reductions)
+    loops = []
+    for names in roots:
+        loops.append(ir.needed(left, names))
+        left = tuple(equation for equation in left if equation not in loops[-1])
+    uses = [_used(equations, names) for equations, names in zip(loops, roots, strict=True)]
+
+    kept: list[ir.Equation] = []
+    bodies = []
+    for at, (equations, used) in enumerate(zip(loops, uses, strict=True)):
+        sources = {p.name: f"sums.{spelling[p.name]}[s][i]" for p in work.products}
+        sources |= {t.name: f"of_widen({_source(t, layout, spelling)})" for t in work.reads}
+        sources |= {e.name: f"{spelling[e.name]}of[i / 2 % 2][i / SPAN]" for e in reductions[:at]}
+        lines = [f"const float {spelling[n]} = {text};" for n, text in sources.items() if n in used]
+        lines += [
+            f"const auto {spelling[e.name]} = {spelling[e.name]}kept[i];"
+            for e in kept
+            if e.name in used
+        ]
+        keep = [e for e in equations if any(e.name in later for later in uses[at + 1 :])]
+        lines += spelling.define(equations)
+        lines += [f"{spelling[e.name]}kept[i] = {spelling[e.name]};" for e in keep]
+        kept += keep
+        bodies.append(lines)
+    stores = [_store(tensor, layout, spelling) for tensor in work.writes]
+    return Epilogue(
+        tuple((C_KINDS[equation.expr.kind], spelling[equation.name]) for equation in kept),
+        tuple(_reduction(e, lines, spelling) for e, lines in zip(reductions, bodies, strict=False)),
+        (*bodies[-1], *stores),
+    )
+
+
+def _source(tensor: ir.Tensor, layout: Layout, spelling: Spelling) -> str:
+    name = spelling[tensor.name]
+    if tensor in layout.column_inputs:
+        return f"columns.{name}[column_of(i)]"
+    if tensor in layout.row_inputs:
+        return f"edges.{name}[2 * s + i / 2 % 2]"
+    return f"*({spelling.address(tensor, clamp=True)})"
+
+
+def _store(tensor: ir.Tensor, layout: Layout, spelling: Spelling) -> str:
+    if tensor in layout.staged_outputs:
+        return f"chunk.{spelling.field(tensor)}[i % 8] = {spelling[tensor.name]};"
+    first = "" if N in tensor.indices else " && i % SPAN < 4 && i % 2 == 0 && lane() % 4 == 0"
+    return f"if (m < p.m && n < p.n{first}) {spelling.store(tensor)}"
+
+
+def block_scale(product: ir.Product, layout: Layout, spelling: Spelling) -> tuple[list[str], str]:
+    """Statements and the factor, for element `i` of slab `s`."""
+    if product.block_scale is None:
+        return [], ""
+    lines = []
+    for tensor in layout.work.scales:
+        if tensor.name in ir.names_in(product.block_scale):
+            rows, columns = layout.scale_counts(tensor)
+            row = "2 * s + i / 2 % 2" if rows > 1 else "0"
+            each = columns == layout.tiling.columns // 4
+            column = "i / 4 * 2 + i % 2" if each else f"i / (HELD / {columns})"
+            name = spelling[tensor.name]
+            lines.append(f"const float {name} = scales.{name}[{row}][{column}];")
+    return lines, spelling.expression(product.block_scale)

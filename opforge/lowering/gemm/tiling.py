@@ -1,0 +1,193 @@
+"""One point of a GEMM's schedule, and the registers and shared memory that it takes."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+from opforge.dsl import ir
+from opforge.lowering.gemm.passes import M, N, TilePass
+
+TILE_K = 128
+_MOST_STAGED_OUTPUTS = 3
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """The fields are the knobs of `knobs.KNOBS["gemm"]`."""
+
+    tile_m: int
+    tile_n: int
+    stages: int = 2
+    cluster_m: int = 1
+    cluster_n: int = 1
+    split_k: int = 1
+    pingpong: int = 0
+
+    @property
+    def swapped(self) -> bool:
+        """Tensor cores take rows by 64 and columns by 8, so a short tile is computed transposed."""
+        return self.tile_m < 64
+
+    @property
+    def axes(self) -> tuple[str, str]:
+        """The indices along the tensor cores' rows and columns."""
+        return ("n", "m") if self.swapped else ("m", "n")
+
+    @property
+    def rows(self) -> int:
+        return self.tile_n if self.swapped else self.tile_m
+
+    @property
+    def columns(self) -> int:
+        return self.tile_m if self.swapped else self.tile_n
+
+    @property
+    def team(self) -> int:
+        """How many groups of 128 threads share a tile."""
+        return 1 if self.pingpong or self.rows == 64 else 2
+
+    @property
+    def groups(self) -> int:
+        return 2 if self.pingpong else self.team
+
+    @property
+    def slabs(self) -> int:
+        """How many times 64 rows each group holds."""
+        return self.rows // 64 // self.team
+
+    @property
+    def cluster(self) -> int:
+        return self.cluster_m * self.cluster_n * self.split_k
+
+    @property
+    def buildable(self) -> bool:
+        ways = (self.cluster_m > 1) + (self.cluster_n > 1) + (self.split_k > 1)
+        return (
+            self.rows in (64, 128, 256)
+            and ways <= 1
+            and not (self.pingpong and (self.split_k > 1 or self.rows == 256))
+        )
+
+
+def block_along(tensor: ir.Tensor, axis: str) -> int | None:
+    return next((index.block for index in tensor.indices if index.name == axis), None)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Where a pass keeps things under a tiling. `room` is the shared memory that it may use."""
+
+    work: TilePass
+    tiling: Tiling
+    wgmma: bool
+    aligned: bool  # Whether the rows of every [m, n] output start at multiples of 16 bytes.
+    room: int
+
+    @cached_property
+    def column_inputs(self) -> tuple[ir.Tensor, ...]:
+        """Those that vary only along the columns, which a group shares through shared memory."""
+        column = self.tiling.axes[1]
+        return tuple(t for t in self.work.reads if [i.name for i in t.indices] == [column])
+
+    @cached_property
+    def row_inputs(self) -> tuple[ir.Tensor, ...]:
+        """Those that do not vary along the columns, which stay in registers."""
+        return tuple(t for t in self.work.reads if not block_along(t, self.tiling.axes[1]))
+
+    @cached_property
+    def staged_outputs(self) -> tuple[ir.Tensor, ...]:
+        """Those that leave through shared memory and the copy engine, widest first."""
+        if not (self.wgmma and self.aligned) or self.tiling.swapped:
+            return ()
+        whole = [tensor for tensor in self.work.writes if tensor.indices == (M, N)]
+        return tuple(sorted(whole, key=lambda t: -t.dtype.size)[:_MOST_STAGED_OUTPUTS])
+
+    def scale_grain(self, tensor: ir.Tensor) -> tuple[int, int]:
+        """How many rows and columns of any tile share one value of a block scale."""
+        tiling = self.tiling
+        along_rows, along_columns = (block_along(tensor, axis) or 0 for axis in tiling.axes)
+        return math.gcd(along_rows, tiling.rows), math.gcd(along_columns, tiling.columns)
+
+    def scale_counts(self, tensor: ir.Tensor) -> tuple[int, int]:
+        """How many values of a block scale a thread holds, along rows and along columns."""
+        tiling, (high, wide) = self.tiling, self.scale_grain(tensor)
+        rows = 1 if high == tiling.rows else 2 * tiling.slabs
+        return rows, tiling.columns // (4 if wide % 8 else wide)
+
+    @property
+    def scale_bytes(self) -> int:
+        """For one stage."""
+        area = self.tiling.tile_m * self.tiling.tile_n
+        count = sum(area // math.prod(self.scale_grain(tensor)) for tensor in self.work.scales)
+        return 4 * (count + -count % 4) if self.wgmma else 0
+
+    @property
+    def scale_registers(self) -> int:
+        return sum(rows * columns for rows, columns in map(self.scale_counts, self.work.scales))
+
+    @property
+    def registers(self) -> int:
+        """Of one thread, for accumulators and scales; addresses and the like come on top."""
+        held = self.tiling.columns // 2
+        partial = held if self.work.promoted and self.wgmma else 0
+        sums = held * self.tiling.slabs * len(self.work.products)
+        return sums + partial + self.scale_registers
+
+    @property
+    def stage_bytes(self) -> int:
+        work, tiling = self.work, self.tiling
+        return TILE_K * (len(work.lefts) * tiling.tile_m + len(work.rights) * tiling.tile_n)
+
+    @property
+    def inbox_bytes(self) -> int:
+        """For the sums that the other blocks of a split send."""
+        tiling = self.tiling
+        senders = tiling.split_k - 1 if self.wgmma else 0
+        return senders * tiling.tile_m * tiling.tile_n * 4 * len(self.work.products)
+
+    @property
+    def column_bytes(self) -> int:
+        """For one group."""
+        return self.tiling.columns * sum(tensor.dtype.size for tensor in self.column_inputs)
+
+    @property
+    def _fixed_bytes(self) -> int:
+        tiling = self.tiling
+        barriers = 8 * (2 * tiling.stages + 1) if self.wgmma else 0
+        ring = tiling.stages * (self.stage_bytes + self.scale_bytes)
+        return ring + self.inbox_bytes + tiling.groups * self.column_bytes + barriers
+
+    def _buffer_bytes(self, piece: int) -> int:
+        """For 16 rows of every staged output. A swizzle repeats after 8 rows of the widest."""
+        sizes = [piece * tensor.dtype.size for tensor in self.staged_outputs]
+        return -(-2 * sum(sizes) // sizes[0]) * 8 * sizes[0]
+
+    @cached_property
+    def staging(self) -> tuple[int, int, int]:
+        """Each warp stores pieces of this many columns, through so many buffers of this size."""
+        if not self.staged_outputs:
+            return 0, 0, 0
+        tiling = self.tiling
+        spare = (self.room - self._fixed_bytes) // (4 * tiling.groups)
+        widest = min(128 // self.staged_outputs[0].dtype.size, tiling.columns)
+        for piece in (width for width in (128, 64, 32, 16) if width <= widest):
+            size = self._buffer_bytes(piece)
+            pieces = tiling.slabs * (tiling.columns // piece + (tiling.columns % piece).bit_count())
+            if spare // size >= min(2, pieces):
+                return piece, min(spare // size, pieces), size
+        return 16, 1, self._buffer_bytes(16)
+
+    @property
+    def piece_widths(self) -> list[int]:
+        """Whole pieces, then the powers of two that make up the rest of the tile's width."""
+        piece = self.staging[0]
+        return [piece, *(w for w in (64, 32, 16) if self.tiling.columns % piece & w)]
+
+    @property
+    def staging_bytes(self) -> int:
+        _, buffers, size = self.staging
+        return 4 * self.tiling.groups * buffers * size
+
+    @property
+    def smem(self) -> int:
+        return self._fixed_bytes + self.staging_bytes

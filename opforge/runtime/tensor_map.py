@@ -1,0 +1,35 @@
+"""Tensor maps: how Hopper's copy engine sees a row-major matrix."""
+
+import ctypes
+from functools import lru_cache
+
+from opforge.errors import DeviceError
+
+
+@lru_cache(maxsize=4096)
+def tensor_map(
+    pointer: int, size: int, shape: tuple[int, int], pitch: int, box: tuple[int, int]
+) -> bytes:
+    """The map's 128 bytes, for elements of `size` bytes and rows that are `pitch` bytes apart.
+
+    A box is swizzled over the whole of its width, which is 16, 32, 64 or 128 bytes. Outside
+    `shape`, loads give zeros and stores are dropped. A map holds no reference to the memory.
+    """
+    from cuda.bindings import driver
+
+    status, encoded = driver.cuTensorMapEncodeTiled(
+        driver.CUtensorMapDataType(size.bit_length() - 1),  # UINT8, UINT16 or UINT32
+        2,
+        pointer,
+        [driver.cuuint64_t(extent) for extent in reversed(shape)],
+        [driver.cuuint64_t(pitch)],
+        [driver.cuuint32_t(extent) for extent in reversed(box)],
+        [driver.cuuint32_t(1)] * 2,
+        driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+        driver.CUtensorMapSwizzle((box[1] * size // 32).bit_length()),
+        driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+        driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+    )
+    if status != driver.CUresult.CUDA_SUCCESS:
+        raise DeviceError(f"the driver refused a tensor map of shape {shape}: {status.name}")
+    return ctypes.string_at(encoded.getPtr(), 128)

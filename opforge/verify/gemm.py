@@ -1,0 +1,121 @@
+"""Runs a GEMM once, and holds each output against the float64 reference."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from opforge.api.gemm import GemmOp
+from opforge.api.gemm_launch import shape_of
+from opforge.dsl import ir, reference
+from opforge.errors import ArgumentError
+from opforge.verify.compare import Comparison, compare
+
+Array = NDArray[Any]
+
+_SIZES = (150, 272, 656)  # No multiple of any tile, and more than one block of each index.
+# A product's error, as a share of the sum of its terms' magnitudes.
+_PRECISE, _FAST = 2.0**-11, 2.0**-9
+_EPILOGUE = 2.0**-18  # The relative error of f32 arithmetic after the products.
+_TRIALS = 8
+
+
+def verify(
+    op: GemmOp, arrays: Mapping[str, Array] | None, parameters: Mapping[str, float], seed: int
+) -> list[Comparison]:
+    """With no `arrays`, the inputs are random. FP8 and bf16 may come as raw bytes or as floats."""
+    gemm, rng = op._ir, np.random.default_rng(seed)
+    inputs = {t.name: _random(t, rng) if arrays is None else _given(t, arrays) for t in gemm.inputs}
+    named = {op._keywords.get(name, name): value for name, value in parameters.items()}
+    results = op(*inputs.values(), **named)
+    exact = reference.gemm(gemm, inputs, parameters)
+    allowed = _allowed(gemm, inputs, parameters, exact, rng)
+    return [
+        compare(t.name, got, exact[t.name], t.dtype, allowed[t.name])
+        for t, got in zip(gemm.outputs, results if gemm.outputs[1:] else [results], strict=True)
+    ]
+
+
+def _random(tensor: ir.Tensor, rng: np.random.Generator) -> Array:
+    """Scales are positive, and small enough to keep activations away from their flat ends."""
+    shape = shape_of(tensor, _SIZES)
+    if ir.Index("k") in tensor.indices:
+        return tensor.dtype.round(rng.standard_normal(shape))
+    return tensor.dtype.round(rng.uniform(0.1, 0.4, shape))
+
+
+def _given(tensor: ir.Tensor, arrays: Mapping[str, Array]) -> Array:
+    if tensor.name not in arrays:
+        raise ArgumentError(f"the input {tensor.name} is not among the arrays {', '.join(arrays)}")
+    array, dtype = np.asarray(arrays[tensor.name], order="C"), tensor.dtype
+    if array.dtype == dtype.numpy:
+        return array
+    raw = array.dtype.type is np.void or array.dtype.kind == "u"
+    if raw and array.itemsize == dtype.size and dtype.size < 4:
+        return array.view(dtype.numpy)
+    if array.dtype.kind in "fi":
+        rounded = dtype.round(array)
+        if np.array_equal(rounded.astype(np.float64), array, equal_nan=True):
+            return rounded
+    raise ArgumentError(
+        f"{tensor.name} has dtype {array.dtype}; expected {dtype.numpy.name}, its raw bytes, or "
+        "numbers that it holds exactly"
+    )
+
+
+def _allowed(
+    gemm: ir.Gemm,
+    inputs: dict[str, Array],
+    parameters: Mapping[str, float],
+    exact: dict[str, Array],
+    rng: np.random.Generator,
+) -> dict[str, Array]:
+    """How far each output moves when every product is off by its bound, in either direction."""
+    plain = _products(gemm, inputs, parameters, magnitudes=False)
+    sizes = _products(gemm, inputs, parameters, magnitudes=True)
+    share = _FAST if gemm.fast_accumulation else _PRECISE
+    # Inputs stand in for the products. One product stays, unused, to give the reference its sizes.
+    cell = (ir.Index("m"), ir.Index("n"))
+    first = gemm.products[0]
+    stand_ins = tuple(ir.Tensor(name, cell, gemm.outputs[0].dtype) for name in plain)
+    epilogue = replace(
+        gemm,
+        inputs=gemm.inputs + stand_ins,
+        products=(replace(first, name=" ", block_scale=None),),
+    )
+    allowed = {name: _EPILOGUE * np.abs(value) for name, value in exact.items()}
+    for trial in range(_TRIALS):
+        shifted = {
+            name: value + share * sizes[name] * _signs(trial, value.shape, rng)
+            for name, value in plain.items()
+        }
+        for name, value in reference.gemm(epilogue, inputs | shifted, parameters).items():
+            with np.errstate(invalid="ignore"):
+                moved = np.abs(value - exact[name]) + _EPILOGUE * np.abs(exact[name])
+            allowed[name] = np.fmax(allowed[name], moved)
+    return allowed
+
+
+def _signs(trial: int, shape: tuple[int, ...], rng: np.random.Generator) -> Array:
+    return np.full(shape, 1 - 2 * trial) if trial < 2 else rng.choice([-1, 1], shape)
+
+
+def _products(
+    gemm: ir.Gemm, inputs: dict[str, Array], parameters: Mapping[str, float], magnitudes: bool
+) -> dict[str, Array]:
+    products = gemm.products
+    if magnitudes:
+        operands = {name for product in products for name in (product.left, product.right)}
+        inputs = inputs | {name: np.abs(inputs[name].astype(np.float64)) for name in operands}
+        products = tuple(
+            replace(p, block_scale=ir.Call("real", scale.varies, scale.loc, "abs", (scale,)))
+            if (scale := p.block_scale)
+            else p
+            for p in products
+        )
+    cell = (ir.Index("m"), ir.Index("n"))
+    outputs = tuple(ir.Tensor(product.name, cell, gemm.outputs[0].dtype) for product in products)
+    bare = replace(gemm, products=products, equations=(), outputs=outputs)
+    return reference.gemm(bare, inputs, parameters)

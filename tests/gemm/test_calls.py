@@ -1,0 +1,123 @@
+"""Arguments, streams and graphs."""
+
+import numpy as np
+import pytest
+
+from opforge.api.spec import load, loads
+from opforge.errors import ArgumentError
+
+from .support import BF16, E5M2, SWIGLU, gemm, product, scales, to_gpu, whole
+
+A, W, SA, SW = whole(0, (9, 32)), whole(1, (24, 32)), scales(2, 9), scales(3, 24)
+PLAIN = "output y[m, n]: f32\ny[m, n] = sum(k: a[m, k] * w[n, k])"
+
+
+@pytest.mark.parametrize(
+    ("inputs", "named", "message"),
+    [
+        ((A, W, SA), {}, "needs the input sw"),
+        ((A, W, SA, SW, SW), {}, "takes 4 inputs"),
+        ((A, W, SA, SW), {"alpha": 1}, "no input or parameter alpha"),
+        ((A, W, SA, SW), {"sa": SA}, "sa both by position and by name"),
+        ((A.astype(E5M2), W, SA, SW), {}, "a has dtype"),
+        ((A[0], W, SA, SW), {}, "a has shape"),
+        ((A, W[:, :16].copy(), SA, SW), {}, r"w has shape \(24, 16\); expected \(any, 32\)"),
+        ((A, np.asfortranarray(W), SA, SW), {}, "w has the strides"),
+        ((A, W, SW, SW), {}, r"sa has shape \(24,\); expected \(9,\)"),
+        ((A, W, SA, 1.0), {}, "sw is a float"),
+        ((A, W, SA, SW), {"out": np.empty((9, 23), BF16)}, "out has shape"),
+        ((A, W, SA, SW), {"out": (None, None)}, "out has 2"),
+    ],
+)
+def test_bad_arguments_are_named(inputs, named, message):
+    with pytest.raises(ArgumentError, match=message):
+        load("std.gemm", emulate=True).op()(*inputs, **named)
+
+
+def test_parameters_and_overlap_are_checked():
+    op = gemm(f"input r[m, n]: f32\n{PLAIN} * alpha + r[m, n]", params="(alpha)")
+    r = np.zeros((9, 24), np.float32)
+    with pytest.raises(ArgumentError, match="needs the parameter alpha"):
+        op(A, W, r)
+    with pytest.raises(ArgumentError, match="alpha is a str"):
+        op(A, W, r, alpha="1")
+    with pytest.raises(ArgumentError, match="out shares memory with r"):
+        op(A, W, r, alpha=1, out=r)
+
+
+def test_misaligned_pointers(emulate):
+    def shifted(array):
+        flat = np.concatenate([array.ravel()[:1], array.ravel()])
+        return (flat if emulate else to_gpu(flat))[1:].reshape(array.shape)
+
+    a, y = whole(0, (70, 32)), shifted(np.full((70, 24), np.nan, np.float32))
+    assert gemm(PLAIN, emulate)(w=shifted(W), a=shifted(a), out=y) is y
+    np.testing.assert_array_equal(y if emulate else y.get(), product(a, W))
+
+
+@pytest.mark.gpu
+def test_graph_replay_with_scratch():
+    """K = 200 needs padded copies, and the reduction needs f32 scratch."""
+    import cupy
+
+    op = loads(SWIGLU, emulate=False).op()
+
+    def inputs(seed, m):
+        weights = [whole(seed + i, (96, 200)) for i in (1, 2)]
+        rest = [
+            scales(3, m),
+            scales(4, 96),
+            scales(5, 96),
+            scales(6, 96, BF16),
+            scales(7, 96, BF16),
+        ]
+        return [whole(seed, (m, 200)), *weights, *rest]
+
+    arrays, stream = list(map(to_gpu, inputs(0, 70))), cupy.cuda.Stream()
+    out = op(*arrays, stream=stream)
+    used = cupy.get_default_memory_pool().used_bytes()
+    op(*arrays, out=out, stream=stream)
+    assert cupy.get_default_memory_pool().used_bytes() == used
+    stream.begin_capture()
+    op(*arrays, out=out, stream=stream)
+    graph = stream.end_capture()
+    op(*inputs(20, 900), stream=stream)
+    fresh = inputs(10, 70)
+    arrays[0].set(fresh[0].view(np.uint8))
+    graph.launch()
+    want = op(fresh[0], *inputs(0, 70)[1:])
+    np.testing.assert_array_equal(out[0].get(), want[0].view(np.uint8))
+    np.testing.assert_array_equal(out[1].get(), want[1])
+
+
+@pytest.mark.gpu
+def test_a_chain_of_calls_sees_each_result():
+    """Each kernel may start before the last has ended, and reads what that one writes."""
+    op = gemm("output y[m, n]: e4m3\ny[m, n] = sum(k: a[m, k] * w[n, k])", False)
+    start = whole(0, (16, 4096))
+    shift = to_gpu(np.roll(np.eye(4096, dtype=np.float32), 1, 0).astype(start.dtype))
+    x, y = to_gpu(start), to_gpu(start)
+    op(x, shift, out=y)
+    import cupy
+
+    with cupy.cuda.Stream() as stream:
+        stream.begin_capture()
+        for _ in range(50):
+            op(x, shift, out=y)
+            op(y, shift, out=x)
+        stream.end_capture().launch()
+    np.testing.assert_array_equal(x.get(), np.roll(start, 100, 1).view(np.uint8))
+
+
+@pytest.mark.gpu
+def test_torch_tensors_in_a_torch_graph():
+    torch = pytest.importorskip("torch")
+    op, a, w = gemm(PLAIN, False), whole(0, (70, 40)), whole(1, (24, 40))
+    x, v = (torch.tensor(t.view(np.uint8)).cuda().view(torch.float8_e4m3fn) for t in (a, w))
+    y, graph = torch.empty(70, 24, device="cuda"), torch.cuda.CUDAGraph()
+    op(x, v, out=y)
+    with torch.cuda.graph(graph):
+        op(x, v, out=y)
+    y.fill_(np.nan)
+    graph.replay()
+    np.testing.assert_array_equal(y.cpu().numpy(), product(a, w))
