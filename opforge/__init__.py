@@ -1,1 +1,40 @@
-"""A kernel compiler: table-batched embeddings and FP8 GEMM from short specs."""
+"""A kernel compiler: table-batched embeddings and FP8 GEMM from short specs.
+
+The names exported here are the whole public API; every submodule is private.
+"""
+
+from opforge._version import __version__
+from opforge.api.embedding import EmbeddingOp, Table
+from opforge.api.gemm import GemmOp
+from opforge.api.spec import Spec, load, loads
+from opforge.api.table_group import SparseGradient, TableGroup
+from opforge.errors import (
+    ArgumentError,
+    BatchError,
+    CompileError,
+    DeviceError,
+    OpforgeError,
+    OpforgeWarning,
+    SpecError,
+    VariantError,
+)
+
+__all__ = [
+    "ArgumentError",
+    "BatchError",
+    "CompileError",
+    "DeviceError",
+    "EmbeddingOp",
+    "GemmOp",
+    "OpforgeError",
+    "OpforgeWarning",
+    "SparseGradient",
+    "Spec",
+    "SpecError",
+    "Table",
+    "TableGroup",
+    "VariantError",
+    "__version__",
+    "load",
+    "loads",
+]

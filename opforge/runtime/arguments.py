@@ -24,6 +24,14 @@ def real_number(name: str, value: Any) -> float:
     return number
 
 
+def whole_number(name: str, value: Any, least: int, most: int) -> int:
+    if not isinstance(value, numbers.Integral) or not least <= int(value) <= most:
+        raise ArgumentError(
+            f"{name} is {value!r:.60}; expected an integer from {least} to {most:,}"
+        )
+    return int(value)
+
+
 class Arguments:
     """The arrays of one call. Use it inside `device.on(...)`, which gives `stream`."""
 
@@ -34,7 +42,7 @@ class Arguments:
 
     def input(self, name: str, array: Any, dtypes: Sequence[DType], shape: Shape) -> View:
         """`array` on the device. The view has the dtype that matched, also for FP8 as uint8."""
-        view = self._checked(name, array, dtypes, shape)
+        view = self.checked(name, array, dtypes, shape)
         if view.gpu is not None:
             return view
         self.from_host = True
@@ -52,19 +60,20 @@ class Arguments:
             array = np.empty(shape, dtype.numpy) if host else self.device.empty(shape, dtype.numpy)
         elif isinstance(array, np.ndarray) and not array.flags.writeable:
             raise ArgumentError(f"{name} is read-only")
-        view = self._checked(name, array, (dtype,), shape)
+        view = self.checked(name, array, (dtype,), shape)
         if view.gpu == self.device.gpu:
             return view, array
         staged = self.device.scratch(view.nbytes)._replace(shape=shape, dtype=view.dtype)
         self._returns.append((staged, view))
         return staged, array
 
-    def finish(self) -> None:
-        """Fills the outputs that are in host memory; only if there are any does it wait."""
+    def finish(self) -> bool:
+        """Fills the outputs that are in host memory. Only if there are any does it wait: True."""
         for staged, host in self._returns:
             host.host_array()[...] = self.device.download(staged)
+        return bool(self._returns)
 
-    def _checked(self, name: str, array: Any, dtypes: Sequence[DType], shape: Shape) -> View:
+    def checked(self, name: str, array: Any, dtypes: Sequence[DType], shape: Shape) -> View:
         view = view_of(name, array, self.stream)
         for dtype in dtypes:
             if view.dtype == dtype.numpy:

@@ -71,6 +71,7 @@ inline unsigned __ballot_sync(unsigned, bool vote) {
   for (int lane = 0; lane < of_emu::WAVE; ++lane) mask |= unsigned(votes[lane]) << lane;
   return mask;
 }
+inline unsigned of_lanes_agreeing(int x) { return __ballot_sync(~0u, x) ^ (x ? 0 : ~0u); }
 
 // A GPU faults on a misaligned access, so the emulator must not let one pass.
 template <class T> T* of_emu_aligned(T* p) {

@@ -1,0 +1,54 @@
+"""Loading a spec, and picking an op and its variant."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from opforge.api.embedding import EmbeddingOp
+from opforge.api.gemm import GemmOp
+from opforge.dsl.loader import Module, load_module, module_from_text
+from opforge.dsl.resolve import resolve
+from opforge.lowering.targets import DEFAULT_TARGET, target_named
+
+_FAMILIES: dict[str, Any] = {"Embedding": EmbeddingOp, "Gemm": GemmOp}
+
+
+@dataclass(frozen=True)
+class Spec:
+    """A checked `.op` file."""
+
+    _module: Module
+    _target: str | None
+    _emulate: bool | None
+
+    @property
+    def ops(self) -> Mapping[str, Mapping[str, tuple[str, ...]]]:
+        """For each op, the values of each of its axes."""
+        return {name: dict(info.axes) for name, info in self._module.ops.items()}
+
+    def op(self, name: str | None = None, /, **variant: object) -> Any:
+        """An `EmbeddingOp` or a `GemmOp`. With one op in the file, the name may be left out."""
+        for_target = cache(lambda arch: resolve(self._module, name, arch, variant))
+        checked = for_target(target_named(self._target or DEFAULT_TARGET.name).name)
+        return _FAMILIES[type(checked).__name__](for_target, self._target, self._emulate)
+
+    def __repr__(self) -> str:
+        return f"<Spec {self._module.name}: {', '.join(self.ops) or 'no op'}>"
+
+
+def load(
+    path: str | os.PathLike[str], *, target: str | None = None, emulate: bool | None = None
+) -> Spec:
+    """Reads and checks a `.op` file, or a standard spec such as `"std.adam"`.
+
+    Its ops run on the current GPU, or on the CPU emulator if there is none. `emulate=True` always
+    uses the emulator, for `target` if one is given; `emulate=False` never does.
+    """
+    return Spec(load_module(path), target, emulate)
+
+
+def loads(text: str, *, target: str | None = None, emulate: bool | None = None) -> Spec:
+    """Like `load`, from a spec's text."""
+    return Spec(module_from_text(text), target, emulate)

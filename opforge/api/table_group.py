@@ -1,0 +1,345 @@
+"""A group of tables that are looked up and trained together."""
+
+import difflib
+import numbers
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from opforge.api import batches
+from opforge.dsl.dtypes import F32, DType
+from opforge.errors import ArgumentError, OpforgeWarning
+from opforge.lowering.embedding.layout import lay_out, size_up
+from opforge.lowering.embedding.plan import GroupPlan
+from opforge.runtime.arguments import Arguments, real_number, whole_number
+from opforge.runtime.device import Array, Device
+from opforge.runtime.embedding.batch import Batch
+from opforge.runtime.embedding.engine import Engine
+from opforge.runtime.embedding.workspace import capacity
+from opforge.runtime.views import View, view_of
+
+
+class SparseGradient(NamedTuple):
+    """A table's touched rows in rising order, and the f32 gradient of each."""
+
+    rows: Array
+    values: Array
+
+
+class TableGroup:
+    """Made by `EmbeddingOp.tables`. Use it from one thread and one stream at a time.
+
+    Every call that takes a gradient uses the batch of the last `forward`, unless it is given one.
+    """
+
+    def __init__(
+        self,
+        device: Device,
+        plan: GroupPlan,
+        inits: Sequence[Any],
+        seed: int,
+        strict: bool,
+        parameters: Mapping[str, float],
+    ) -> None:
+        self._device, self._plan, self._strict = device, plan, strict
+        self._last: Batch | None = None
+        self._held: Batch | None = None
+        defaults = {p.name: p.default for p in plan.op.params if p.used}
+        self._parameters = defaults | self._checked(parameters, stacklevel=4)
+        if missing := [name for name, value in self._parameters.items() if value is None]:
+            raise ArgumentError(
+                f"{plan.op.name} has no default for {missing[0]}; pass {missing[0]}="
+            )
+        with device.on():
+            self._engine = Engine(device, plan, seed)
+            self._memory = self._engine.memory
+            for name, value in self._parameters.items():
+                self._memory.set_value(name, value or 0.0)
+            for number, init in enumerate(inits):
+                if isinstance(init, numbers.Real):
+                    self._memory.draw(number, real_number(f"tables[{number}].init", init), seed)
+                else:
+                    self._write(f"tables[{number}].init", init, "w", number)
+            device.wait()  # So that the first call may come on any stream.
+
+    def __repr__(self) -> str:
+        return f"<TableGroup {self._plan.op.name}: {len(self.weights)} on {self._device.name}>"
+
+    def forward(
+        self,
+        ids: Any,
+        offsets: Any,
+        sample_weights: Any = None,
+        *,
+        batch_sizes: Any = None,
+        out: Any = None,
+        presort: bool = False,
+        stream: Any = None,
+    ) -> Array:
+        """Looks up and pools. `presort` starts the next backward's sort on a side stream."""
+        with self._call(stream, ids, offsets, out) as arguments:
+            batch = self._batch(arguments, ids, offsets, sample_weights, batch_sizes)
+            shape = batches.io_shape(self._plan, batch)
+            view, result = arguments.output("out", out, self._plan.op.output, shape)
+            self._engine.forward(batch, view, presort and self._held is None)
+            self._last = batch._replace(reports=False)
+        return result
+
+    def backward(
+        self,
+        grad: Any,
+        ids: Any = None,
+        offsets: Any = None,
+        sample_weights: Any = None,
+        *,
+        batch_sizes: Any = None,
+        accumulate: bool = False,
+        stream: Any = None,
+    ) -> None:
+        """Updates each touched row once. With `accumulate`, only adds to the next update."""
+        if self._plan.op.optimizer is None and not accumulate:
+            raise ArgumentError(f"{self._plan.op.name} has no `update`; ask for its `gradient`")
+        with self._call(stream, grad) as arguments:
+            batch, view = self._with_grad(
+                arguments, grad, ids, offsets, sample_weights, batch_sizes
+            )
+            batch, pointer = self._gathered(batch, view, accumulate)
+            if not accumulate:
+                self._engine.update(batch, pointer)
+
+    def gradient(
+        self,
+        grad: Any,
+        ids: Any = None,
+        offsets: Any = None,
+        sample_weights: Any = None,
+        *,
+        batch_sizes: Any = None,
+        dense: bool = False,
+        out: Sequence[Any] | None = None,
+        stream: Any = None,
+    ) -> list[Any]:
+        """In place of an update: each table's `SparseGradient`, or None if it is frozen.
+
+        With `dense` or `out`, an f32 array of the table's shape instead. The sparse form waits.
+        """
+        tables, engine = self._plan.tables, self._engine
+        if out is not None and len(out) != len(tables):
+            raise ArgumentError(
+                f"out has {len(out)} arrays; expected one for each of {len(tables)} tables"
+            )
+        results: list[Any] = [None] * len(tables)
+        targets = [0] * len(tables)
+        trained = [(slot, table) for slot, table in enumerate(tables) if table.trained]
+        with self._call(stream, grad) as arguments:
+            batch, view = self._with_grad(
+                arguments, grad, ids, offsets, sample_weights, batch_sizes
+            )
+            outputs = {}
+            for slot, table in trained if dense or out is not None else ():
+                name, given = f"out[{table.number}]", None if out is None else out[table.number]
+                outputs[slot], results[table.number] = arguments.output(
+                    name, given, F32, (table.rows, table.dim)
+                )
+                if outputs[slot].pointer % np.gcd(16, 4 * table.dim):
+                    raise ArgumentError(
+                        f"{name} is not aligned to {np.gcd(16, 4 * table.dim)} bytes"
+                    )
+            batch, pointer = self._gathered(batch, view, False)
+            values = engine.sort(batch, pointer, "gradient")
+            rows = [] if outputs else engine.number_rows(batch, values)
+            for slot, table in trained:
+                if outputs:
+                    target = outputs[slot]
+                    self._device.zero(target.pointer, target.nbytes)
+                else:
+                    target, array = arguments.output(
+                        "values", None, F32, (len(rows[slot]), table.dim)
+                    )
+                    found = (
+                        self._device.download(view_of("rows", rows[slot]))
+                        if arguments.from_host
+                        else rows[slot]
+                    )
+                    results[table.number] = SparseGradient(found, array)
+                targets[slot] = target.pointer
+            engine.write_gradient(batch, values, targets)
+        return results
+
+    def sample_weight_gradient(
+        self,
+        grad: Any,
+        ids: Any = None,
+        offsets: Any = None,
+        sample_weights: Any = None,
+        *,
+        batch_sizes: Any = None,
+        out: Any = None,
+        stream: Any = None,
+    ) -> Array:
+        """The gradient of each sample weight. Call it before `backward` changes the rows."""
+        if not self._plan.weighted:
+            raise ArgumentError("this variant's coef does not read sample_weight")
+        with self._call(stream, grad) as arguments:
+            batch, view = self._with_grad(
+                arguments, grad, ids, offsets, sample_weights, batch_sizes
+            )
+            target, result = arguments.output("out", out, F32, (batch.id_count,))
+            self._engine.weight_grad(batch, view.pointer, target)
+        return result
+
+    def check(self, stream: Any = None) -> None:
+        """Waits, and raises `BatchError` if a kernel has skipped a lookup."""
+        with self._call(stream):
+            self._device.wait()
+            self._engine.faults.raise_any()
+
+    @property
+    def weights(self) -> tuple[Array, ...]:
+        """The tables themselves, not copies."""
+        return self._memory.arrays["w"]
+
+    @property
+    def state(self) -> Mapping[str, tuple[Array, ...]]:
+        """The optimizer's state itself, by name and then by table."""
+        return {name: arrays for name, arrays in self._memory.arrays.items() if name != "w"}
+
+    def read(self, table: int, state: str | None = None) -> np.ndarray[Any, Any]:
+        """A NumPy copy of a table, or of one of its states. Waits."""
+        with self._device.on():
+            return self._device.download(self._memory.view(*self._stored(state, table)))
+
+    def write(self, table: int, values: Any, state: str | None = None) -> None:
+        """Replaces a table, or one of its states. NumPy values are rounded to its dtype."""
+        with self._device.on(None, (values,)):
+            self._write("values", values, *self._stored(state, table))
+
+    @property
+    def parameters(self) -> Mapping[str, float | None]:
+        return dict(self._parameters)
+
+    def set(
+        self, parameters: Mapping[str, float] | None = None, /, *, stream: Any = None, **more: float
+    ) -> None:
+        """Changes parameters for all later work on the stream, replays of graphs included."""
+        checked = self._checked({**(parameters or {}), **more}, stacklevel=3)
+        with self._device.on(stream):
+            for name, value in checked.items():
+                self._memory.set_value(name, value)
+        self._parameters |= checked
+
+    @property
+    def step(self) -> int:
+        """How many updates have finished. Reading it waits."""
+        with self._device.on():
+            return self._memory.read_step()
+
+    @step.setter
+    def step(self, step: int) -> None:
+        with self._device.on():
+            self._memory.set_step(whole_number("step", step, 0, 2**62))
+
+    def workspace_bytes(self, id_count: int, batch_size: int | Sequence[Any]) -> int:
+        """The scratch memory that `forward` and `backward` keep for such a batch."""
+        ids, features = (
+            whole_number("id_count", id_count, 0, batches.MOST_IDS),
+            len(self._plan.feature_slots),
+        )
+        size = (
+            batches.checked_sizes(batch_size, features)
+            if hasattr(batch_size, "__len__")
+            else whole_number("batch_size", batch_size, 0, batches.MOST_IDS)
+        )
+        sizes = size_up(self._plan, lay_out(self._plan, [size]), capacity(ids))
+        return sum(nbytes for _, nbytes in sizes.forward_bytes + sizes.backward_bytes)
+
+    @contextmanager
+    def _call(self, stream: Any, *arrays: Any) -> Iterator[Arguments]:
+        with self._device.on(stream, arrays) as handle:
+            self._engine.faults.raise_any("an earlier call skipped it, and this call did nothing")
+            arguments = Arguments(self._device, handle)
+            yield arguments
+            if arguments.finish() or self._device.gpu is None:
+                self._engine.faults.raise_any()
+
+    def _batch(self, arguments: Arguments, *given: Any) -> Batch:
+        batch = batches.checked_batch(arguments, self._plan, self._engine.workspace, *given)
+        if self._strict:
+            if self._device.capturing():
+                raise ArgumentError(
+                    "a strict group waits for each batch, so no graph can record it"
+                )
+            self._engine.inspect(batch)
+            self._device.wait()
+            self._engine.faults.raise_any("nothing was changed")
+        return batch
+
+    def _with_grad(self, arguments: Arguments, grad: Any, *given: Any) -> tuple[Batch, View]:
+        if any(argument is not None for argument in given):
+            batch = self._batch(arguments, *given)
+        elif self._last is None:
+            raise ArgumentError(
+                "no forward is waiting for its grad; call it, or pass ids and offsets"
+            )
+        else:
+            batch = self._last
+        shape = batches.io_shape(self._plan, batch)
+        return batch, arguments.input("grad", grad, (self._plan.op.output,), shape)
+
+    def _gathered(self, batch: Batch, grad: View, accumulate: bool) -> tuple[Batch, int]:
+        """`batch` after those that are held, and where the gradient of them all is."""
+        held, pointer = self._held, grad.pointer
+        parts = [held, batch] if held else [batch]
+        batches.check_reach(self._plan, parts, self._engine.align_of(0 if held else pointer))
+        if batch is self._last:
+            self._last = None
+        if accumulate or held:
+            batch, pointer = self._engine.hold(held, batch, grad)
+        self._held = batch if accumulate else None
+        return batch, pointer
+
+    def _checked(self, parameters: Mapping[str, Any], stacklevel: int) -> dict[str, float]:
+        known, checked = {param.name: param for param in self._plan.op.params}, {}
+        for name, value in parameters.items():
+            if name not in known:
+                near = difflib.get_close_matches(name, known, 1)
+                hint = (
+                    f"did you mean {near[0]}?" if near else f"it has {', '.join(known) or 'none'}"
+                )
+                raise ArgumentError(f"{self._plan.op.name} has no parameter {name}; {hint}")
+            number = real_number(name, value)
+            if known[name].used:
+                checked[name] = number
+            elif number != known[name].default:
+                message = f"{name} has no effect in this variant of {self._plan.op.name}"
+                warnings.warn(message, OpforgeWarning, stacklevel=stacklevel)
+        return checked
+
+    def _stored(self, state: str | None, table: int) -> tuple[str, int]:
+        if state is not None and state not in self.state:
+            raise ArgumentError(
+                f"state is {state!r}; this variant has {', '.join(self.state) or 'none'}"
+            )
+        return state or "w", whole_number("table", table, 0, len(self._plan.tables) - 1)
+
+    def _write(self, argument: str, values: Any, name: str, table: int) -> None:
+        target, dtype = self._memory.view(name, table), self._memory.dtypes[name]
+        with self._device.on() as handle:
+            source = Arguments(self._device, handle).checked(
+                argument, _rounded(values, dtype), (dtype,), target.shape
+            )
+            self._device.copy(target.pointer, source)
+            if source.gpu is None:
+                self._device.wait()
+
+
+def _rounded(values: Any, dtype: DType) -> Any:
+    """NumPy numbers in `dtype`. Raw FP8 bytes, and arrays of other libraries, stay as they are."""
+    if not isinstance(values, np.ndarray) or (dtype.is_fp8 and values.dtype == np.uint8):
+        return values
+    if values.dtype == dtype.numpy or values.dtype.kind not in "fiV":
+        return np.ascontiguousarray(values)
+    return np.ascontiguousarray(dtype.round(values))

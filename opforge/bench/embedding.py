@@ -1,0 +1,144 @@
+"""One embedding workload: checked, then timed beside FBGEMM on the same arrays."""
+
+import gc
+from collections.abc import Callable
+from importlib.util import find_spec
+from typing import Any
+
+import numpy as np
+
+from opforge.api.spec import load
+from opforge.api.table_group import TableGroup
+from opforge.bench import fbgemm_tables
+from opforge.bench.result import Result
+from opforge.bench.spot_check import spot_check
+from opforge.bench.timing import Work, copy_rate, elapsed_ms, kernel_ms
+from opforge.bench.workloads import Array, EmbeddingCase, draw_batch
+from opforge.dsl.loader import standard_specs
+from opforge.errors import OpforgeError
+
+_BATCHES = 3  # Used in turn, so that a step does not find its rows in the cache.
+_ID_TYPES = (np.int64, np.int32)
+
+
+def measure(name: str, case: EmbeddingCase) -> Result:
+    """`ms` is backward with its sort. Each figure is the better of int32 and int64 ids."""
+    import cupy
+
+    drawn = [draw_batch(case, seed) for seed in range(_BATCHES)]
+    group = make_group(case)
+    weights = [cupy.random.random(int(o[-1]), "f") if case.weighted else None for _, o in drawn]
+    inputs = [
+        [
+            (cupy.asarray(np.concatenate(ids, dtype=kind)), cupy.asarray(offsets.astype(kind)), w)
+            for (ids, offsets), w in zip(drawn, weights, strict=True)
+        ]
+        for kind in _ID_TYPES
+    ]
+    outputs = [group.forward(*batch) for batch in inputs[0]]
+    grads = [cupy.random.standard_normal(out.shape, "f").astype(out.dtype) for out in outputs]
+    for batches in inputs:
+        if wrong := [c for c in spot_check(group, batches[0], grads[0]) if not c.ok]:
+            raise OpforgeError(f"{name} gives wrong results, so it is not timed: {wrong[0]}")
+    ours = _best([_time(*_calls(group, batches, outputs, grads)) for batches in inputs])
+    presorted = _calls(group, inputs[-1], outputs, grads, presort=True)[1]
+    floor_bytes = _floor_bytes(group, drawn[0][0], grads[0].nbytes)
+    extra = {
+        "forward_ms": ours["forward"],
+        "step_elapsed_ms": ours["step"],
+        "presorted_step_elapsed_ms": elapsed_ms(presorted, 9, 3),
+        "floor_bytes": floor_bytes,
+        "lookups": int(drawn[0][1][-1]),
+        "workspace_bytes": group.workspace_bytes(int(drawn[0][1][-1]), case.batch),
+    }
+    del group, presorted, outputs
+    _release()
+    peers = {}
+    if fbgemm_tables.can_run(case):
+        module = fbgemm_tables.build(case)
+        peer = _best([_time(*fbgemm_tables.calls(module, batches, grads)) for batches in inputs])
+        peers["fbgemm"] = peer["backward"]
+        extra |= {"peer_forward_ms": peer["forward"], "peer_step_elapsed_ms": peer["step"]}
+        del module
+        _release()
+        fbgemm_tables.release()
+    return Result(name, ours["backward"], floor_bytes / copy_rate(), peers, extra)
+
+
+def clock() -> str:
+    return (
+        "summed kernel time"
+        if find_spec("torch")
+        else "elapsed time (PyTorch's profiler is absent)"
+    )
+
+
+def make_group(case: EmbeddingCase) -> TableGroup:
+    """`optimizer` is the name of a standard one, or a spec's path."""
+    standard = f"std.{case.optimizer}"
+    spec = load(standard if standard in standard_specs() else case.optimizer, emulate=False)
+    axes = {axis for op in spec.ops.values() for axis in op}
+    wanted = {
+        "wt": case.weights,
+        "output_type": case.output,
+        "pooling": case.pooling,
+        "weighted": case.weighted,
+    }
+    plain = {"wt": "f32", "output_type": "f32", "pooling": "sum", "weighted": False}
+    op = spec.op(**{a: value for a, value in wanted.items() if a in axes or value != plain[a]})
+    unset = {name: 0.01 for name, default in op.parameters.items() if default is None}
+    group: TableGroup = op.tables(zip(case.rows, case.dim, strict=True), parameters=unset)
+    return group
+
+
+def _calls(
+    group: TableGroup,
+    batches: list[Any],
+    outputs: list[Any],
+    grads: list[Any],
+    presort: bool = False,
+) -> tuple[Work, Work]:
+    weight_grads = [None if batch[2] is None else batch[2].copy() for batch in batches]
+
+    def forward(repeat: int) -> None:
+        group.forward(*batches[repeat % _BATCHES], out=outputs[repeat % _BATCHES], presort=presort)
+
+    def step(repeat: int) -> None:
+        forward(repeat)
+        if (out := weight_grads[repeat % _BATCHES]) is not None:
+            group.sample_weight_gradient(grads[repeat % _BATCHES], out=out)
+        group.backward(grads[repeat % _BATCHES])
+
+    return forward, step
+
+
+def _time(forward: Work, step: Work) -> dict[str, float]:
+    def summed(work: Work) -> float:
+        return sum(kernel_ms(work, 2 * _BATCHES).values())
+
+    warm = elapsed_ms(step, _BATCHES, 1)
+    elapsed = elapsed_ms(step, _BATCHES * (3 if warm > 2 else 15), 3)
+    gpu_time: Callable[[Work], float] = summed if find_spec("torch") else elapsed_ms
+    whole, alone = gpu_time(step), gpu_time(forward)
+    return {"forward": alone, "backward": whole - alone, "step": elapsed}
+
+
+def _best(timings: list[dict[str, float]]) -> dict[str, float]:
+    return {key: min(timing[key] for timing in timings) for key in timings[0]}
+
+
+def _floor_bytes(group: TableGroup, ids: list[Array], grad_bytes: int) -> int:
+    """Each touched row and its state read and written once; the gradient and ids read once."""
+    total = grad_bytes + sum(map(len, ids)) * (16 if group._plan.weighted else 8)
+    for number, table_ids in enumerate(ids):
+        stored = [arrays[number] for arrays in (group.weights, *group.state.values())]
+        touched = np.count_nonzero(np.bincount(table_ids))
+        total += 2 * int(touched) * sum(array.nbytes // len(array) for array in stored)
+    return total
+
+
+def _release() -> None:
+    import cupy
+
+    gc.collect()
+    cupy.get_default_memory_pool().free_all_blocks()

@@ -1,0 +1,69 @@
+"""FBGEMM's table-batched embeddings, with its defaults, as the peer of an embedding workload."""
+
+from importlib.util import find_spec
+from typing import Any
+
+from opforge.bench.timing import Work
+from opforge.bench.workloads import EmbeddingCase
+
+_FORMATS = {"f32": "FP32", "f16": "FP16", "bf16": "BF16"}
+_OPTIMIZERS = {
+    "sgd": "EXACT_SGD",
+    "adagrad": "EXACT_ADAGRAD",
+    "rowwise_adagrad": "EXACT_ROWWISE_ADAGRAD",
+    "adam": "ADAM",
+    "partial_rowwise_adam": "PARTIAL_ROWWISE_ADAM",
+    "lamb": "LAMB",
+    "partial_rowwise_lamb": "PARTIAL_ROWWISE_LAMB",
+    "lars": "LARS_SGD",
+}
+
+
+def can_run(case: EmbeddingCase) -> bool:
+    return (
+        find_spec("fbgemm_gpu") is not None
+        and case.optimizer in _OPTIMIZERS
+        and case.weights in ("f32", "f16")
+        and case.pooling in ("sum", "mean", "none")
+        and all(dim % 4 == 0 and dim <= 2048 for dim in case.dim)
+    )
+
+
+def build(case: EmbeddingCase) -> Any:
+    from fbgemm_gpu import split_table_batched_embeddings_ops_training as tbe
+
+    place = (tbe.EmbeddingLocation.DEVICE, tbe.ComputeDevice.CUDA)
+    return tbe.SplitTableBatchedEmbeddingBagsCodegen(
+        [(rows, dim, *place) for rows, dim in zip(case.rows, case.dim, strict=True)],
+        weights_precision=tbe.SparseType[_FORMATS[case.weights]],
+        output_dtype=tbe.SparseType[_FORMATS[case.output]],
+        optimizer=tbe.OptimType[_OPTIMIZERS[case.optimizer]],
+        pooling_mode=tbe.PoolingMode[case.pooling.upper()],
+    )
+
+
+def calls(module: Any, batches: list[tuple[Any, ...]], grads: list[Any]) -> tuple[Work, Work]:
+    """Forward and the whole step, on the very arrays that opforge gets."""
+    import torch
+
+    shared = [[None if a is None else torch.from_dlpack(a) for a in batch] for batch in batches]
+    upstream = [torch.from_dlpack(grad) for grad in grads]
+    for _, _, weights in shared:
+        if weights is not None:
+            weights.requires_grad_()
+
+    def forward(repeat: int) -> Any:
+        return module(*shared[repeat % len(shared)])
+
+    def step(repeat: int) -> None:
+        forward(repeat).backward(upstream[repeat % len(shared)])
+        if (weights := shared[repeat % len(shared)][2]) is not None:
+            weights.grad = None  # Or autograd would add to it in the next step.
+
+    return forward, step
+
+
+def release() -> None:
+    import torch
+
+    torch.cuda.empty_cache()

@@ -1,0 +1,75 @@
+"""Checks one step at a benchmark's full size, on a sample of its bags and rows."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from opforge.api.table_group import TableGroup
+from opforge.dsl import reference
+from opforge.verify.compare import Comparison
+from opforge.verify.embedding import compare_output, compare_stored
+
+_BAGS, _ROWS, _MOST_LOOKUPS = 32, 200, 100_000
+Array = np.ndarray[Any, Any]
+
+
+def spot_check(group: TableGroup, batch: tuple[Any, ...], grad: Any) -> list[Comparison]:
+    """`batch` and `grad` are CuPy arrays, with one feature for each table. Takes a step."""
+    op, tables = group._plan.op, len(group.weights)
+    assert op.optimizer is not None
+    params = {name: value or 0.0 for name, value in group.parameters.items()}
+    size, step = (len(batch[1]) - 1) // tables, group.step + 1
+    columns = np.cumsum([0, *(weights.shape[1] for weights in group.weights)])
+    output, rng = group.forward(*batch), np.random.default_rng(0)
+    results, expected = [], []
+    for t in sorted({0, tables - 1, max(range(tables), key=lambda t: len(group.weights[t]))}):
+        whole, start = _feature(batch, t * size, size)
+        ids = whole.ids
+        part = (
+            np.s_[:, columns[t] : columns[t + 1]] if op.pooled else np.s_[start : start + len(ids)]
+        )
+
+        few, _ = _feature(batch, t * size, min(_BAGS, size))
+        if len(few.ids) <= _MOST_LOOKUPS:
+            rows, places = np.unique(few.ids, return_inverse=True)
+            table, states = _rows(group, t, rows)
+            (want,) = reference.forward(
+                op, table, states, replace(few, ids=places), params, step, {}
+            )
+            results.append(compare_output(op, output[part][: len(want)].get(), want))
+
+        # Other rows get an id out of range, which the reference skips. Hot rows are likely drawn.
+        rows = np.unique(rng.choice(ids, _ROWS))
+        places = np.where(np.isin(ids, rows), np.searchsorted(rows, ids), -1)
+        table, states = _rows(group, t, rows)
+        sampled, grads = replace(whole, ids=places), [grad[part].get()]
+        new_table, new_states, _ = reference.update(
+            op, table, states, sampled, grads, params, step, {}
+        )
+        expected.append((t, rows, {"w": table, **states}, {"w": new_table, **new_states}))
+    group.backward(grad)
+    for t, rows, old, new in expected:
+        table, states = _rows(group, t, rows)
+        for storage in (op.table, *op.optimizer.states):
+            got, before, after = (x[storage.name][0] for x in ({"w": table, **states}, old, new))
+            results.append(compare_stored(storage, t, got, before, after, np.arange(len(rows))))
+    return results
+
+
+def _feature(batch: tuple[Any, ...], first_bag: int, bags: int) -> tuple[reference.Batch, int]:
+    offsets = batch[1][first_bag : first_bag + bags + 1].get()
+    within = slice(int(offsets[0]), int(offsets[-1]))
+    ids, weights = (None if array is None else array[within].get() for array in batch[::2])
+    return reference.Batch(
+        np.asarray(ids), offsets - offsets[0], [0], [bags], weights
+    ), within.start
+
+
+def _rows(group: TableGroup, table: int, rows: Array) -> tuple[list[Array], dict[str, list[Array]]]:
+    dtypes = group._memory.dtypes
+    taken = {
+        name: [arrays[table][rows].get().view(dtypes[name].numpy)]
+        for name, arrays in {"w": group.weights, **group.state}.items()
+    }
+    return taken.pop("w"), taken

@@ -1,0 +1,111 @@
+"""Workload files, and the ids that an embedding workload draws."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from opforge.errors import ArgumentError
+from opforge.runtime.arguments import real_number, whole_number
+
+SHIPPED = Path(__file__).with_name("workloads.json")
+_OPTIONAL = {"ids": "random", "lengths": "fixed"}
+_CHOICES = {
+    "ids": ("random", "same"),
+    "lengths": ("fixed", "pareto"),
+    "placement": ("device", "cached"),
+    "weighted": (False, True),
+}
+Array = np.ndarray[Any, Any]
+
+
+@dataclass(frozen=True)
+class EmbeddingCase:
+    rows: tuple[int, ...]
+    dim: tuple[int, ...]
+    bag: tuple[int, ...]
+    batch: int
+    zipf: float | None
+    ids: str
+    lengths: str
+    weights: str
+    output: str
+    pooling: str
+    weighted: bool
+    optimizer: str
+    placement: str
+
+
+@dataclass(frozen=True)
+class Workloads:
+    embedding: dict[str, EmbeddingCase]
+    gemm: dict[str, list[tuple[int, int, int]]]  # By group.
+
+
+def read_workloads(path: Path = SHIPPED) -> Workloads:
+    try:
+        data = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise ArgumentError(f"cannot read workloads from {path}: {error}") from None
+    defaults = json.loads(SHIPPED.read_bytes())["embedding_defaults"] | _OPTIONAL
+    try:
+        given = data.get("embedding_defaults", {})
+        cases = {n: _case(n, defaults, given | c) for n, c in data.get("embedding", {}).items()}
+        shapes = {n: [_shape(n, s) for s in group] for n, group in data.get("gemm", {}).items()}
+    except (AttributeError, TypeError):
+        raise ArgumentError(
+            f'{path} must be an object with "embedding": {{name: settings}} and '
+            '"gemm": {group: [[M, N, K], ...]}'
+        ) from None
+    return Workloads(cases, shapes)
+
+
+def _shape(group: str, shape: Any) -> tuple[int, int, int]:
+    if len(shape) != 3:
+        raise ArgumentError(f"gemm group {group} has the shape {shape}; expected [M, N, K]")
+    m, n, k = (whole_number(f"a size in gemm group {group}", s, 1, 2**31 - 1) for s in shape)
+    return m, n, k
+
+
+def _case(name: str, defaults: dict[str, Any], given: dict[str, Any]) -> EmbeddingCase:
+    if unknown := sorted(set(given) - set(defaults)):
+        raise ArgumentError(f"{name} has no setting {unknown[0]}; there are {', '.join(defaults)}")
+    case = defaults | given
+    tables = whole_number(f"{name}.tables", case.pop("tables"), 1, 10**6)
+    for key in ("rows", "dim", "bag"):
+        sizes = case[key] if isinstance(case[key], list) else [case[key]] * tables
+        if len(sizes) != tables:
+            raise ArgumentError(f"{name}.{key} has {len(sizes)} entries for {tables} tables")
+        case[key] = tuple(whole_number(f"{name}.{key}", size, 1, 2**31 - 1) for size in sizes)
+    whole_number(f"{name}.batch", case["batch"], 1, 2**31 - 1)
+    for key, choices in _CHOICES.items():
+        if case[key] not in choices:
+            raise ArgumentError(f"{name}.{key} is {case[key]!r}; expected one of {choices}")
+    if case["zipf"] is not None and real_number(f"{name}.zipf", case["zipf"]) == 1:
+        raise ArgumentError(f"{name}.zipf is 1; expected any other exponent, or null for uniform")
+    del case["cache"]
+    return EmbeddingCase(**case)
+
+
+def draw_batch(case: EmbeddingCase, seed: int) -> tuple[list[Array], Array]:
+    """Each table's ids, and the offsets of all bags."""
+    rng = np.random.default_rng(seed)
+    lengths = np.repeat(case.bag, case.batch).reshape(len(case.bag), case.batch)
+    if case.lengths == "pareto":
+        spread = 1 + rng.pareto(1.2, lengths.shape)
+        lengths = np.rint(lengths * spread / spread.mean()).astype(np.int64)
+    ids = [_draw_ids(rng, case, rows, n.sum()) for rows, n in zip(case.rows, lengths, strict=True)]
+    return ids, np.concatenate([[0], np.cumsum(lengths)])
+
+
+def _draw_ids(rng: np.random.Generator, case: EmbeddingCase, rows: int, count: int) -> Array:
+    """With replacement: uniform, or ranks that follow a power law, scattered over the table."""
+    if case.ids == "same":
+        return np.full(count, rows // 2)
+    if case.zipf is None:
+        return rng.integers(0, rows, count)
+    power = 1 - case.zipf
+    ranks = (1 + rng.random(count) * ((rows + 1.0) ** power - 1)) ** (1 / power)
+    return np.asarray((ranks.astype(np.int64) - 1) * 2654435761 % rows)

@@ -1,0 +1,1 @@
+"""Table-batched embeddings: plans, and the modules that they render to."""

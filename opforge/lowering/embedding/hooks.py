@@ -1,0 +1,150 @@
+"""Each place where a spec's math enters a skeleton, as a functor."""
+
+from dataclasses import dataclass, replace
+
+from opforge.dsl import ir
+from opforge.dsl.dtypes import F32
+from opforge.lowering.embedding.derivative import derivative
+from opforge.lowering.embedding.records import storage_fields
+from opforge.lowering.embedding.routines import Input, Routine, routine
+from opforge.lowering.printer import C_KINDS, c_type, comment
+
+_NOWHERE = ir.Loc("opforge", 0, 0, "built in")
+_LOOKUP = (Input("sample_weight"), Input("bag_len", "int"))
+_ADD = ("0", "x + y")
+_JOINS = {
+    "sum": _ADD,
+    "mean": _ADD,
+    "max": ("-of_infinity()", "x > y || x != x ? x : y"),
+    "min": ("of_infinity()", "x < y || x != x ? x : y"),
+}
+
+
+@dataclass(frozen=True)
+class Slot:
+    """The table or a state, as the update kernel moves it."""
+
+    field: str
+    type: str
+    kind: str
+    per_element: bool
+    stochastic: bool
+    read: bool
+    written: bool
+    salt: int  # Separates its random roundings from those of the others.
+
+
+@dataclass(frozen=True)
+class AggregateHook:
+    role: str
+    title: str
+    slot: int
+    body: Routine
+    period: Routine
+    states: tuple[str, ...]
+    start: str
+    join: str
+    averages: bool
+
+
+def value_slots(op: ir.Embedding) -> dict[str, int]:
+    """Where each parameter and table-wide value lies in the kernels' array of floats."""
+    aggregates = op.optimizer.aggregates if op.optimizer else ()
+    names = [param.name for param in op.params] + [aggregate.name for aggregate in aggregates]
+    return {name: slot for slot, name in enumerate(names)}
+
+
+def states_read(op: ir.Embedding, formula: ir.Formula | None) -> dict[str, ir.Storage]:
+    """The states that `formula` reads, by their field in the storage record."""
+    read = ir.inputs_of(formula) if formula else set()
+    return {f: s for f, s in storage_fields(op).items() if s.name in read and s is not op.table}
+
+
+def read_hook(op: ir.Embedding) -> ir.Formula | None:
+    return op.optimizer.read if op.optimizer else None
+
+
+def gradient_sink(op: ir.Embedding) -> ir.Embedding:
+    """An op whose "update" writes each row's gradient to an f32 table."""
+    store = ir.Equation("w'", (ir.D,), _element("g"), _NOWHERE)
+    optimizer = ir.Optimizer("gradient", (), (), (store,), None)
+    return replace(op, table=ir.Storage("w", F32, True, False, 0), optimizer=optimizer)
+
+
+def coef(op: ir.Embedding) -> Routine:
+    return _formula("Coef", op, _LOOKUP, op.coef)
+
+
+def slope(op: ir.Embedding) -> Routine:
+    return _formula("Slope", op, _LOOKUP, derivative(op.coef, "sample_weight"))
+
+
+def upstream(op: ir.Embedding) -> Routine:
+    return _formula("Upstream", op, [Input("dy")], op.upstream or ir.Formula((), _element("dy")))
+
+
+def read(op: ir.Embedding) -> Routine:
+    formula = read_hook(op)
+    if formula is None:
+        return routine("Read", [Input("w", per_element=True)], {}, ())
+    seen = ir.Equation("w seen", (ir.D,), formula.result, formula.result.loc)
+    inputs = [Input("w", per_element=True, result=seen.name)]
+    inputs += [Input(state.name, _kind(state)) for state in states_read(op, formula).values()]
+    return routine("Read", inputs, value_slots(op), (*formula.equations, seen))
+
+
+def update(op: ir.Embedding, optimizer: ir.Optimizer) -> tuple[Routine, tuple[Slot, ...]]:
+    defined = {equation.name for equation in optimizer.equations}
+    used = ir.names_in(*(equation.expr for equation in optimizer.equations))
+    inputs, slots = [Input("g", per_element=True)], []
+    for index, (field, storage) in enumerate(storage_fields(op).items()):
+        written, kind = f"{storage.name}'" in defined, _kind(storage)
+        result = f"{storage.name}'" if written else None
+        inputs.append(Input(storage.name, kind, storage.per_element, result))
+        slots.append(
+            Slot(
+                field,
+                c_type(storage.dtype),
+                C_KINDS[kind],
+                storage.per_element,
+                storage.stochastic,
+                read=storage.name in used,
+                written=written,
+                salt=index * 0x632BE5AB % 2**32,
+            )
+        )
+    return routine("Update", inputs, value_slots(op), optimizer.equations, team=True), tuple(slots)
+
+
+def aggregates(op: ir.Embedding, optimizer: ir.Optimizer) -> tuple[AggregateHook, ...]:
+    hooks = []
+    for index, aggregate in enumerate(optimizer.aggregates):
+        states = states_read(op, aggregate.body)
+        inputs = [Input(state.name, _kind(state)) for state in states.values()]
+        hooks.append(
+            AggregateHook(
+                f"aggregate{index}",
+                comment(f"---- The table-wide value {aggregate.name} ----"),
+                value_slots(op)[aggregate.name],
+                _formula(f"Body{index}", op, inputs, aggregate.body),
+                _formula(f"Period{index}", op, (), aggregate.period),
+                tuple(states),
+                *_JOINS[aggregate.op],
+                averages=aggregate.op == "mean",
+            )
+        )
+    return tuple(hooks)
+
+
+def _formula(
+    name: str, op: ir.Embedding, inputs: list[Input] | tuple[Input, ...], formula: ir.Formula
+) -> Routine:
+    return routine(name, inputs, value_slots(op), formula.equations, formula.result)
+
+
+def _kind(storage: ir.Storage) -> ir.Kind:
+    return "int" if storage.dtype.is_integer else "real"
+
+
+def _element(name: str) -> ir.Ref:
+    return ir.Ref("real", frozenset({ir.D}), _NOWHERE, name)

@@ -1,0 +1,171 @@
+"""How a group of tables maps onto lanes, blocks and passes of the sort."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import groupby
+
+from opforge.dsl import ir
+from opforge.lowering.embedding.tuning import Tuning, tuning_for
+from opforge.lowering.targets import Target
+
+MOST_DIM = 4096
+MOST_ROWS = 2**32 - 1
+NO_ROW = 2**32 - 1
+_MOST_LANES = 256
+
+
+@dataclass(frozen=True)
+class TableShape:
+    rows: int
+    dim: int
+    trained: bool = True
+    padding_id: int | None = None
+
+
+@dataclass(frozen=True)
+class RowClass:
+    """Tables that share kernels: a lane holds `pieces` vectors of `vec` elements of a row."""
+
+    vec: int
+    pieces: int
+    fixed_lanes: int | None  # Set if every row fills exactly this many lanes.
+    most_lanes: int
+    update_threads: int
+    lookup_threads: int
+    slots: range
+
+
+@dataclass(frozen=True)
+class PlacedTable:
+    """Its fields are those of the kernels' Table."""
+
+    number: int
+    rows: int
+    dim: int
+    trained: bool
+    padding: int
+    lane_bits: int
+    teams: int
+    most_tile: int
+    passes: int
+    digit_bits: int
+    lookup_teams: int
+
+
+@dataclass(frozen=True)
+class GroupPlan:
+    """`tables` are ordered by class; a table's place in that order is its slot."""
+
+    op: ir.Embedding
+    target: Target
+    tuning: Tuning
+    tables: tuple[PlacedTable, ...]
+    classes: tuple[RowClass, ...]
+    feature_slots: tuple[int, ...]
+
+    @cached_property
+    def weighted(self) -> bool:
+        return "sample_weight" in ir.inputs_of(self.op.coef)
+
+    @cached_property
+    def uses_length(self) -> bool:
+        return "bag_len" in ir.inputs_of(self.op.coef)
+
+    @cached_property
+    def scaled(self) -> bool:
+        """Whether coef is anything but 1."""
+        result = self.op.coef.result
+        return not (isinstance(result, ir.Const) and result.value == 1)
+
+    @cached_property
+    def scaled_by_bag(self) -> bool:
+        return self.op.pooled and not self.weighted
+
+    @cached_property
+    def padded(self) -> bool:
+        return any(table.padding != NO_ROW for table in self.tables)
+
+    @cached_property
+    def counts_lengths(self) -> bool:
+        """Whether a bag's length takes a pass over its ids."""
+        return self.padded and self.uses_length
+
+    @cached_property
+    def passes(self) -> int:
+        return max(table.passes for table in self.tables)
+
+    @cached_property
+    def digit_bits(self) -> int:
+        """At least 8, so that most groups share a sort."""
+        return max(8, *(table.digit_bits for table in self.tables))
+
+    @cached_property
+    def bins(self) -> int:
+        return max(1 << self.digit_bits, self.tuning.sort_threads)
+
+    @cached_property
+    def io_align(self) -> int:
+        """In elements, of every row of the output and its gradient."""
+        return math.gcd(16 // self.op.output.size, *(table.dim for table in self.tables))
+
+
+def plan_group(
+    op: ir.Embedding,
+    target: Target,
+    shapes: tuple[TableShape, ...],
+    feature_tables: tuple[int, ...],
+    tuning: Tuning | None = None,
+) -> GroupPlan:
+    tuning = tuning or tuning_for(op, target)
+    widest_vec = min(tuning.vector_bytes // op.table.dtype.size, tuning.per_lane)
+
+    def lane_shape(number: int) -> tuple[int, int, bool]:
+        dim = shapes[number].dim
+        held = max(tuning.per_lane, _power_of_two(dim / _MOST_LANES))
+        return math.gcd(dim, widest_vec), held, dim > held * tuning.threads
+
+    tables: list[PlacedTable] = []
+    classes = []
+    for (vec, held, _), members in groupby(sorted(range(len(shapes)), key=lane_shape), lane_shape):
+        numbers = list(members)
+        dims = {shapes[number].dim for number in numbers}
+        held = min(held, _power_of_two(max(dims)))
+        lanes = _power_of_two(max(dims) / held)
+        row_class = RowClass(
+            vec,
+            held // vec,
+            fixed_lanes=lanes if dims == {lanes * held} else None,
+            most_lanes=lanes,
+            update_threads=max(tuning.threads, lanes),
+            lookup_threads=max(tuning.lookup_threads, lanes),
+            slots=range(len(tables), len(tables) + len(numbers)),
+        )
+        classes.append(row_class)
+        tables += [_place(number, shapes[number], row_class, tuning) for number in numbers]
+    slots = {table.number: slot for slot, table in enumerate(tables)}
+    feature_slots = tuple(slots[number] for number in feature_tables)
+    return GroupPlan(op, target, tuning, tuple(tables), tuple(classes), feature_slots)
+
+
+def _place(number: int, shape: TableShape, row_class: RowClass, tuning: Tuning) -> PlacedTable:
+    lanes = _power_of_two(shape.dim / (row_class.vec * row_class.pieces))
+    key_bits = max((shape.rows - 1).bit_length(), 1) if shape.trained else 1
+    passes = -(-key_bits // tuning.most_digit_bits)
+    return PlacedTable(
+        number,
+        shape.rows,
+        shape.dim,
+        shape.trained,
+        padding=NO_ROW if shape.padding_id is None else shape.padding_id,
+        lane_bits=lanes.bit_length() - 1,
+        teams=row_class.update_threads // lanes,
+        most_tile=row_class.update_threads * tuning.tile_rounds,
+        passes=passes,
+        digit_bits=-(-key_bits // passes),
+        lookup_teams=row_class.lookup_threads // lanes,
+    )
+
+
+def _power_of_two(least: float) -> int:
+    return 1 << (math.ceil(least) - 1).bit_length()

@@ -1,0 +1,185 @@
+"""The structs that the host and the embedding kernels share."""
+
+from opforge.dsl import ir
+from opforge.lowering.printer import Names, c_type
+from opforge.lowering.records import Field, Record
+
+
+def _record(name: str, *fields: str) -> Record:
+    """Each field is `type name`, or `type name: note`."""
+    parsed = []
+    for field in fields:
+        declaration, _, note = field.partition(": ")
+        kind, _, field_name = declaration.rpartition(" ")
+        parsed.append(Field(kind, field_name, note))
+    return Record(name, tuple(parsed))
+
+
+TABLE = _record(
+    "Table",
+    "of_u32 rows",
+    "of_u32 padding: The id that is skipped, or NO_ROW.",
+    "int dim",
+    "int number: As the user counts tables.",
+    "int trained",
+    "int lane_bits: log2 of the lanes that share a row.",
+    "int teams: In a block of the update.",
+    "int most_tile: The largest tile of the update.",
+    "int passes: Of the sort.",
+    "int digit_bits",
+)
+SPAN = _record(
+    "Span",
+    "of_i64 io_offset: Of the first bag, in the output and its gradient.",
+    "int io_stride",
+    "int table",
+    "int feature",
+    "int trained",
+    "int first_bag",
+    "int bags",
+    "int first_block: Of the forward kernel.",
+)
+FAULT = _record("Fault", "of_i64 value", "int is_id", "int feature", "int position", "int ready")
+CHUNK = _record(
+    "Chunk",
+    "int span",
+    "int bag",
+    "int nth: Of the bag's chunks.",
+    "int done: In a bag's first chunk, how many have finished.",
+)
+EXTENT = _record(
+    "Extent",
+    "int source: A span's first position in the ids.",
+    "int count",
+    "int start: Its first position in the pairs.",
+    "int first_tile",
+)
+TILE = _record(
+    "Tile",
+    "int span",
+    "int table",
+    "int source",
+    "int start",
+    "int count",
+    "int passes: 0 for a tile that is not used.",
+    "int digit_bits",
+    "int first_bag",
+    "int last_bag",
+)
+SEGMENT = _record(
+    "Segment",
+    "of_i64 first_partial",
+    "int start: A table's first position in the pairs.",
+    "int live: Its lookups that are not skipped.",
+    "int first_tile",
+    "int tiles",
+    "int update_tile: Lookups in a tile of the update.",
+    "int first_update: Tiles of the update that come before.",
+    "int first_batch: Blocks of crossings that come before.",
+)
+
+_BATCH = (
+    "const Id* ids",
+    "const Offset* offsets",
+    "const float* sample_weights",
+    "int* lengths: Of each bag, without padding.",
+    "const Span* spans: The bags of one feature that are adjacent in the output.",
+    "const Table* tables",
+    "int* claimed",
+    "Fault* fault",
+    "int id_count",
+    "int bag_count",
+)
+INSPECT = _record(
+    "InspectArguments",
+    *_BATCH,
+    "of_i64* held_ids",
+    "of_i64* held_offsets",
+    "int first_id",
+    "int first_bag",
+)
+LOOKUP = _record(
+    "LookupArguments",
+    *_BATCH,
+    "const Storage* storage",
+    "const float* values: Parameters, then table-wide values.",
+    "const of_i64* step",
+    "Output* io: The output, or its gradient.",
+    "float* weight_grad",
+    "Chunk* chunks",
+    "of_u32* chunk_count: Chunks listed, then blocks finished.",
+    "float* chunk_sums",
+    "of_u32 chunk_capacity",
+    "int chunk_stride",
+    "int first_span",
+    "int span_count",
+    "int first_block",
+)
+SORT = _record(
+    "SortArguments",
+    *_BATCH,
+    "const float* values",
+    "const int* first_spans: Of each table.",
+    "int* bad_offsets",
+    "Extent* extents",
+    "Tile* tiles",
+    "Segment* segments",
+    "int* counts: [tile][digit]",
+    "int* totals: [table][digit]",
+    "uint2* pairs",
+    "uint2* spare_pairs",
+    "uint2* scaled",
+    "int span_count",
+    "int table_count",
+    "int tile_capacity",
+    "int team_share: Lookups for each team in a tile of the update.",
+    "int pass",
+)
+UPDATE = _record(
+    "UpdateArguments",
+    "const Output* gradient",
+    "const uint2* pairs: (row, value), sorted.",
+    "const uint2* scaled",
+    "const Segment* segments",
+    "const Table* tables",
+    "const Storage* storage",
+    "float* values: Parameters, then table-wide values.",
+    "of_i64* step: Updates finished, then the one under way.",
+    "int* ticket",
+    "float* partials",
+    "uint2* crossings: For each tile, the row that leaves it and how far that reaches.",
+    "of_u64 seed",
+    "int first_table",
+    "int table_count",
+    "int advance: Whether this launch ends a step.",
+)
+UNIQUE = _record(
+    "UniqueArguments",
+    "const uint2* pairs",
+    "uint2* spare_pairs",
+    "const Tile* tiles",
+    "const Segment* segments",
+    "int* counts: Of each tile.",
+    "int* totals: Of each table.",
+    "of_i64* const* rows",
+)
+FILL = _record(
+    "FillArguments",
+    "void* to",
+    "of_i64 count",
+    "of_u64 bits",
+    "int size",
+    "int table",
+    "float scale",
+)
+
+
+def storage_fields(op: ir.Embedding) -> dict[str, ir.Storage]:
+    """The table and each state, by the name of its pointer in `storage_record`."""
+    names, states = Names(), op.optimizer.states if op.optimizer else ()
+    return {"w": op.table} | {names[state.name]: state for state in states}
+
+
+def storage_record(op: ir.Embedding) -> Record:
+    fields = storage_fields(op).items()
+    return Record("Storage", tuple(Field(f"{c_type(s.dtype)}*", name) for name, s in fields))

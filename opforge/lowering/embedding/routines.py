@@ -1,0 +1,145 @@
+"""A spec's equations as the lines of a C++ functor.
+
+What is the same for every row goes to the constructor, per-row values are scalars, and per-element
+values are arrays over the elements that a lane holds.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from opforge.dsl import ir
+from opforge.lowering.printer import C_KINDS, REDUCTIONS, Names, cite, expression
+
+
+@dataclass(frozen=True)
+class Routine:
+    name: str
+    returns: str
+    parameters: tuple[str, ...]
+    members: tuple[str, ...]
+    setup: tuple[str, ...]
+    body: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Input:
+    """An argument of the functor. It takes the value named `result`, if that is given."""
+
+    name: str
+    kind: ir.Kind = "real"
+    per_element: bool = False
+    result: str | None = None
+
+
+def routine(
+    name: str,
+    inputs: Sequence[Input],
+    slots: Mapping[str, int],
+    equations: Sequence[ir.Equation],
+    returned: ir.Expr | None = None,
+    team: bool = False,
+) -> Routine:
+    """`slots` places parameters and table-wide values in the constructor's `values`."""
+    writer = _Writer(inputs, slots)
+    for equation in equations:
+        writer.define(equation)
+    for item in inputs:
+        if item.result:
+            each = "EACH(e, HELD) " * item.per_element
+            writer.body.append(f"{each}{writer.spell(item.name)} = {writer.spell(item.result)};")
+    if returned is not None:
+        if not equations:
+            writer.body.append(cite(returned.loc))
+        writer.body.append(f"return {writer.print(returned)};")
+    parameters = ["const Team& team"] * team + [writer.parameter(item) for item in inputs]
+    return Routine(
+        name,
+        "void" if returned is None else C_KINDS[returned.kind],
+        tuple(parameters),
+        tuple(writer.members),
+        tuple(writer.setup),
+        tuple(writer.body),
+    )
+
+
+class _Writer:
+    def __init__(self, inputs: Sequence[Input], slots: Mapping[str, int]) -> None:
+        self.names, self.slots = Names(), slots
+        self.members: list[str] = []
+        self.setup: list[str] = []
+        self.body: list[str] = []
+        self.varying = {item.name for item in inputs}
+        self.arrays = {item.name for item in inputs if item.per_element}
+        self.has_arrays = bool(self.arrays)
+        self.known = set(self.varying)
+        self.hoisted: dict[ir.Expr, str] = {}
+
+    def parameter(self, item: Input) -> str:
+        kind, name, const = C_KINDS[item.kind], self.names[item.name], "const " * (not item.result)
+        if item.per_element:
+            return f"{const}{kind} (&{name})[HELD]"
+        return f"{kind}{'&' * bool(item.result)} {name}"
+
+    def spell(self, name: str) -> str:
+        return self.names[name] + "[e]" * (name in self.arrays)
+
+    def define(self, equation: ir.Equation) -> None:
+        kind, name = C_KINDS[equation.expr.kind], self.names[equation.name]
+        if self._uniform(equation.expr):
+            value = expression(equation.expr, self._leaf)
+            self.setup.append(cite(equation.loc))
+            self._member(kind, name, value)
+        else:
+            self.body.append(cite(equation.loc))
+            value = self.print(equation.expr)
+            self.varying.add(equation.name)
+            if self.has_arrays and equation.expr.varies:
+                self.arrays.add(equation.name)
+                self.body += [f"{kind} {name}[HELD];", f"EACH(e, HELD) {name}[e] = {value};"]
+            else:
+                self.body.append(f"const {kind} {name} = {value};")
+        self.known.add(equation.name)
+
+    def print(self, expr: ir.Expr) -> str:
+        return expression(self._hoist(expr), self._leaf)
+
+    def _uniform(self, expr: ir.Expr) -> bool:
+        reduces = any(isinstance(node, ir.Reduce) for node in ir.walk(expr))
+        return not reduces and self.varying.isdisjoint(ir.names_in(expr))
+
+    def _member(self, kind: str, name: str, value: str) -> None:
+        self.members.append(f"{kind} {name};")
+        self.setup.append(f"{name} = {value};")
+
+    def _hoist(self, expr: ir.Expr) -> ir.Expr:
+        """`expr`, with each largest part that is the same for every row read from a member."""
+        if not isinstance(expr, ir.Call):
+            return expr
+        if not self._uniform(expr):
+            args = tuple(self._hoist(arg) for arg in expr.args)
+            return ir.Call(expr.kind, expr.varies, expr.loc, expr.function, args)
+        if expr not in self.hoisted:
+            self.hoisted[expr] = name = f"common {len(self.hoisted) + 1}"
+            self.known.add(name)
+            self._member(C_KINDS[expr.kind], self.names[name], expression(expr, self._leaf))
+        return ir.Ref(expr.kind, expr.varies, expr.loc, self.hoisted[expr])
+
+    def _leaf(self, node: ir.Ref | ir.Reduce) -> str:
+        if isinstance(node, ir.Reduce):
+            return self._reduce(node)
+        if node.name not in self.known:
+            self.known.add(node.name)
+            value = f"values[{self.slots[node.name]}]" if node.name in self.slots else "step"
+            self._member(C_KINDS[node.kind], self.names[node.name], value)
+        return self.spell(node.name)
+
+    def _reduce(self, node: ir.Reduce) -> str:
+        if node not in self.hoisted:
+            term, (start, join) = self.print(node.body), REDUCTIONS[node.op]
+            self.hoisted[node] = name = self.names.fresh(node.op)
+            self.body += [
+                f"float {name} = {start};",
+                f"EACH(e, HELD) if (team.has(e / VEC)) {name} = {join}()({name}, {term});",
+                f"{name} = team.reduce({name}, {join}()){' / team.dim' * (node.op == 'mean')};",
+            ]
+        return self.hoisted[node]

@@ -1,0 +1,256 @@
+"""The modules of a table group. Each depends on as little as it can, so groups share them."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from opforge.dsl import ir
+from opforge.dsl.dtypes import I64, DType
+from opforge.lowering.embedding import hooks, layout, records
+from opforge.lowering.embedding.plan import GroupPlan, RowClass
+from opforge.lowering.printer import c_type, comment, identifier
+from opforge.lowering.records import Record
+from opforge.lowering.source import Kernel, Source, render
+
+THREADS = 256  # Of the kernels that are not tuned.
+_SURVEY_THREADS = 512
+_NEAR = 8  # A team adds this many partial sums of a run by itself.
+_REGISTER_FILE = 65536
+_BATCH_RECORDS = (records.TABLE, records.SPAN, records.FAULT)
+
+
+@dataclass(frozen=True)
+class BatchTypes:
+    """What the kernels must know of a call's arrays. `io_align` is in elements."""
+
+    io_align: int
+    ids: DType = I64
+    offsets: DType = I64
+
+
+def forward_source(plan: GroupPlan, row_class: RowClass, types: BatchTypes) -> Source:
+    visit = "pool" if plan.op.pooled else "copy"
+    return _lookup("forward", visit, [hooks.coef(plan.op)], plan, row_class, types)
+
+
+def weight_grad_source(plan: GroupPlan, row_class: RowClass, types: BatchTypes) -> Source:
+    routines = [hooks.slope(plan.op), hooks.upstream(plan.op)]
+    return _lookup("weight_grad", "dot", routines, plan, row_class, types)
+
+
+def _lookup(
+    job: str,
+    visit: str,
+    routines: list[Any],
+    plan: GroupPlan,
+    row_class: RowClass,
+    types: BatchTypes,
+) -> Source:
+    op, threads, read = plan.op, row_class.lookup_threads, hooks.read_hook(plan.op)
+    name = f"{identifier(op.name)}_{job}"
+    row_words = row_class.vec * row_class.pieces * op.table.dtype.size // 4
+    constants = _batch_constants(plan, types) | _team_constants(plan, row_class, threads)
+    constants |= {
+        "UNROLL": max(1, min(plan.tuning.lookup_unroll, 32 // max(row_words, 1))),
+        "LONG_BAG": layout.LONG_BAG,
+        "CHUNK": layout.CHUNK,
+    }
+    return _render(
+        "lookup",
+        name,
+        plan,
+        f"{job.replace('_', ' ')} of {_described(op)}",
+        {role: Kernel(f"{name}_{role}", records.LOOKUP, threads) for role in ("bags", "chunks")},
+        _batch_types(types) | {"Weight": op.table.dtype, "Output": op.output},
+        constants,
+        (*_BATCH_RECORDS, records.CHUNK, records.storage_record(op), records.LOOKUP),
+        visit=f"embedding/visit_{visit}.j2",
+        routines=[*routines, hooks.read(op)],
+        read_states=list(hooks.states_read(op, read)),
+        read_uses_step=read is not None,
+        blocks=_blocks(plan.tuning.lookup_registers, row_class, threads),
+    )
+
+
+def sort_source(plan: GroupPlan, types: BatchTypes) -> Source:
+    threads, items, tables = plan.tuning.sort_threads, plan.tuning.sort_items, len(plan.tables)
+    counters = threads // plan.target.wave * plan.bins * 2
+    shared = max(8 * threads * items, counters + 4 * threads * items)
+    scan_threads = 1024 if tables <= 4 else 256 if tables <= 128 else 64
+    shapes = {
+        "survey": (_SURVEY_THREADS, 0),
+        "count_batch": (threads, 0),
+        "count": (threads, 0),
+        "scan": (scan_threads, 0),
+        "scatter_batch": (threads, shared),
+        "scatter": (threads, shared),
+    }
+    constants = _batch_constants(plan, types) | {
+        "USES_LENGTH": plan.uses_length,
+        "SCALED": plan.scaled,
+        "SCALED_BY_BAG": plan.scaled_by_bag,
+        "THREADS": threads,
+        "ITEMS": items,
+        "DIGIT_BITS": plan.digit_bits,
+        "BINS": plan.bins,
+        "SCAN_THREADS": scan_threads,
+        "SURVEY_THREADS": _SURVEY_THREADS,
+        "CHECKERS": layout.CHECKERS,
+        "LEAST_UPDATE_TILE": layout.LEAST_UPDATE_TILE,
+    }
+    return _render(
+        "sort",
+        "sort",
+        plan,
+        "the sort that groups a batch's lookups by row",
+        {role: Kernel(f"sort_{role}", records.SORT, *shape) for role, shape in shapes.items()},
+        _batch_types(types),
+        constants,
+        (*_BATCH_RECORDS, records.EXTENT, records.TILE, records.SEGMENT, records.SORT),
+        coef=hooks.coef(plan.op),
+        blocks=plan.tuning.sort_blocks,
+    )
+
+
+def update_source(
+    plan: GroupPlan, op: ir.Embedding, row_class: RowClass, types: BatchTypes
+) -> Source:
+    """`op` is the plan's, or its gradient sink."""
+    assert op.optimizer is not None
+    tuning, threads = plan.tuning, row_class.update_threads
+    name = f"{identifier(op.optimizer.name)}_update"
+    update, slots = hooks.update(op, op.optimizer)
+    aggregates = hooks.aggregates(op, op.optimizer)
+    roles = ("tiles", "crossings", *(aggregate.role for aggregate in aggregates))
+    constants = _team_constants(plan, row_class, threads) | {
+        "POOLED": op.pooled,
+        "SCALED": plan.scaled,
+        "IO_ALIGN": types.io_align,
+        "UNROLL": tuning.unroll,
+        "AHEAD": tuning.rounds_ahead,
+        "SHORT_RUN": tuning.short_run,
+        "TILE_ROUNDS": tuning.tile_rounds,
+        "NEAR": _NEAR,
+    }
+    held = row_class.vec * row_class.pieces
+    state_registers = held * sum(slot.per_element for slot in slots[1:])
+    return _render(
+        "update",
+        name,
+        plan,
+        f"backward of {_described(op)}",
+        {role: Kernel(f"{name}_{role}", records.UPDATE, threads) for role in roles},
+        {"Output": op.output},
+        constants,
+        (records.TABLE, records.SEGMENT, records.storage_record(op), records.UPDATE),
+        routines=[hooks.upstream(op), update],
+        slots=slots,
+        aggregates=aggregates,
+        blocks=_blocks(tuning.update_registers + state_registers, row_class, threads),
+    )
+
+
+def inspect_source(plan: GroupPlan, types: BatchTypes) -> Source:
+    return _render(
+        "inspect",
+        "inspect",
+        plan,
+        "checking and holding batches",
+        {job: Kernel(f"batch_{job}", records.INSPECT, THREADS) for job in ("inspect", "append")},
+        _batch_types(types),
+        _batch_constants(plan, types) | {"THREADS": THREADS},
+        (*_BATCH_RECORDS, records.INSPECT),
+    )
+
+
+def unique_source(plan: GroupPlan) -> Source:
+    return _render(
+        "unique",
+        "unique",
+        plan,
+        "the distinct rows of a sorted batch",
+        {job: Kernel(f"unique_{job}", records.UNIQUE, THREADS) for job in ("count", "number")},
+        {},
+        {"THREADS": THREADS},
+        (records.TILE, records.SEGMENT, records.UNIQUE),
+    )
+
+
+def fill_source(plan: GroupPlan) -> Source:
+    return _render(
+        "fill",
+        "fill",
+        plan,
+        "initial values",
+        {job: Kernel(f"table_{job}", records.FILL, THREADS) for job in ("fill", "draw")},
+        {"Weight": plan.op.table.dtype},
+        {"THREADS": THREADS},
+        (records.FILL,),
+    )
+
+
+def training_sources(plan: GroupPlan, types: BatchTypes) -> tuple[Source, ...]:
+    """What `forward` and `backward` launch; without an optimizer, `forward` and `gradient`."""
+    op = plan.op if plan.op.optimizer else hooks.gradient_sink(plan.op)
+    return (
+        *(update_source(plan, op, row_class, types) for row_class in plan.classes),
+        sort_source(plan, types),
+        *(forward_source(plan, row_class, types) for row_class in plan.classes),
+    )
+
+
+def _blocks(registers: int, row_class: RowClass, threads: int) -> int:
+    """Blocks on a processor, given the registers that suit a lane that holds 8 elements."""
+    held = row_class.vec * row_class.pieces
+    return max(1, _REGISTER_FILE // (registers + 5 * max(held - 8, 0)) // threads)
+
+
+def _described(op: ir.Embedding) -> str:
+    return op.name + "".join(f" {axis}={value}" for axis, value in op.variant.values)
+
+
+def _batch_types(types: BatchTypes) -> dict[str, DType]:
+    return {"Id": types.ids, "Offset": types.offsets}
+
+
+def _batch_constants(plan: GroupPlan, types: BatchTypes) -> dict[str, int]:
+    return {
+        "POOLED": plan.op.pooled,
+        "WEIGHTED": plan.weighted,
+        "HAS_PADDING": plan.padded,
+        "COUNTED_LENGTHS": plan.counts_lengths,
+        "IO_ALIGN": types.io_align,
+    }
+
+
+def _team_constants(plan: GroupPlan, row_class: RowClass, threads: int) -> dict[str, int]:
+    return {
+        "THREADS": threads,
+        "VEC": row_class.vec,
+        "PIECES": row_class.pieces,
+        "FIXED_LANE_BITS": (row_class.fixed_lanes or 0).bit_length() - 1,
+        "WIDE": row_class.most_lanes > plan.target.wave,
+    }
+
+
+def _render(
+    template: str,
+    name: str,
+    plan: GroupPlan,
+    title: str,
+    kernels: dict[str, Kernel],
+    types: dict[str, DType],
+    constants: dict[str, int],
+    structs: tuple[Record, ...],
+    **context: Any,
+) -> Source:
+    return render(
+        f"embedding/{template}.j2",
+        name,
+        plan.target,
+        kernels,
+        title=comment(f"Generated by opforge for {plan.target.name}: {title}"),
+        types={alias: c_type(dtype) for alias, dtype in types.items()},
+        constants={constant: int(value) for constant, value in constants.items()},
+        records=structs,
+        **context,
+    )

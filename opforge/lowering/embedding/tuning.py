@@ -1,0 +1,58 @@
+"""The embedding kernels' schedule: good values, moved where a spec's `schedule` asks."""
+
+from dataclasses import dataclass, replace
+from itertools import product
+
+from opforge.dsl import ir
+from opforge.dsl.reference import evaluate
+from opforge.errors import VariantError
+from opforge.lowering.targets import Target
+
+
+@dataclass(frozen=True)
+class Tuning:
+    # A spec's schedule can set these three.
+    threads: int = 128  # In a block of the update; a wide row may need more.
+    per_lane: int = 8  # Elements of a row that a lane holds; a wide row may need more.
+    unroll: int = 4  # Gradients that a lane of the update has in flight.
+
+    vector_bytes: int = 16
+    update_registers: int = 64
+    rounds_ahead: int = 0  # How far the update prefetches rows.
+    short_run: int = 16
+    team_share: int = 32  # Lookups for each team in a tile of the update, in a large batch.
+    least_tiles: int = 4096  # A small batch gets smaller tiles, to have about this many.
+    tile_rounds: int = 4
+    lookup_threads: int = 128
+    lookup_unroll: int = 4
+    lookup_registers: int = 64
+    sort_threads: int = 256
+    sort_items: int = 16
+    sort_blocks: int = 3
+    most_digit_bits: int = 10
+
+    @property
+    def update_shared_bytes(self) -> int:
+        """An upper bound for a block: two partial sums for each team, and the tile's lists."""
+        return self.threads * (8 * self.per_lane + 16 * self.tile_rounds) + 256
+
+
+def tuning_for(op: ir.Embedding, target: Target) -> Tuning:
+    """The legal point of the spec's schedule that is nearest to the default."""
+    default, knobs = Tuning(), dict(op.schedule.knobs)
+
+    def distance(tuning: Tuning) -> float:
+        ratios = [getattr(tuning, knob) / getattr(default, knob) for knob in knobs]
+        return float(sum(max(ratio, 1 / ratio) for ratio in ratios))
+
+    def broken(tuning: Tuning) -> list[str]:
+        sizes = vars(tuning) | {"smem": tuning.update_shared_bytes, "smem_limit": target.smem_limit}
+        return [c.reason for c in op.schedule.constraints if not evaluate(c.condition, sizes)]
+
+    points = [
+        replace(default, **dict(zip(knobs, p, strict=True))) for p in product(*knobs.values())
+    ]
+    best = min(points, key=lambda tuning: (len(broken(tuning)), distance(tuning)))
+    if reasons := broken(best):
+        raise VariantError(f"no point of {op.name}'s schedule is legal: {'; '.join(reasons)}")
+    return best

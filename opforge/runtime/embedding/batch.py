@@ -1,0 +1,22 @@
+"""A checked batch on the device."""
+
+from typing import Any, NamedTuple
+
+from opforge.dsl.dtypes import DType
+from opforge.lowering.embedding.layout import BatchSizes
+from opforge.runtime.embedding.workspace import Shaped
+
+
+class Batch(NamedTuple):
+    """Arrays are pointers here; `sizes` has an entry for each micro-batch."""
+
+    ids: int
+    offsets: int
+    sample_weights: int
+    id_count: int
+    id_type: DType
+    offset_type: DType
+    sizes: tuple[BatchSizes, ...]
+    shape: Shaped
+    owners: Any  # Keep the arrays alive.
+    reports: bool = True  # False once kernels have had the chance to report its faults.

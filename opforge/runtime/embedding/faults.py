@@ -1,0 +1,33 @@
+"""Bad ids and offsets. Kernels write the first to host memory, where looking needs no wait."""
+
+import numpy as np
+
+from opforge.errors import BatchError
+from opforge.lowering.embedding.plan import GroupPlan
+from opforge.lowering.embedding.records import FAULT
+from opforge.runtime.device import Device
+
+
+class Faults:
+    def __init__(self, device: Device, plan: GroupPlan) -> None:
+        self._device, self._plan = device, plan
+        self._record = device.pinned(FAULT.size)
+        self._ready = self._record[-4:].view(np.int32).data
+        self._claimed = device.scratch(4)
+        device.zero(self._claimed.pointer, 4)
+        self.arguments = {"claimed": self._claimed.pointer, "fault": self._record.ctypes.data}
+
+    def raise_any(self, outcome: str = "it was skipped") -> None:
+        """Raises the fault that has arrived, if any. It stands for all up to now."""
+        if not self._ready[0] or self._device.capturing():
+            return
+        fault = FAULT.unpack(self._record.tobytes())
+        self._ready[0] = 0
+        self._device.zero(self._claimed.pointer, 4)
+        feature, position, value = fault["feature"], fault["position"], fault["value"]
+        if fault["is_id"]:
+            table = self._plan.tables[self._plan.feature_slots[feature]]
+            cause = f"ids[{position}] is {value}, but table {table.number} has {table.rows} rows"
+        else:
+            cause = f"offsets[{position}] is {value}, but offsets must rise from 0 to len(ids)"
+        raise BatchError(f"feature {feature}: {cause}; {outcome}", feature, position, value)
