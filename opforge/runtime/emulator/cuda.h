@@ -32,13 +32,6 @@ inline float __uint_as_float(unsigned x) { return __builtin_bit_cast(float, x); 
 inline unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
 inline int __popc(unsigned x) { return __builtin_popcount(x); }
 inline int __clz(unsigned x) { return x ? __builtin_clz(x) : 32; }
-inline float of_emu_toward_zero(double exact) {
-  const float near = float(exact);
-  return __builtin_fabs(near) > __builtin_fabs(exact) ? __uint_as_float(__float_as_uint(near) - 1)
-                                                      : near;
-}
-inline float __fmaf_rz(float a, float b, float c) { return of_emu_toward_zero(double(a) * b + c); }
-inline float __fadd_rz(float a, float b) { return of_emu_toward_zero(double(a) + b); }
 
 inline void __syncthreads() { of_emu::wait(of_emu::AT_BLOCK); }
 inline void __syncwarp() { of_emu::wait(of_emu::AT_WAVE); }
@@ -82,6 +75,10 @@ template <class T> T __ldg(const T* p) { return *of_emu_aligned(p); }
 template <class T> T __ldcs(const T* p) { return *of_emu_aligned(p); }
 template <class T> T __ldcg(const T* p) { return *of_emu_aligned(p); }
 template <class T> void __stcs(T* p, T x) { *of_emu_aligned(p) = x; }
+template <class T> T* of_advance(T* p, unsigned index, unsigned stride) {
+  return p + static_cast<unsigned long long>(index) * stride;
+}
+inline float of_exact_fma(float a, float b, float c) { return fmaf(a, b, c); }
 inline void of_prefetch(const void*) {}
 
 template <class T, class U> T atomicExch(T* p, U x) { const T old = *p; *p = x; return old; }
