@@ -37,7 +37,7 @@ class GemmOp(Op[ir.Gemm]):
         with device.on(stream, (*arrays, *given)) as handle:
             arguments = Arguments(device, handle)
             views, sizes = self._views(arguments, arrays)
-            results = []
+            results: list[Any] = []
             for tensor, array in zip(op.outputs, given, strict=True):
                 label = "out" if len(given) == 1 else f"out[{len(results)}] ({tensor.name})"
                 view, result = arguments.output(label, array, tensor.dtype, shape_of(tensor, sizes))

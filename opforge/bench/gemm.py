@@ -22,7 +22,7 @@ from opforge.errors import ArgumentError, DeviceError
 MODES = {
     "row-fast": ("std.gemm", {"accumulation": "fast"}),
     "row-precise": ("std.gemm", {"accumulation": "precise"}),
-    "block": ("std.gemm_block", {}),
+    "block": ("std.gemm_block", {"transposed_scales": "true"}),  # As both peers take them.
     "tensor": ("std.gemm_tensor", {"accumulation": "fast"}),
 }
 _ROTATED_BYTES = 200_000_000  # Of copies of the weights: four times an H100's L2.
@@ -50,8 +50,9 @@ def measure(name: str, shape: Sequence[int], mode: str = "row-fast") -> Result:
         host[tensor.name] = np.asarray(rng.random(shape_of(tensor, (m, n, k))), np.float32)
     a, w, sa, sw = (cupy.asarray(array) for array in host.values())
     weights = [w.copy() for _ in range(min(max(4, _ROTATED_BYTES // (n * k)), _MOST_COPIES))]
-    y = op(a, w, sa, sw, out=cupy.asarray(np.full((m, n), np.nan, BF16.numpy)))
-    error = _error(op, host, y.get())
+    y = cupy.empty((m, n), BF16.numpy)
+    cupy.cuda.runtime.memset(y.data.ptr, 0xFF, y.nbytes)  # NaN
+    error = _error(op, host, op(a, w, sa, sw, out=y).get())
     if not error < _MOST_ERROR:
         raise DeviceError(f"{name} is wrong in mode {mode}: its relative error is {error:.3g}")
 
@@ -106,9 +107,10 @@ def _error(op: GemmOp, host: dict[str, Any], y: np.ndarray[Any, Any]) -> float:
         end, part = first + _CHECKED_COLUMNS, {}
         for tensor in op._ir.inputs:
             array = host[tensor.name]
-            for index in tensor.indices[:1]:
-                columns = slice(first // index.block, end // index.block)
-                array = array[rows if index.name == "m" else columns]
+            for axis, index in enumerate(tensor.indices):
+                columns = np.arange(first // index.block, -(-min(end, n) // index.block))
+                if index.name != "k":
+                    array = array.take(rows if index.name == "m" else columns, axis)
             part[tensor.name] = array.view(tensor.dtype.numpy)
         exact = reference.gemm(op._ir, part, {})["y"]
         difference = y[rows, first:end].astype(np.float64) - exact

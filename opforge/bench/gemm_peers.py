@@ -19,8 +19,8 @@ def peers(mode: str, a: Any, sa: Any, sw: Any) -> dict[str, Call]:
     x, xs, ws = _fp8(a), torch.from_dlpack(sa), torch.from_dlpack(sw)
     fast = mode in ("row-fast", "tensor")
     if mode == "block":
-        xs_by_k, ws_by_k = xs.t().contiguous(), ws.t().contiguous()
-        scales = (xs_by_k.t(), ws.t())
+        ws_by_k = ws.t().contiguous()
+        scales = (xs.t(), ws.t())
     else:
         scales = (xs, ws) if mode == "tensor" else (xs[:, None], ws[None])
     found: dict[str, Call] = {
@@ -29,7 +29,7 @@ def peers(mode: str, a: Any, sa: Any, sw: Any) -> dict[str, Call]:
         )
     }
     if (ops := _fbgemm()) and mode == "block":
-        found["fbgemm"] = lambda w: ops.f8f8bf16_groupwise(x, w, xs_by_k, ws_by_k)
+        found["fbgemm"] = lambda w: ops.f8f8bf16_groupwise(x, w, xs, ws_by_k)
     elif ops and mode != "tensor":
         found["fbgemm"] = lambda w: ops.f8f8bf16_rowwise(x, w, xs, ws, None, fast)
     return found
@@ -42,7 +42,7 @@ def _fp8(array: Any) -> Any:
 
 
 def _fbgemm() -> Any:
-    """Its GEMMs are in the GenAI build only."""
+    """None unless this build of it has the FP8 GEMMs."""
     if find_spec("fbgemm_gpu") is None:
         return None
     import fbgemm_gpu  # noqa: F401

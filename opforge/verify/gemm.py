@@ -18,6 +18,7 @@ Array = NDArray[Any]
 _SIZES = (150, 272, 656)  # No multiple of any tile, and more than one block of each index.
 # A product's error, as a share of the sum of its terms' magnitudes.
 _PRECISE, _FAST = 2.0**-11, 2.0**-9
+_FAST_FOR_EACH_K = 2.0**-18  # Tensor cores cut a running sum to 14 bits after each 32 of k.
 _EPILOGUE = 2.0**-18  # The relative error of f32 arithmetic after the products.
 _TRIALS = 8
 
@@ -75,7 +76,8 @@ def _allowed(
     """How far each output moves when every product is off by its bound, in either direction."""
     plain = _products(gemm, inputs, parameters, magnitudes=False)
     sizes = _products(gemm, inputs, parameters, magnitudes=True)
-    share = _FAST if gemm.fast_accumulation else _PRECISE
+    k = inputs[gemm.products[0].left].shape[1]
+    share = max(_FAST, k * _FAST_FOR_EACH_K) if gemm.fast_accumulation else _PRECISE
     # Inputs stand in for the products. One product stays, unused, to give the reference its sizes.
     cell = (ir.Index("m"), ir.Index("n"))
     first = gemm.products[0]

@@ -41,10 +41,10 @@ def check_rows(op, m, n, k, accumulation="precise", formats=(E4M3, E4M3, BF16), 
     assert_close(y, product(a, w) * factor + biased * wide(bias)[0], formats[2], slack)
 
 
-def check_blocks(op, m, n, k):
+def check_blocks(op, m, n, k, transposed=False):
     a, w, blocks = normal(0, (m, k)), normal(1, (n, k)), -(-k // 128)
     sa, sw = scales(2, (m, blocks)), scales(3, (-(-n // 128), blocks))
-    y = run(op, [a, w, sa, sw], [((m, n), BF16)])
+    y = run(op, [a, w, sa.T.copy() if transposed else sa, sw], [((m, n), BF16)])
     a, w = wide(a)[0] * spread(sa, (1, 128), a.shape), wide(w)[0] * spread(sw, (128, 128), w.shape)
     assert_close(y, a @ w.T, BF16, BOUND["precise"] * abs(a) @ abs(w).T)
 
@@ -63,6 +63,12 @@ def test_row_scales(emulate, accumulation, a, w, y, biased, m):
     variant = {"a_format": a, "w_format": w, "y_format": y, "biased": biased}
     op = load("std.gemm", emulate=emulate).op(accumulation=accumulation, **variant)
     check_rows(op, m, 136, 400, accumulation, [FORMATS[name] for name in (a, w, y)], biased)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_block_scales(emulate, transposed):
+    op = load("std.gemm_block", emulate=emulate).op(transposed_scales=transposed)
+    check_blocks(op, 150, 136, 400, transposed)
 
 
 def test_tensor_scales(emulate):

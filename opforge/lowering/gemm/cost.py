@@ -12,25 +12,26 @@ _SMEM_BYTES = 128  # Per cycle.
 class Costs:
     """Fitted to measurements. Rates are in bytes per cycle, and the rest in cycles."""
 
-    l2_rate: float = 70  # Into one multiprocessor.
-    dram_rate: float = 2300  # For the chip.
-    latency: float = 800  # From freeing a stage to having it full again.
-    step: float = 150  # The least that a block of k takes.
+    fill_rate: float = 76  # Into one multiprocessor.
+    dram_rate: float = 2100  # For the chip.
+    latency: float = 550  # From freeing a stage to having it full again.
+    step: float = 120  # The least that a block of k takes.
     left_byte: float = 0.001  # Moving a byte takes power, and so clock speed.
     right_byte: float = 0.002  # Weights are more often cold.
-    promotion: float = 60  # For each batch of multiplications.
-    promoted_column: float = 0.45
+    promotion: float = 68  # For each batch of multiplications.
+    promoted_column: float = 0.42
     scale: float = 4  # For each block scale that a thread holds.
-    unhidden: float = 0.1  # The share of promotion that another group does not hide.
-    alone: float = 0.1  # What one slab at a time loses, as a share.
+    unhidden: float = 0.09  # The share of promotion that another group does not hide.
+    alone: float = 0.09  # What one slab at a time loses, as a share.
+    tile: float = 250  # To start one.
     epilogue: float = 200
-    element: float = 0.06
-    direct_element: float = 0.25  # For each output that is not staged.
-    cluster: float = 200
-    split: float = 1000
+    element: float = 0.07
+    direct_element: float = 0.14  # For each output that is not staged.
+    cluster: float = 120
+    split: float = 1100
     inbox_byte: float = 0.01
-    overlap: float = 0.1  # The share of the lesser of memory and arithmetic that is not hidden.
-    launch: float = 3000
+    overlap: float = 0.08  # The share of the lesser of memory and arithmetic that is not hidden.
+    launch: float = 3300
 
 
 H100 = Costs()
@@ -44,7 +45,7 @@ def cycles(layout: Layout, m: int, n: int, k: int, processors: int, costs: Costs
     # Wide clusters cannot use the multiprocessors that are left over in each part of the chip.
     waves = _ceil(blocks, processors if tiling.cluster <= 2 else processors * 10 // 11)
     epilogue = _epilogue(layout, costs)
-    main = _ceil(k, TILE_K * tiling.split_k) * _step(layout, m, costs)
+    main = costs.tile + _ceil(k, TILE_K * tiling.split_k) * _step(layout, costs)
     if tiling.pingpong:
         busy = (waves - 1) * max(main, (main + epilogue) / 2) + main + 1.2 * epilogue
     else:
@@ -58,7 +59,7 @@ def _ceil(a: int, b: int) -> int:
     return -(-a // b)
 
 
-def _step(layout: Layout, m: int, costs: Costs) -> float:
+def _step(layout: Layout, costs: Costs) -> float:
     """One block of k of one tile."""
     work, tiling = layout.work, layout.tiling
     batches = len(work.products) * tiling.rows // 64
@@ -69,11 +70,12 @@ def _step(layout: Layout, m: int, costs: Costs) -> float:
         adding = batches * (costs.promotion + costs.promoted_column * tiling.columns)
         adding += costs.scale * tiling.team * layout.scale_registers
         multiply = max(multiply, (multiply + adding) / tiling.team) + costs.unhidden * adding
-    height = min(m, tiling.tile_m) if tiling.cluster_n == 1 else tiling.tile_m
-    left = TILE_K * len(work.lefts) * height / tiling.cluster_n
-    right = TILE_K * len(work.rights) * tiling.tile_n / tiling.cluster_m
-    fetch = max((left + right) / costs.l2_rate, (costs.latency + multiply) / (tiling.stages - 1))
-    return max(multiply, fetch, costs.step) + costs.left_byte * left + costs.right_byte * right
+    left = TILE_K * len(work.lefts) * tiling.tile_m
+    right = TILE_K * len(work.rights) * tiling.tile_n
+    fetch = max((left + right) / costs.fill_rate, (costs.latency + multiply) / (tiling.stages - 1))
+    power = costs.left_byte * left / tiling.cluster_n + costs.right_byte * right / tiling.cluster_m
+    # Near the point where two limits meet, each slows the other.
+    return float((multiply**8 + fetch**8 + costs.step**8) ** (1 / 8) + power)
 
 
 def _epilogue(layout: Layout, costs: Costs) -> float:

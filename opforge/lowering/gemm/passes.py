@@ -82,7 +82,7 @@ def split(op: ir.Gemm, fused_block: int | None) -> Passes:
             on_tile.add(equation.name)
 
     # Sweeps read the last real values of the tile pass, and compute again what needs no product.
-    cells = dict.fromkeys(products, (M, N))
+    cells: dict[str, tuple[ir.Index, ...]] = dict.fromkeys(products, (M, N))
     for equation in equations:
         if equation.name in on_tile and equation.expr.kind == "real":
             blocked = _cell(equation.expr.varies) == (M, ir.Index("n", fused_block or 1))
