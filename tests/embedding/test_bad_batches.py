@@ -1,0 +1,105 @@
+"""Bad ids and offsets are skipped and reported, and touch nothing else."""
+
+import numpy as np
+import pytest
+
+from opforge import BatchError
+from tests.embedding.helpers import everything, make
+
+SHAPES = [(500, 16), (90, 16)]
+IDS = np.array([1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12])
+OFFSETS = np.array([0, 2, 4, 6, 8, 10, 12])
+
+
+def step(group, ids, offsets):
+    """The output, the rows that changed in each table, and the error."""
+    before, kept = [group.read(t) for t in (0, 1)], (ids.copy(), offsets.copy())
+    out = np.full((3, 32) if group._plan.op.pooled else (12, 16), np.nan, np.float32)
+    with pytest.raises(BatchError) as raised:
+        group.forward(ids, offsets, out=out)
+    group.backward(np.ones_like(out))
+    group.check()  # The fault is raised once.
+    assert np.array_equal(ids, kept[0]) and np.array_equal(offsets, kept[1])
+    changed = [np.flatnonzero((group.read(t) != before[t]).any(axis=1)).tolist() for t in (0, 1)]
+    return out, changed, raised.value, before
+
+
+@pytest.mark.parametrize("value", [90, -1, 2**32 + 3, -(2**63)])
+def test_id_out_of_range(emulate, value):
+    ids = IDS.copy()
+    ids[8] = value
+    out, changed, error, before = step(make(emulate, SHAPES), ids, OFFSETS)
+    assert (error.feature, error.position, error.value) == (1, 8, value)
+    assert f"feature 1: ids[8] is {value}, but table 1 has 90 rows" in str(error)
+    assert changed == [[1, 2, 3, 4, 5, 6], [7, 8, 10, 11, 12]]
+    np.testing.assert_array_equal(out[1, 16:], before[1][10])
+
+
+@pytest.mark.parametrize("pooling", ["sum", "none"])
+@pytest.mark.parametrize(
+    ("position", "value", "skipped"),
+    [
+        (1, -3, [1, 2, 3, 4]),
+        (2, 1, [3, 4, 5, 6]),
+        (3, 99, [5, 6, 7, 8]),
+        (3, 0, [5, 6, 7, 8]),
+        (0, -1, [1, 2]),
+        (6, 13, [11, 12]),
+    ],
+)
+def test_bad_offset_skips_the_bags_beside_it(emulate, pooling, position, value, skipped):
+    offsets = OFFSETS.copy()
+    offsets[position] = value
+    group = make(emulate, SHAPES, variant={"pooling": pooling})
+    out, changed, error, before = step(group, IDS, offsets)
+    assert (error.position, error.value) == (position, value)
+    assert f"offsets[{position}] is {value}" in str(error)
+    assert changed[0] + changed[1] == [row for row in IDS if row not in skipped]
+    rows = np.array([before[at // 6][row] * (row not in skipped) for at, row in enumerate(IDS)])
+    want = rows if pooling == "none" else np.hstack(list(rows.reshape(2, 3, 2, 16).sum(axis=2)))
+    np.testing.assert_allclose(out, want, atol=1e-6)
+
+
+@pytest.mark.parametrize("pooling", ["mean", "none"])
+def test_garbage_offsets_touch_only_rows_that_the_ids_name(emulate, pooling):
+    group, rng = make(emulate, SHAPES, variant={"pooling": pooling}), np.random.default_rng(0)
+    before = [group.read(t) for t in (0, 1)]
+    for _ in range(6):
+        ids, offsets = rng.integers(0, 40, 6000), rng.integers(-500, 6500, 41)
+        out = np.full((20, 32) if pooling == "mean" else (6000, 16), np.nan, np.float32)
+        with pytest.raises(BatchError):
+            group.forward(ids, offsets, out=out)
+        assert np.isfinite(out).all()
+        group.backward(np.ones_like(out))
+    for table in (0, 1):
+        assert np.isfinite(group.read(table)).all()
+        np.testing.assert_array_equal(group.read(table)[40:], before[table][40:])
+
+
+def test_ids_outside_every_bag_are_ignored(emulate):
+    group = make(emulate, SHAPES, variant={"pooling": "none"})
+    out = group.forward(np.array([-9, 3, 4, 10**9]), np.array([1, 2, 3]))
+    assert out.any(axis=1).tolist() == [False, True, True, False]
+    group.backward(np.ones_like(out))
+    group.check()
+
+
+@pytest.mark.parametrize("accumulate", [False, True])
+@pytest.mark.parametrize(("ids", "offsets"), [(IDS * 50, OFFSETS), (IDS, OFFSETS * 2)])
+def test_backward_reports_a_batch_that_forward_never_saw(emulate, ids, offsets, accumulate):
+    group = make(emulate, SHAPES)
+    with pytest.raises(BatchError):
+        group.backward(np.ones((3, 32), np.float32), ids, offsets, accumulate=accumulate)
+        group.check()
+
+
+def test_strict_mode_raises_before_anything_changes(emulate):
+    group = make(emulate, SHAPES, strict=True)
+    before, out = everything(group), np.zeros((3, 32), np.float32)
+    with pytest.raises(BatchError, match="nothing was changed"):
+        group.forward(IDS * 50, OFFSETS, out=out)
+    with pytest.raises(BatchError, match="offsets"):
+        group.backward(out + 1, IDS, OFFSETS - 1)
+    assert (everything(group), group.step, out.any()) == (before, 0, False)
+    group.backward(out + 1, IDS, OFFSETS)
+    assert group.step == 1

@@ -1,0 +1,48 @@
+"""The emulated kernels under AddressSanitizer."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+PLANTED = """
+import numpy as np
+from tests.embedding.helpers import make
+group = make(True, [(500, 16), (90, 16)])
+group.forward(np.arange(2), np.arange(3))
+group._last = group._last._replace(id_count=2000, offsets=(o := np.array([0, 9, 2000])).ctypes.data)
+group.backward(np.ones((1, 32), np.float32))
+"""
+
+
+def sanitized(*arguments):
+    asked = subprocess.run(["g++", "-print-file-name=libasan.so"], capture_output=True, text=True)
+    if not Path(library := asked.stdout.strip()).is_absolute():
+        pytest.skip("g++ has no AddressSanitizer here")
+    settings = {"LD_PRELOAD": library, "ASAN_OPTIONS": "detect_leaks=0", "OPFORGE_SANITIZE": "1"}
+    return subprocess.run(
+        [sys.executable, *arguments],
+        env=os.environ | settings | {"CXX": "g++"},
+        cwd=Path(__file__).parents[2],
+        capture_output=True,
+        text=True,
+    )
+
+
+@pytest.mark.parametrize(
+    "chosen",
+    [
+        "garbage or bad_offset or out_of_range or long_bags or empty",
+        "three_passes and int32 or hot_rows and 128 or dims0 or sparse and mean or micro_batches",
+    ],
+)
+def test_kernels_stay_within_their_arrays(chosen):
+    selection = f"emulator and ({chosen}) and not test_sanitizer"
+    done = sanitized("-m", "pytest", "-q", "-s", "tests/embedding", "-k", selection)
+    assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-4000:]
+
+
+def test_an_overrun_is_caught():
+    assert "heap-buffer-overflow" in sanitized("-c", PLANTED).stderr

@@ -1,0 +1,139 @@
+"""Sizes and id distributions that take each path through the sort, the update and the lookup."""
+
+import numpy as np
+import pytest
+
+from opforge import Table
+from opforge.verify.embedding import Checker
+from tests.embedding.helpers import arrays, draw, everything, make, ragged, train
+
+
+@pytest.mark.parametrize(
+    ("dims", "variant"),
+    [
+        ([1, 2, 3, 4, 6, 50, 127, 128], {}),
+        ([8, 96, 320, 512, 1024, 2048, 4096], {"wt": "f16", "output_type": "f16"}),
+        ([4095, 1500], {"wt": "bf16", "weighted": True}),
+        ([5, 64], {"wt": "fp8", "output_type": "bf16"}),
+    ],
+)
+def test_any_dims_in_one_group(emulate, dims, variant):
+    group = make(emulate, [(20, dim) for dim in dims], variant=variant)
+    lengths = ragged(len(dims), bags=12, longest=20)
+    lengths[:, 3] = 600
+    train(group, lengths, steps=1, skew=True)
+
+
+@pytest.mark.parametrize("id_type", [np.int32, np.int64])
+@pytest.mark.parametrize("skew", [False, True])
+def test_tables_that_take_one_two_and_three_passes(emulate, id_type, skew):
+    group = make(emulate, [(3, 4), (1024, 4), (1025, 4), (70_000, 4), (1_100_000, 4), (1, 4)])
+    train(group, ragged(6, bags=900, longest=21), steps=1, skew=skew, id_type=id_type)
+
+
+@pytest.mark.parametrize("dim", [4, 128])
+@pytest.mark.parametrize("rows", [1, 3, 40, 300])
+def test_hot_rows(emulate, rows, dim):
+    train(make(emulate, [(rows, dim)]), ragged(1, bags=2000, longest=21), steps=1)
+
+
+def test_large_tiles(emulate):
+    """As a large batch gets them."""
+    group = make(emulate, [(3000, 128), (50, 16)], variant={"pooling": "mean"})
+    object.__setattr__(group._plan.tuning, "least_tiles", 1)
+    train(group, ragged(2, bags=800, longest=21), steps=1, skew=True)
+
+
+@pytest.mark.parametrize("pooling", ["sum", "mean", "none"])
+def test_long_bags(emulate, pooling):
+    group = make(emulate, [(500, 16), (90, 16)], variant={"pooling": pooling})
+    train(group, [[256, 257, 0, 512, 513, 1], [3, 20_000, 1024, 0, 0, 700]])
+
+
+def test_many_tables(emulate):
+    train(make(emulate, [(5 + t % 7, 4) for t in range(600)]), ragged(600, bags=2), steps=1)
+
+
+@pytest.mark.parametrize("pooling", ["sum", "none"])
+def test_features_that_share_tables(emulate, pooling):
+    features = [1, 0, 1, 2, 1]
+    shapes = [(30, 16), (2000, 16), (5, 16)]
+    group = make(emulate, shapes, variant={"pooling": pooling}, features=features)
+    train(group, ragged(5, bags=600, longest=18), features=features, skew=True)
+
+
+def test_batch_size_by_feature(emulate):
+    group = make(emulate, [(23, 8), (7, 20), (9, 8)], variant={"pooling": "mean"})
+    train(group, [ragged(1, bags)[0] for bags in (5, 0, 70)])
+
+
+def test_batch_size_by_feature_and_rank(emulate):
+    """The output goes by rank and then feature; nothing else differs from one rank."""
+    sizes, dims = [[2, 3], [4, 0]], [8, 20]
+    ranked, plain = (make(emulate, [(23, 8), (7, 20)]) for _ in range(2))
+    batch, grad = draw(np.random.default_rng(0), plain, [[3, 1, 2, 0, 5], [2, 2, 1, 4]])
+    first, second = np.split(np.arange(len(grad)), [5 * dims[0]])
+    order = np.concatenate([first[: 2 * dims[0]], second, first[2 * dims[0] :]])
+    want = plain.forward(batch.ids, batch.offsets, batch_sizes=[5, 4])
+    got = ranked.forward(batch.ids, batch.offsets, batch_sizes=sizes)
+    np.testing.assert_array_equal(got, want[order])
+    plain.backward(grad)
+    ranked.backward(grad[order])
+    assert everything(ranked) == everything(plain)
+
+
+@pytest.mark.parametrize("pooling", ["mean", "none"])
+def test_empty_batches_bags_and_features(emulate, pooling):
+    group = make(emulate, [(500, 16), (90, 16)], variant={"pooling": pooling})
+    for lengths in ([[], []], [[0, 0], [0, 0]], [[0, 0], [2, 0]], [[0, 3], [0, 0]]):
+        train(group, np.array(lengths, int), steps=1)
+    assert group.step == 4
+
+
+@pytest.mark.parametrize("pooling", ["mean", "none"])
+def test_padding_is_skipped_and_not_counted(emulate, pooling):
+    tables = [Table(4, 16, init=1, padding_id=2), Table(3, 16, init=1)]
+    group = make(emulate, tables, variant={"pooling": pooling})
+    before = group.read(0)
+    train(group, ragged(2, bags=50))
+    assert (group.read(0) == before).all(axis=1).tolist() == [False, False, True, False]
+
+
+def test_frozen_tables_are_read_but_neither_sorted_nor_changed(emulate):
+    tables = [Table(23, 8, init=1, frozen=True), Table(7, 20, init=1)]
+    group = make(emulate, tables, "std.adam")
+    train(group, [[50, 50], [2, 1]])
+    assert group.state["m"][0].size == 0
+    segments = group._device.download(group._engine.workspace.view("segments"))
+    assert segments.view(np.int32).reshape(3, -1)[:2, 3].tolist() == [0, 3]  # Live lookups.
+
+
+def test_same_bits_every_time_and_with_presort(emulate):
+    results = []
+    for presort in (False, False, True):
+        group = make(emulate, [(500, 16), (90, 16)], variant={"wt": "f16"}, seed=5)
+        batch, grad = draw(np.random.default_rng(0), group, ragged(2, 3000), skew=True)
+        output = group.forward(*arrays(batch), presort=presort)
+        group.backward(grad)
+        results.append([output.tobytes(), *everything(group)])
+    assert results[0] == results[1] == results[2]
+
+
+def test_a_presorted_batch_is_not_mistaken_for_another(emulate):
+    groups = [make(emulate, [(500, 16), (90, 16)]) for _ in range(2)]
+    rng = np.random.default_rng(0)
+    (first, grad), (second, _) = (draw(rng, groups[0], ragged(2)) for _ in range(2))
+    groups[0].forward(*arrays(second), presort=True)
+    for group in groups:
+        group.backward(grad, *arrays(first))
+    assert everything(groups[0]) == everything(groups[1])
+
+
+def test_workspace_is_as_large_as_promised_and_grows_linearly(emulate):
+    group = make(emulate, [(500, 16), (90, 16)])
+    batch, grad = draw(np.random.default_rng(0), group, ragged(2, 300))
+    assert all(result.ok for result in Checker(group).step(batch, grad))
+    held = sum(view.nbytes for view in group._engine.workspace._buffers.values())
+    assert held == group.workspace_bytes(len(batch.ids), 300)
+    small, large = (group.workspace_bytes(n * 5_000_000, n * 8192) for n in (1, 10))
+    assert 9 < large / small < 11
