@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Generic, TypeVar
 
 from opforge.dsl import ir
-from opforge.lowering.source import Source
+from opforge.lowering.source import Source, combined
 from opforge.lowering.targets import DEFAULT_TARGET, Target, target_named
 from opforge.runtime import nvrtc
 from opforge.runtime.choose import choose_device
@@ -65,9 +65,9 @@ class Op(ABC, Generic[IR]):
         """The modules that this op becomes at typical sizes."""
 
     def source(self, target: str | None = None) -> str:
-        """The generated source at typical sizes, module after module."""
+        """The generated source at typical sizes, as one file."""
         picked = self._pick(target)
-        return "\n".join(s.text for s in self._sources(self._resolve(picked.name), picked))
+        return combined(self._sources(self._resolve(picked.name), picked))
 
     def build(self, directory: str | Path, target: str | None = None) -> list[Path]:
         """Writes each module's source and binary, and returns the files. Needs no GPU."""

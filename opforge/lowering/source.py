@@ -1,5 +1,6 @@
 """Rendering: a finished plan and a template give one stand-alone source file."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
@@ -58,3 +59,15 @@ def render(
     """The template also sees `target`, and `kernels` by role."""
     text = _environment().get_template(template).render(target=target, kernels=kernels, **context)
     return Source(name, target, tuple(kernels.items()), text)
+
+
+def combined(sources: Sequence[Source]) -> str:
+    """Several modules as one file that compiles: the prelude once, then a namespace for each."""
+    if len(sources) == 1:
+        return sources[0].text
+    prelude = _environment().get_template("prelude/all.j2").render(target=sources[0].target)
+    parts = [source.text.split(prelude) for source in sources]
+    text = "".join(title.strip() + "\n" for title, _ in parts) + "\n" + prelude
+    for source, (_, body) in zip(sources, parts, strict=True):
+        text += f"\nnamespace {source.name}_module {{\n{body}\n}}  // {source.name}_module\n"
+    return text

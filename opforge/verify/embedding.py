@@ -123,11 +123,9 @@ def _gradients(got: list[Any], want: list[tuple[Array, Array]]) -> list[Comparis
 def verify(
     op: EmbeddingOp, arrays: Mapping[str, Array] | None, parameters: Mapping[str, float], seed: int
 ) -> list[Comparison]:
-    """Three random steps, or one step on `arrays`. A parameter with no value is taken as 0.1."""
+    """Three random steps, or one step on `arrays`."""
     rng, checked = np.random.default_rng(seed), op._ir
-    values = {p.name: 0.1 for p in checked.params if p.used and p.default is None} | dict(
-        parameters
-    )
+    values = dict(parameters)
     if arrays is not None:
         return _verify_given(op, arrays, values, rng)
     dims = (64, 20, 128) if checked.pooled else (64, 64, 64)

@@ -111,17 +111,26 @@ class _Writer:
         self.members.append(f"{kind} {name};")
         self.setup.append(f"{name} = {value};")
 
-    def _hoist(self, expr: ir.Expr) -> ir.Expr:
-        """`expr`, with each largest part that is the same for every row read from a member."""
+    def _hoist(self, expr: ir.Expr, in_loop: bool = False) -> ir.Expr:
+        """`expr` with its largest parts named that are the same for every row, or every element."""
         if not isinstance(expr, ir.Call):
             return expr
-        if not self._uniform(expr):
-            args = tuple(self._hoist(arg) for arg in expr.args)
+        uniform = self._uniform(expr)
+        if not uniform and (expr.varies or not in_loop):
+            args = tuple(
+                self._hoist(arg, self.has_arrays and bool(expr.varies)) for arg in expr.args
+            )
             return ir.Call(expr.kind, expr.varies, expr.loc, expr.function, args)
         if expr not in self.hoisted:
-            self.hoisted[expr] = name = f"common {len(self.hoisted) + 1}"
+            value = expression(expr, self._leaf) if uniform else self.print(expr)
+            self.hoisted[expr] = name = (
+                f"{'fixed' if uniform else 'per row'} {len(self.hoisted) + 1}"
+            )
             self.known.add(name)
-            self._member(C_KINDS[expr.kind], self.names[name], expression(expr, self._leaf))
+            if uniform:
+                self._member(C_KINDS[expr.kind], self.names[name], value)
+            else:
+                self.body.append(f"const {C_KINDS[expr.kind]} {self.names[name]} = {value};")
         return ir.Ref(expr.kind, expr.varies, expr.loc, self.hoisted[expr])
 
     def _leaf(self, node: ir.Ref | ir.Reduce) -> str:
