@@ -10,7 +10,10 @@ _SMEM_BYTES = 128  # Per cycle.
 
 @dataclass(frozen=True)
 class Costs:
-    """Fitted to measurements. Rates are in bytes per cycle, and the rest in cycles."""
+    """Rates are in bytes per cycle, and the rest in cycles.
+
+    They follow timings with row scales; `scale` is an estimate.
+    """
 
     fill_rate: float = 76  # Into one multiprocessor.
     dram_rate: float = 2100  # For the chip.
