@@ -5,8 +5,10 @@ import platform
 import shlex
 import shutil
 import subprocess
+import sys
 import tempfile
 from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 
 from opforge.errors import CompileError
@@ -23,13 +25,17 @@ _SANITIZE = ("-g", "-fsanitize=address,alignment", "-fno-sanitize-recover=all")
 @cache
 def _compiler() -> tuple[tuple[str, ...], str]:
     chosen = shlex.split(os.environ.get("CXX", ""))
-    for command in [chosen] if chosen else [["c++"], ["g++"], ["clang++"]]:
+    known = [["c++"], ["g++"], ["clang++"]]
+    if find_spec("ziglang"):
+        known.append([sys.executable, "-m", "ziglang", "cc"])
+    for command in [chosen] if chosen else known:
         if shutil.which(command[0]):
             version = subprocess.run([*command, "--version"], capture_output=True, text=True).stdout
             return tuple(command), f"{version.partition(chr(10))[0]} on {platform.machine()}"
     missing = f"CXX names {chosen[0]}, which was not found" if chosen else "none was found"
     raise CompileError(
-        f"running without a GPU needs a C++17 compiler, and {missing}; install g++ or clang++"
+        f"running without a GPU needs a C++17 compiler, and {missing}; install g++, clang++ "
+        "or opforge's hip extra"
     )
 
 

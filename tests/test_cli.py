@@ -1,0 +1,117 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from opforge.bench.workloads import draw_batch, read_workloads
+from opforge.cli import main
+from opforge.dsl import reference
+from opforge.dsl.loader import standard_specs
+from opforge.errors import ArgumentError
+from opforge.lowering.source import Source
+from opforge.lowering.targets import TARGETS
+from opforge.runtime import nvrtc
+
+EXAMPLES = sorted((Path(__file__).parents[1] / "examples").glob("*.op"))
+
+
+@pytest.fixture
+def cli(capsys):
+    def run(*arguments):
+        status = main([str(argument) for argument in arguments])
+        return status, *capsys.readouterr()
+
+    return run
+
+
+def test_check_passes_all_that_ships(cli):
+    status, out, _ = cli("check", *EXAMPLES, *standard_specs())
+    assert (status, out.count(": ok")) == (0, len(EXAMPLES) + len(standard_specs()))
+
+
+def test_check_reports_every_file_and_keeps_brackets(cli, tmp_path):
+    bad = tmp_path / "bad.op"
+    bad.write_text("optimizer o(lr) {\n  w'[d] = w[d] - rate * g[b]\n}\n")
+    status, out, err = cli("check", bad, tmp_path / "absent.op", "std.sgd")
+    assert status == 1 and "std.sgd: ok" in out
+    assert f"{bad}:2:18:" in err and "rate * g[b]" in err and "absent.op" in err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["emit", "std.sgd", "--set", "wt=f64"], "f64"),
+        (["emit", "std.sgd", "--op", "adam"], "adam"),
+        (["emit", "std.sgd", "--target", "sm_1"], "no target 'sm_1'"),
+        (["emit", "std.nothing"], "std.nothing"),
+        (["run", "std.sgd", "--emulate", "--param", "rate=1"], "no parameter rate"),
+        (["run", "std.sgd", "--emulate", "--inputs", __file__], "not an .npz file"),
+        (["build", "std.sgd", "-o", __file__], "File exists"),
+        (["bench", "--only", "huge"], "no workload huge"),
+        (["bench", "--workloads", __file__], "cannot read workloads"),
+    ],
+)
+def test_errors_name_their_cause(cli, arguments, message):
+    status, _, err = cli(*arguments)
+    assert status == 1 and message in err
+
+
+@pytest.mark.parametrize("spec", EXAMPLES, ids=lambda path: path.stem)
+def test_examples_run(cli, emulate, spec):
+    status, out, _ = cli("run", spec, *["--emulate"] * emulate)
+    assert status == 0 and "matches the reference" in out and ("emulator" in out) == emulate
+
+
+@pytest.mark.parametrize("spec", EXAMPLES, ids=lambda path: path.stem)
+def test_emitted_source_cites_the_spec_and_compiles_as_one_file(cli, spec):
+    status, out, _ = cli("emit", spec, "--target", "sm_90")
+    assert status == 0 and f"// {spec.name}:" in out
+    assert nvrtc.compile_source(Source("emitted", TARGETS["sm_90"], (), out)).path.exists()
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_build_writes_sources_and_cubins(cli, tmp_path, target):
+    folder = tmp_path / "new" / "folder"
+    assert cli("build", "std.lamb", "--set", "wt=fp8", "--target", target, "-o", folder)[0] == 0
+    names = ["lamb_forward", "lamb_update", "sort"]
+    assert sorted(path.stem for path in folder.glob("*.cu")) == names
+    assert all((folder / f"{name}.cubin").read_bytes()[:4] == b"\x7fELF" for name in names)
+
+
+def test_run_reads_inputs_and_fails_on_a_mismatch(cli, tmp_path, monkeypatch):
+    inputs = {"ids": np.array([1, 1, 4]), "offsets": np.array([0, 2, 3]), "table0": np.eye(8)}
+    np.savez(tmp_path / "in.npz", **inputs)
+    np.savez(tmp_path / "bad.npz", **inputs | {"ids": np.array([1, 8, 4])})
+    command = ["run", "std.sgd", "--emulate", "--inputs"]
+    assert cli(*command, tmp_path / "in.npz")[0] == 0
+    assert "ids[1] is 8" in cli(*command, tmp_path / "bad.npz")[2]
+    forward = reference.forward
+    monkeypatch.setattr(reference, "forward", lambda *a: [1.001 * y for y in forward(*a)])
+    status, out, _ = cli(*command, tmp_path / "in.npz")
+    assert status == 1 and "MISMATCH in 2 of 16" in out
+
+
+def test_workload_files(tmp_path):
+    shipped = read_workloads()
+    assert len(shipped.embedding) == 14 and len(shipped.gemm["emu"]) == 14
+    ids, offsets = draw_batch(shipped.embedding["small"], 0)
+    assert (len(ids), offsets[-1], len(offsets)) == (32, 32 * 512 * 20, 32 * 512 + 1)
+    path = tmp_path / "mine.json"
+    path.write_text('{"embedding": {"a": {"tables": 2, "dim": [8]}}}', encoding="utf-16")
+    with pytest.raises(ArgumentError, match="dim has 1 entries for 2 tables"):
+        read_workloads(path)
+
+
+@pytest.mark.gpu
+def test_bench_writes_its_report(cli, tmp_path):
+    tiny = {"embedding": {"tiny": {"tables": 2, "batch": 64}}, "gemm": {"g": [[256, 4096, 4096]]}}
+    (tmp_path / "w.json").write_text(json.dumps(tiny))
+    status, out, err = cli(
+        "bench", "--workloads", tmp_path / "w.json", "--json", tmp_path / "r.json"
+    )
+    assert status == 0 and "tiny" in out, err
+    report = json.loads((tmp_path / "r.json").read_text())
+    assert report["card"] and report["versions"]["cupy"]
+    assert [row["name"] for row in report["results"]] == ["tiny", "256x4096x4096"]
+    assert all({"ms", "peer", "peer_ms", "floor_ms"} <= set(row) for row in report["results"])
