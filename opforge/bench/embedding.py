@@ -1,7 +1,6 @@
 """One embedding workload: checked, then timed beside FBGEMM on the same arrays."""
 
 import gc
-from collections.abc import Callable
 from importlib.util import find_spec
 from typing import Any
 
@@ -41,17 +40,17 @@ def measure(name: str, case: EmbeddingCase) -> Result:
         if wrong := [c for c in spot_check(group, batches[0], grads[0]) if not c.ok]:
             raise OpforgeError(f"{name} gives wrong results, so it is not timed: {wrong[0]}")
     ours = _best([_time(*_calls(group, batches, outputs, grads)) for batches in inputs])
-    presorted = _calls(group, inputs[-1], outputs, grads, presort=True)[1]
+    presorted = [_elapsed(_calls(group, b, outputs, grads, presort=True)[1]) for b in inputs]
     floor_bytes = _floor_bytes(group, drawn[0][0], grads[0].nbytes)
     extra = {
         "forward_ms": ours["forward"],
         "step_elapsed_ms": ours["step"],
-        "presorted_step_elapsed_ms": elapsed_ms(presorted, 9, 3),
+        "presorted_step_elapsed_ms": min(presorted),
         "floor_bytes": floor_bytes,
         "lookups": int(drawn[0][1][-1]),
         "workspace_bytes": group.workspace_bytes(int(drawn[0][1][-1]), case.batch),
     }
-    del group, presorted, outputs
+    del group, outputs
     _release()
     peers = {}
     if fbgemm_tables.can_run(case):
@@ -112,14 +111,19 @@ def _calls(
     return forward, step
 
 
-def _time(forward: Work, step: Work) -> dict[str, float]:
-    def summed(work: Work) -> float:
-        return sum(kernel_ms(work, 2 * _BATCHES).values())
+def _elapsed(step: Work) -> float:
+    step(0)
+    first = elapsed_ms(step, _BATCHES, 1)
+    return first if first > 20 else elapsed_ms(step, _BATCHES * (3 if first > 2 else 15), 3)
 
-    warm = elapsed_ms(step, _BATCHES, 1)
-    elapsed = elapsed_ms(step, _BATCHES * (3 if warm > 2 else 15), 3)
-    gpu_time: Callable[[Work], float] = summed if find_spec("torch") else elapsed_ms
-    whole, alone = gpu_time(step), gpu_time(forward)
+
+def _time(forward: Work, step: Work) -> dict[str, float]:
+    elapsed = _elapsed(step)
+    if find_spec("torch"):
+        repeats = _BATCHES * (1 if elapsed > 20 else 3)
+        whole, alone = (sum(kernel_ms(work, repeats).values()) for work in (step, forward))
+    else:
+        whole, alone = elapsed, elapsed_ms(forward)
     return {"forward": alone, "backward": whole - alone, "step": elapsed}
 
 

@@ -22,7 +22,7 @@ def spot_check(group: TableGroup, batch: tuple[Any, ...], grad: Any) -> list[Com
     size, step = (len(batch[1]) - 1) // tables, group.step + 1
     columns = np.cumsum([0, *(weights.shape[1] for weights in group.weights)])
     output, rng = group.forward(*batch), np.random.default_rng(0)
-    results, expected = [], []
+    grad, results, expected = grad.copy(), [], []
     for t in sorted({0, tables - 1, max(range(tables), key=lambda t: len(group.weights[t]))}):
         whole, start = _feature(batch, t * size, size)
         ids = whole.ids
@@ -31,17 +31,22 @@ def spot_check(group: TableGroup, batch: tuple[Any, ...], grad: Any) -> list[Com
         )
 
         few, _ = _feature(batch, t * size, min(_BAGS, size))
-        if len(few.ids) <= _MOST_LOOKUPS:
-            rows, places = np.unique(few.ids, return_inverse=True)
-            table, states = _rows(group, t, rows)
-            (want,) = reference.forward(
-                op, table, states, replace(few, ids=places), params, step, {}
-            )
-            results.append(compare_output(op, output[part][: len(want)].get(), want))
+        rows, places = np.unique(few.ids, return_inverse=True)
+        table, states = _rows(group, t, rows)
+        (want,) = reference.forward(op, table, states, replace(few, ids=places), params, step, {})
+        results.append(compare_output(op, output[part][: len(want)].get(), want))
 
-        # Other rows get an id out of range, which the reference skips. Hot rows are likely drawn.
-        rows = np.unique(rng.choice(ids, _ROWS))
-        places = np.where(np.isin(ids, rows), np.searchsorted(rows, ids), -1)
+        # Hot rows are likely drawn. If they have too many lookups, only some get a gradient.
+        every = -(-np.count_nonzero(np.isin(ids, rng.choice(ids, _ROWS))) // _MOST_LOOKUPS)
+        if every > 1:
+            grad[part][np.flatnonzero(np.arange(len(grad[part])) % every)] = 0
+        sources = (
+            np.repeat(np.arange(size), np.diff(whole.offsets)) if op.pooled else np.arange(len(ids))
+        )
+        kept = sources % every == 0
+        rows = np.unique(rng.choice(ids[kept], _ROWS))
+        # Other lookups get an id out of range, which the reference skips.
+        places = np.where(kept & np.isin(ids, rows), np.searchsorted(rows, ids), -1)
         table, states = _rows(group, t, rows)
         sampled, grads = replace(whole, ids=places), [grad[part].get()]
         new_table, new_states, _ = reference.update(

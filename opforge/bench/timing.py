@@ -27,7 +27,8 @@ def kernel_ms(work: Work, repeats: int = 8) -> dict[str, float]:
     """GPU time of one call, by kernel, copy and fill, whoever launched it. Needs PyTorch."""
     import torch
 
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+    cuda = torch.profiler.ProfilerActivity.CUDA
+    with torch.profiler.profile(activities=[cuda], acc_events=True) as profile:
         for repeat in range(repeats):
             work(repeat)
         torch.cuda.synchronize()

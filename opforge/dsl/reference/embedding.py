@@ -160,8 +160,10 @@ def _aggregate(
 
 def _scatter(slots: Array, coefs: Array, values: Array, count: int) -> Array:
     total = np.zeros((count, values.shape[1]))
+    order = np.argsort(slots, kind="stable")
+    used, starts = np.unique(slots[order], return_index=True)
     with np.errstate(all="ignore"):
-        np.add.at(total, slots, coefs[:, None] * values)
+        total[used] = np.add.reduceat(coefs[order, None] * values[order], starts)
     return total
 
 

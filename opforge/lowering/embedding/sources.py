@@ -12,7 +12,7 @@ from opforge.lowering.records import Record
 from opforge.lowering.source import Kernel, Source, render
 
 THREADS = 256  # Of the kernels that are not tuned.
-_SURVEY_THREADS = 512
+_SURVEY_THREADS = 1024
 _NEAR = 8  # A team adds this many partial sums of a run by itself.
 _REGISTER_FILE = 65536
 _BATCH_RECORDS = (records.TABLE, records.SPAN, records.FAULT)

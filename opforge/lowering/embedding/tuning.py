@@ -18,7 +18,7 @@ class Tuning:
 
     vector_bytes: int = 16
     update_registers: int = 64
-    rounds_ahead: int = 0  # How far the update prefetches rows.
+    rounds_ahead: int = 1  # How far the update prefetches rows.
     short_run: int = 16
     team_share: int = 32  # Lookups for each team in a tile of the update, in a large batch.
     least_tiles: int = 4096  # A small batch gets smaller tiles, to have about this many.
