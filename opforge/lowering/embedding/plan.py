@@ -160,7 +160,7 @@ def _place(number: int, shape: TableShape, row_class: RowClass, tuning: Tuning) 
         padding=NO_ROW if shape.padding_id is None else shape.padding_id,
         lane_bits=lanes.bit_length() - 1,
         teams=row_class.update_threads // lanes,
-        most_tile=row_class.update_threads * tuning.tile_rounds,
+        most_tile=tuning.most_tile,
         passes=passes,
         digit_bits=-(-key_bits // passes),
         lookup_teams=row_class.lookup_threads // lanes,

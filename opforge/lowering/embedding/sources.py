@@ -128,7 +128,7 @@ def update_source(
         "UNROLL": tuning.unroll,
         "AHEAD": tuning.rounds_ahead,
         "SHORT_RUN": tuning.short_run,
-        "TILE_ROUNDS": tuning.tile_rounds,
+        "TILE_ROUNDS": tuning.most_tile // threads,
         "NEAR": _NEAR,
     }
     held = row_class.vec * row_class.pieces

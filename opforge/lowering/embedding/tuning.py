@@ -22,7 +22,7 @@ class Tuning:
     short_run: int = 16
     team_share: int = 32  # Lookups for each team in a tile of the update, in a large batch.
     least_tiles: int = 4096  # A small batch gets smaller tiles, to have about this many.
-    tile_rounds: int = 4
+    most_tile: int = 512  # With 256 threads and 16 elements a lane, more would pass 48 KB.
     lookup_threads: int = 128
     lookup_unroll: int = 4
     lookup_registers: int = 64
@@ -34,7 +34,7 @@ class Tuning:
     @property
     def update_shared_bytes(self) -> int:
         """An upper bound for a block: two partial sums for each team, and the tile's lists."""
-        return self.threads * (8 * self.per_lane + 16 * self.tile_rounds) + 256
+        return 8 * self.per_lane * self.threads + 16 * self.most_tile + 256
 
 
 def tuning_for(op: ir.Embedding, target: Target) -> Tuning:
