@@ -6,6 +6,7 @@ The names exported here are the whole public API; every submodule is private.
 from opforge._version import __version__
 from opforge.api.embedding import EmbeddingOp, Table
 from opforge.api.gemm import GemmOp
+from opforge.api.quantizer import QuantizerOp
 from opforge.api.spec import Spec, load, loads
 from opforge.api.table_group import SparseGradient, TableGroup
 from opforge.errors import (
@@ -28,6 +29,7 @@ __all__ = [
     "GemmOp",
     "OpforgeError",
     "OpforgeWarning",
+    "QuantizerOp",
     "SparseGradient",
     "Spec",
     "SpecError",

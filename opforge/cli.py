@@ -13,13 +13,19 @@ from rich.console import Console
 from rich.progress import track
 from rich.syntax import Syntax
 
-from opforge import EmbeddingOp, OpforgeError, SpecError, __version__, load
+from opforge import EmbeddingOp, GemmOp, OpforgeError, QuantizerOp, SpecError, __version__, load
 from opforge.bench import report, suite
 from opforge.bench.gemm import MODES
 from opforge.bench.workloads import SHIPPED, read_workloads
 from opforge.lowering.targets import TARGETS
-from opforge.verify import embedding, gemm
+from opforge.verify import embedding, gemm, quantizer
 from opforge.verify.inputs import read_arrays
+
+_VERIFIERS: dict[type, Any] = {
+    EmbeddingOp: embedding.verify,
+    GemmOp: gemm.verify,
+    QuantizerOp: quantizer.verify,
+}
 
 
 def _console(stderr: bool = False) -> Console:
@@ -76,8 +82,7 @@ def _run(arguments: argparse.Namespace) -> int:
         if default is None and name not in parameters:
             parameters[name] = 0.1
             _say(f"note: using {name}=0.1; --param sets it", "dim", stderr=True)
-    verify: Any = embedding.verify if isinstance(op, EmbeddingOp) else gemm.verify
-    results = verify(op, arrays, parameters, arguments.seed)
+    results = _VERIFIERS[type(op)](op, arrays, parameters, arguments.seed)
     variant = "".join(f" {axis}={value}" for axis, value in op.variant.items())
     _say(f"{op.name}{variant} on {op._device.name}", "bold")
     for result in results:

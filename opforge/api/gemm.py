@@ -1,55 +1,24 @@
-"""Calling a GEMM."""
+"""A GEMM op."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
-from opforge.api.gemm_launch import shape_of
 from opforge.api.gemm_runner import Runner
-from opforge.api.op import Op
+from opforge.api.tensor_op import TensorOp
 from opforge.dsl import ir
-from opforge.errors import ArgumentError
 from opforge.lowering.gemm import emit
-from opforge.lowering.gemm.plan import Sizes, plan
+from opforge.lowering.gemm.plan import plan
 from opforge.lowering.source import Source
 from opforge.lowering.targets import Target
-from opforge.runtime.arguments import Arguments, real_number
-from opforge.runtime.views import View
-
-_LARGEST_SIZE = 2**31 - 2**17  # Kernels count m, n and k in 32 bits, and a block past the end.
-_AXIS = {"m": 0, "n": 1, "k": 2}
 
 
 @dataclass(frozen=True, repr=False)
-class GemmOp(Op[ir.Gemm]):
+class GemmOp(TensorOp[ir.Gemm]):
     """A `gemm` of a spec. Call it."""
 
-    def __call__(self, /, *inputs: Any, out: Any = None, stream: Any = None, **named: Any) -> Any:
-        """Computes the outputs: one array, or a tuple in their declared order.
-
-        Inputs go by position, in their declared order, or by name; parameters go by name. One that
-        the spec calls `out` or `stream` takes a trailing underscore. `out` is the array to fill, or
-        a tuple with an array or None for each output.
-        """
-        op, device = self._ir, self._device
-        arrays, values = self._bind(inputs, named)
-        given = self._outputs(out)
-        with device.on(stream, (*arrays, *given)) as handle:
-            arguments = Arguments(device, handle)
-            views, sizes = self._views(arguments, arrays)
-            results: list[Any] = []
-            for tensor, array in zip(op.outputs, given, strict=True):
-                label = "out" if len(given) == 1 else f"out[{len(results)}] ({tensor.name})"
-                view, result = arguments.output(label, array, tensor.dtype, shape_of(tensor, sizes))
-                if array is not None:
-                    _refuse_overlap(label, view, views)
-                views[tensor.name] = view
-                results.append(result)
-            for name, view in views.items():
-                values[name] = view.pointer
-            self._runner.run(sizes, values, handle)
-            arguments.finish()
-        return results[0] if len(results) == 1 else tuple(results)
+    def _run(self, sizes: Mapping[str, int], arguments: Mapping[str, float], stream: int) -> None:
+        self._runner.run((sizes["m"], sizes["n"], sizes["k"]), arguments, stream)
 
     def _sources(self, op: ir.Gemm, target: Target) -> tuple[Source, ...]:
         return emit.sources(plan(op, target))
@@ -57,96 +26,3 @@ class GemmOp(Op[ir.Gemm]):
     @cached_property
     def _runner(self) -> Runner:
         return Runner(self._ir, self._device, portable=self._device.gpu is None)
-
-    @cached_property
-    def _keywords(self) -> dict[str, str]:
-        """The keyword for each input and parameter."""
-        names = [value.name for value in self._ir.inputs + self._ir.params]
-        keywords = {}
-        for name in names:
-            keyword = name
-            while keyword in ("out", "stream") or (keyword != name and keyword in names):
-                keyword += "_"
-            keywords[name] = keyword
-        return keywords
-
-    @cached_property
-    def _checking_order(self) -> list[tuple[int, ir.Tensor]]:
-        """Operands come first, since they set the sizes."""
-        return sorted(enumerate(self._ir.inputs), key=lambda x: ir.Index("k") not in x[1].indices)
-
-    def _bind(
-        self, inputs: tuple[Any, ...], named: dict[str, Any]
-    ) -> tuple[list[Any], dict[str, float]]:
-        """The arrays in declared order, and the parameters by name."""
-        op, keywords = self._ir, self._keywords
-        if len(inputs) > len(op.inputs):
-            raise self._misuse(f"takes {len(op.inputs)} inputs, not {len(inputs)}")
-        for keyword in named:
-            if keyword not in keywords.values():
-                raise self._misuse(f"has no input or parameter {keyword}")
-        arrays, values = list(inputs), {}
-        for tensor in op.inputs[len(inputs) :]:
-            if keywords[tensor.name] not in named:
-                raise self._misuse(f"needs the input {keywords[tensor.name]}")
-            arrays.append(named.pop(keywords[tensor.name]))
-        for param in op.params:
-            value = named.pop(keywords[param.name], param.default)
-            if value is not None:
-                values[param.name] = real_number(param.name, value)
-            elif param.used:
-                raise self._misuse(f"needs the parameter {keywords[param.name]}")
-        if named:
-            raise self._misuse(f"got {next(iter(named))} both by position and by name")
-        return arrays, values
-
-    def _misuse(self, problem: str) -> ArgumentError:
-        op, keywords = self._ir, self._keywords
-        names = [keywords[tensor.name] for tensor in op.inputs]
-        names += [f"{keywords[param.name]}=..." for param in op.params if param.used]
-        return ArgumentError(f"{op.name} {problem}; call it with ({', '.join(names)})")
-
-    def _outputs(self, out: Any) -> tuple[Any, ...]:
-        outputs = self._ir.outputs
-        if out is None:
-            return (None,) * len(outputs)
-        given = tuple(out) if isinstance(out, tuple | list) else (out,)
-        if len(given) != len(outputs):
-            names = ", ".join(tensor.name for tensor in outputs)
-            raise ArgumentError(f"out has {len(given)} array(s); expected one for each of {names}")
-        return given
-
-    def _views(self, arguments: Arguments, arrays: list[Any]) -> tuple[dict[str, View], Sizes]:
-        known: list[int | None] = [None, None, None]
-        views = {}
-        for position, tensor in self._checking_order:
-            shape = tuple(
-                [
-                    None if (size := known[_AXIS[index.name]]) is None else -(-size // index.block)
-                    for index in tensor.indices
-                ]
-            )
-            if not shape and tuple(getattr(arrays[position], "shape", ())) == (1,):
-                shape = (1,)
-            view = arguments.input(tensor.name, arrays[position], (tensor.dtype,), shape)
-            views[tensor.name] = view
-            if None in shape:
-                for index, size in zip(tensor.indices, view.shape, strict=True):
-                    if size > _LARGEST_SIZE:
-                        raise ArgumentError(
-                            f"{tensor.name} has a side of {size}; the most is {_LARGEST_SIZE}"
-                        )
-                    if index.block == 1:
-                        known[_AXIS[index.name]] = size
-        m, n, k = known
-        return views, (m or 0, n or 0, k or 0)
-
-
-def _refuse_overlap(label: str, output: View, others: dict[str, View]) -> None:
-    start = output.pointer
-    end = start + output.nbytes
-    for name, other in others.items():
-        if other.pointer < end and max(start, other.pointer) < min(
-            end, other.pointer + other.nbytes
-        ):
-            raise ArgumentError(f"{label} shares memory with {name}; pass a separate array")

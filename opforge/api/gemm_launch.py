@@ -8,7 +8,6 @@ from opforge.dsl import ir
 from opforge.lowering.gemm import emit
 from opforge.lowering.gemm.passes import Sweep
 from opforge.lowering.gemm.plan import Plan, Sizes
-from opforge.lowering.gemm.statements import Spelling
 from opforge.lowering.gemm.tiling import TILE_K, Layout
 from opforge.lowering.source import Kernel
 from opforge.runtime.device import Device, Grid, Launcher
@@ -28,7 +27,7 @@ class Loaded:
     """A plan's kernels on a device, in running order."""
 
     def __init__(self, plan: Plan, device: Device) -> None:
-        self.plan, self.device, self.spelling = plan, device, Spelling(plan.op, plan.passes)
+        self.plan, self.device, self.spelling = plan, device, plan.spelling
         sources = emit.sources(plan)
         self.steps: list[Step] = [
             (launchers[role], kernel)

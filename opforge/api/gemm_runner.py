@@ -1,15 +1,14 @@
 """What a GEMM keeps between calls: its plans, kernels, prepared launches and scratch memory."""
 
-import threading
 from collections.abc import Mapping
 from functools import lru_cache
 
 from opforge.api.gemm_launch import Launch, Loaded
+from opforge.api.scratch import Scratch
 from opforge.dsl import ir
 from opforge.lowering.gemm.passes import M, N
 from opforge.lowering.gemm.plan import Plan, Sizes, plan, size_class
 from opforge.runtime.device import Device
-from opforge.runtime.views import View
 
 
 class Runner:
@@ -23,9 +22,7 @@ class Runner:
         self._plan = lru_cache(maxsize=4096)(self._choose)
         self._launch = lru_cache(maxsize=4096)(self._prepare)
         self._loaded: dict[Plan, Loaded] = {}
-        self._scratch: dict[tuple[int, int | None], View] = {}  # By stream and graph.
-        self._outgrown: list[View] = []
-        self._scratch_in_use = threading.Lock()
+        self._scratch = Scratch(device)
 
     def plan(self, sizes: Sizes, aligned: bool = True) -> Plan:
         aligned = aligned and sizes[1] * self._narrowest % 16 == 0
@@ -39,8 +36,8 @@ class Runner:
         launch = self._launch(sizes, unaligned, aligned)
         if not launch.scratch_bytes:
             return launch(arguments, 0)
-        with self._scratch_in_use:  # Two threads on one stream must not interleave their kernels.
-            return launch(arguments, self._scratch_for(launch.scratch_bytes, stream).pointer)
+        with self._scratch.in_use:
+            return launch(arguments, self._scratch.take(launch.scratch_bytes, stream).pointer)
 
     def _choose(self, sizes: Sizes, aligned: bool) -> Plan:
         return plan(self._op, self._device.target, sizes, aligned=aligned, portable=self._portable)
@@ -50,18 +47,3 @@ class Runner:
         if (loaded := self._loaded.get(chosen)) is None:
             loaded = self._loaded[chosen] = Loaded(chosen, self._device)
         return Launch(loaded, sizes, unaligned)
-
-    def _scratch_for(self, nbytes: int, stream: int) -> View:
-        """A graph can be replayed on any stream at any time, so it shares scratch with nothing."""
-        if not self._device.capturing():
-            if (held := self._scratch.get((stream, None))) is None or held.nbytes < nbytes:
-                held = self._scratch[stream, None] = self._device.scratch(nbytes)
-            return held
-        from opforge.runtime import driver
-
-        key = (stream, driver.capture_id(stream))
-        if (held := self._scratch.get(key)) is None or held.nbytes < nbytes:
-            self._outgrown += [held] if held else []
-            with driver.allocation_allowed():
-                held = self._scratch[key] = self._device.scratch(nbytes)
-        return held

@@ -14,7 +14,7 @@ from opforge.runtime import nvrtc
 from opforge.runtime.choose import choose_device
 from opforge.runtime.device import Device
 
-IR = TypeVar("IR", ir.Embedding, ir.Gemm)
+IR = TypeVar("IR", ir.Embedding, ir.Gemm, ir.Quantizer)
 
 
 @dataclass(frozen=True)

@@ -8,11 +8,12 @@ from typing import Any
 
 from opforge.api.embedding import EmbeddingOp
 from opforge.api.gemm import GemmOp
+from opforge.api.quantizer import QuantizerOp
 from opforge.dsl.loader import Module, load_module, module_from_text
 from opforge.dsl.resolve import resolve
 from opforge.lowering.targets import DEFAULT_TARGET, target_named
 
-_FAMILIES: dict[str, Any] = {"Embedding": EmbeddingOp, "Gemm": GemmOp}
+_FAMILIES: dict[str, Any] = {"Embedding": EmbeddingOp, "Gemm": GemmOp, "Quantizer": QuantizerOp}
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class Spec:
         return {name: dict(info.axes) for name, info in self._module.ops.items()}
 
     def op(self, name: str | None = None, /, **variant: object) -> Any:
-        """An `EmbeddingOp` or a `GemmOp`. With one op in the file, the name may be left out."""
+        """An `EmbeddingOp`, `GemmOp` or `QuantizerOp`. A file with one op needs no `name`."""
         for_target = cache(lambda arch: resolve(self._module, name, arch, variant))
         checked = for_target(target_named(self._target or DEFAULT_TARGET.name).name)
         return _FAMILIES[type(checked).__name__](for_target, self._target, self._emulate)

@@ -8,6 +8,7 @@ from opforge.dsl.blocks import Body
 from opforge.dsl.check_embedding import check_embedding, on_standard_tables
 from opforge.dsl.check_gemm import check_gemm
 from opforge.dsl.check_optimizer import check_optimizer
+from opforge.dsl.check_quantizer import check_quantizer
 from opforge.dsl.check_schedule import check_schedule
 from opforge.dsl.checked import Meaning, specificity
 from opforge.dsl.diagnostics import Problem, Report, suggest
@@ -17,6 +18,12 @@ from opforge.dsl.ir import Loc
 from opforge.dsl.platforms import VENDOR_OF
 from opforge.dsl.probing import probe
 from opforge.dsl.scopes import FileScope, Function, in_dependency_order, platform_of
+
+_CHECKS: dict[str, Callable[[Body], checked.Op | None]] = {
+    "embedding": check_embedding,
+    "gemm": check_gemm,
+    "quantizer": check_quantizer,
+}
 
 
 def check_file(
@@ -149,8 +156,7 @@ def _check_ops(
         if block.name in ops:
             _taken(block.name, block.loc, report)
         elif block.keyword != "optimizer":
-            check = check_gemm if block.keyword == "gemm" else check_embedding
-            ops[block.name] = op = check(Body(block, file, report))
+            ops[block.name] = op = _CHECKS[block.keyword](Body(block, file, report))
             if op:
                 probe(op, report)
         elif (alone := file.optimizers[block.name]) and standard_tables:

@@ -2,10 +2,9 @@
 
 from opforge.dsl import checked, syntax
 from opforge.dsl.blocks import Body
+from opforge.dsl.check_tensors import check_tensors, is_float
 from opforge.dsl.diagnostics import Problem
-from opforge.dsl.dtypes import DType
 from opforge.dsl.ir import Index
-from opforge.dsl.scopes import Symbol
 
 K_BLOCK = 128
 _M, _N, _K = Index("m"), Index("n"), Index("k")
@@ -20,38 +19,14 @@ def check_gemm(body: Body) -> checked.Gemm | None:
     if (names := _index_names(body)) is None:
         return None
     body.scope.roles = dict(zip(names, "mnk", strict=True))
-    inputs, outputs, targets = [], [], {}
-    for statement in body.all(syntax.Input):
-        for target in statement.targets:
-            symbol = Symbol("input", None)
-            if tensor := _tensor(body, target, statement):
-                inputs.append(tensor)
-                symbol = Symbol("input", "real", tensor.indices)
-            body.declare(target.text, target.loc, symbol)
-    defined = {equation.target.text for equation in body.all(syntax.Equation)}
-    for output in body.all(syntax.Output):
-        if not output.targets:
-            body.report.add(output.loc, "this output has no name", "write `output y[m, n]: bf16`")
-        for target in output.targets:
-            if target.text in targets:
-                body.report.add(target.loc, f"`{target.text}` is already an output", "remove one")
-            elif target.text not in defined:
-                body.declare(target.text, target.loc, Symbol("output", None))
-                if body.intact:
-                    cause = f"the output `{target.text}` has no equation"
-                    body.report.add(target.loc, cause, "define it, or remove it")
-            targets[target.text] = Symbol("output", None)
-            if tensor := _tensor(body, target, output):
-                outputs.append(tensor)
-                targets[target.text] = Symbol("output", "real", tensor.indices)
-    equations = body.equations(targets, "a GEMM has no state: drop the prime")
+    inputs, outputs, equations = check_tensors(body, _tensor)
     accumulate = body.one(syntax.Accumulate)
     fast = body.switch(accumulate.mode if accumulate else None, "fast", "precise")
     if not outputs and body.ok:
         body.report.add(body.block.loc, f"`{body.block.name}` has no output", _SHAPE)
     if not body.ok:
         return None
-    return checked.Gemm(body.block.name, interface, names, (*inputs,), (*outputs,), equations, fast)
+    return checked.Gemm(body.block.name, interface, names, inputs, outputs, equations, fast)
 
 
 def _index_names(body: Body) -> tuple[str, ...] | None:
@@ -94,13 +69,9 @@ def _tensor(
             use = body.type_use(statement.dtype, lambda dtype: dtype.is_fp8, cause, fix)
         else:
             cause, fix = "a GEMM's tensor cannot be", "use f32, f16, bf16 or an FP8 dtype"
-            use = body.type_use(statement.dtype, _is_float, cause, fix)
+            use = body.type_use(statement.dtype, is_float, cause, fix)
         return checked.Tensor(target.text, indices, use) if use else None
     return None
-
-
-def _is_float(dtype: DType) -> bool:
-    return not dtype.is_integer
 
 
 def _check_layout(body: Body, target: syntax.Name, indices: tuple[Index, ...], out: bool) -> None:

@@ -10,6 +10,9 @@ _EMBEDDING_SIZES = ("batch", "lookups", "d")
 
 
 def check_schedule(body: Body, op: checked.Op) -> checked.Schedule | None:
+    if op.family not in KNOBS:
+        body.report.add(body.block.loc, f"a {op.family} has nothing to tune", "remove this block")
+        return None
     legal = KNOBS[op.family]
     scope = body.scope
     scope.no_reductions = ("a schedule cannot hold a reduction", "remove it")

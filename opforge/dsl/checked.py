@@ -164,7 +164,18 @@ class Gemm:
     family: Literal["gemm"] = "gemm"
 
 
-Op: TypeAlias = Embedding | Gemm
+@dataclass(frozen=True)
+class Quantizer:
+    name: str
+    interface: Interface
+    inputs: tuple[Tensor, ...]
+    outputs: tuple[Tensor, ...]
+    equations: tuple[Equation, ...]
+    schedules: tuple[Schedule, ...] = ()
+    family: Literal["quantizer"] = "quantizer"
+
+
+Op: TypeAlias = Embedding | Gemm | Quantizer
 
 
 def specificity(platform: str | None, arch: str) -> int:

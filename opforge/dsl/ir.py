@@ -3,10 +3,10 @@
 Nothing here depends on a variant: `if` on variants is folded, `fn` calls are inlined, constants
 are folded, unused equations are dropped, and every int that meets a real is wrapped in the `real`
 builtin. Indices carry the names of their roles whatever the spec calls them: `d` in an embedding,
-and `m`, `n` and `k` in a GEMM.
+`m`, `n` and `k` in a GEMM, and `m` and `n` in a quantizer.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
@@ -34,7 +34,7 @@ class Index:
     block: int = 1
 
 
-D = Index("d")
+D, M, N, K = Index("d"), Index("m"), Index("n"), Index("k")
 
 
 @dataclass(frozen=True)
@@ -201,6 +201,19 @@ class Tensor:
     indices: tuple[Index, ...]
     dtype: DType
 
+    @property
+    def axes(self) -> tuple[Index, ...]:
+        """One for each dimension of its array."""
+        return self.indices
+
+    @property
+    def sets_sizes(self) -> bool:
+        """Whether it is a whole matrix, whose shape tells the sizes of its indices."""
+        return [index.block for index in self.indices] == [1, 1]
+
+    def shape(self, sizes: Mapping[str, int]) -> tuple[int, ...]:
+        return tuple([-(-sizes[index.name] // index.block) for index in self.axes])
+
 
 @dataclass(frozen=True)
 class Product:
@@ -218,8 +231,8 @@ class Product:
 
 
 @dataclass(frozen=True)
-class Gemm:
-    """`equations` are in dependency order, never mention `k`, and define every output.
+class TensorOp:
+    """`equations` are in dependency order, and define every output.
 
     A use of an output sees its value before rounding.
     """
@@ -229,13 +242,30 @@ class Gemm:
     params: tuple[Param, ...]
     inputs: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]
-    products: tuple[Product, ...]
     equations: tuple[Equation, ...]
-    fast_accumulation: bool
     schedule: Schedule
 
 
-Op: TypeAlias = Embedding | Gemm
+@dataclass(frozen=True)
+class Gemm(TensorOp):
+    """Its equations never mention `k`."""
+
+    products: tuple[Product, ...]
+    fast_accumulation: bool
+
+
+@dataclass(frozen=True)
+class Quantizer(TensorOp):
+    """Each reduction, taken with one directly inside it, covers one region of the matrix.
+
+    `region` holds the indices that tell regions apart: `m` for rows, and none for the whole matrix.
+    An output has a value for each element, or for each region.
+    """
+
+    region: tuple[Index, ...]
+
+
+Op: TypeAlias = Embedding | Gemm | Quantizer
 
 
 def walk(expr: Expr) -> Iterator[Expr]:

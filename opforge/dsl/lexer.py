@@ -9,7 +9,7 @@ from opforge.dsl.ir import Loc
 from opforge.dsl.source import Source
 
 RESERVED = frozenset({"if", "then", "else", "and", "or", "not"})
-BLOCK_WORDS = ("optimizer", "embedding", "gemm", "schedule")
+BLOCK_WORDS = ("optimizer", "embedding", "gemm", "quantizer", "schedule")
 
 _CLOSER = {"(": ")", "[": "]", "{": "}"}
 _TOKEN = re.compile(

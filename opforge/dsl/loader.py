@@ -28,7 +28,7 @@ class OpInfo:
         return self.definition.name
 
     @property
-    def family(self) -> Literal["embedding", "gemm"]:
+    def family(self) -> Literal["embedding", "gemm", "quantizer"]:
         return self.definition.family
 
     @property

@@ -21,8 +21,8 @@ _ORDER = "dmnk"
 
 
 def format_op(op: ir.Op) -> str:
-    family = "gemm" if isinstance(op, ir.Gemm) else "embedding"
-    body = _gemm(op) if isinstance(op, ir.Gemm) else _embedding(op)
+    family = type(op).__name__.lower()
+    body = _embedding(op) if isinstance(op, ir.Embedding) else _tensor_op(op)
     lines = [
         *(f"variant {name} = {value}" for name, value in op.variant.values),
         *(f"# {reason}" for reason in op.variant.reasons),
@@ -113,14 +113,19 @@ def _optimizer(optimizer: ir.Optimizer) -> Iterator[str]:
     yield from _equations(optimizer.equations)
 
 
-def _gemm(op: ir.Gemm) -> Iterator[str]:
+def _tensor_op(op: ir.TensorOp) -> Iterator[str]:
     for word, tensors in (("input", op.inputs), ("output", op.outputs)):
         yield from (f"{word} {_indexed(t.name, t.indices)}: {t.dtype}" for t in tensors)
+    if isinstance(op, ir.Gemm):
+        yield from _products(op)
+    yield from _equations(op.equations)
+
+
+def _products(op: ir.Gemm) -> Iterator[str]:
     yield f"accumulate {'fast' if op.fast_accumulation else 'precise'}"
     for p in op.products:
         scale = f" * {format_expr(p.block_scale, _LEVEL['negate'])}" if p.block_scale else ""
         yield f"product {p.name}[m, n] = sum(k: {p.left}[m, k] * {p.right}[n, k]{scale})"
-    yield from _equations(op.equations)
 
 
 def _schedule(schedule: ir.Schedule) -> list[str]:

@@ -34,7 +34,7 @@ def resolve(module: Module, op: str | None, arch: str, choices: Mapping[str, obj
 def _pick(module: Module, name: str | None) -> checked.Op:
     ops = module.ops
     if not ops:
-        raise VariantError(f"{module.name} defines no embedding, optimizer or gemm")
+        raise VariantError(f"{module.name} defines no embedding, optimizer, gemm or quantizer")
     if name is None and len(ops) > 1:
         raise VariantError(f"{module.name} has several ops; choose one of {', '.join(ops)}")
     if name is not None and name not in ops:

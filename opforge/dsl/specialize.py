@@ -7,6 +7,7 @@ from opforge.dsl.dtypes import F32
 from opforge.dsl.folding import Folder
 from opforge.dsl.ir import Equation, Expr, Formula
 from opforge.dsl.products import split_products
+from opforge.dsl.regions import find_region
 
 
 def specialize(op: checked.Op, variant: ir.Variant, folder: Folder) -> ir.Op:
@@ -14,6 +15,8 @@ def specialize(op: checked.Op, variant: ir.Variant, folder: Folder) -> ir.Op:
     schedule = _schedule(op.schedules, folder.fork())
     if isinstance(op, checked.Gemm):
         return _gemm(op, variant, schedule, folder)
+    if isinstance(op, checked.Quantizer):
+        return _quantizer(op, variant, folder)
     return _embedding(op, variant, schedule, folder)
 
 
@@ -120,22 +123,46 @@ def _gemm(op: checked.Gemm, variant: ir.Variant, schedule: ir.Schedule, folder: 
         *(e.expr for e in equations), *filter(None, (p.block_scale for p in products))
     )
     used |= {name for product in products for name in (product.left, product.right)}
-    skipped = ir.names_in(*(equation.expr for equation in op.equations)) - used
-
-    def tensors(declared: list[checked.Tensor]) -> tuple[ir.Tensor, ...]:
-        return tuple(ir.Tensor(t.name, t.indices, folder.dtype(t.type)) for t in declared)
-
     return ir.Gemm(
         name=op.name,
         variant=variant,
         params=_params(op.interface, used),
-        inputs=tensors([tensor for tensor in op.inputs if tensor.name not in skipped]),
-        outputs=tensors(list(op.outputs)),
+        inputs=_tensors(_passed(op, used), folder),
+        outputs=_tensors(op.outputs, folder),
         products=products,
         equations=equations,
         fast_accumulation=bool(folder.constant(op.fast)),
         schedule=schedule,
     )
+
+
+def _quantizer(op: checked.Quantizer, variant: ir.Variant, folder: Folder) -> ir.Quantizer:
+    outputs = [tensor.name for tensor in op.outputs]
+    equations = ir.needed(folder.equations(op.equations), outputs)
+    used = ir.names_in(*(equation.expr for equation in equations))
+    inputs = _tensors(_passed(op, used), folder)
+    if not any(tensor.indices == (ir.M, ir.N) for tensor in inputs):
+        raise Problem(equations[-1].loc, "no output depends on a matrix", "use an input `x[m, n]`")
+    return ir.Quantizer(
+        name=op.name,
+        variant=variant,
+        params=_params(op.interface, used),
+        inputs=inputs,
+        outputs=_tensors(op.outputs, folder),
+        equations=equations,
+        schedule=ir.Schedule(),
+        region=find_region(equations, outputs),
+    )
+
+
+def _passed(op: checked.Gemm | checked.Quantizer, used: set[str]) -> tuple[checked.Tensor, ...]:
+    """The inputs, but for those that only other variants read."""
+    skipped = ir.names_in(*(equation.expr for equation in op.equations)) - used
+    return tuple(tensor for tensor in op.inputs if tensor.name not in skipped)
+
+
+def _tensors(declared: tuple[checked.Tensor, ...], folder: Folder) -> tuple[ir.Tensor, ...]:
+    return tuple(ir.Tensor(t.name, t.indices, folder.dtype(t.type)) for t in declared)
 
 
 def _schedule(schedules: tuple[checked.Schedule, ...], folder: Folder) -> ir.Schedule:

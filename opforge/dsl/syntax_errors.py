@@ -12,6 +12,7 @@ FORMS = {
     "optimizer": "optimizer NAME(lr, eps = 1e-8) {",
     "embedding": "embedding NAME {",
     "gemm": "gemm NAME {",
+    "quantizer": "quantizer NAME {",
     "schedule": "schedule NAME on sm_90 {",
     "variant": "variant NAME in {a, b}",
     "require": 'require CONDITION because "REASON"',

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from opforge.api.gemm import GemmOp
 from opforge.api.gemm_launch import shape_of
 from opforge.dsl import ir, reference
-from opforge.errors import ArgumentError
 from opforge.verify.compare import Comparison, compare
+from opforge.verify.inputs import given_tensor
 
 Array = NDArray[Any]
 
@@ -28,7 +28,9 @@ def verify(
 ) -> list[Comparison]:
     """With no `arrays`, the inputs are random. FP8 and bf16 may come as raw bytes or as floats."""
     gemm, rng = op._ir, np.random.default_rng(seed)
-    inputs = {t.name: _random(t, rng) if arrays is None else _given(t, arrays) for t in gemm.inputs}
+    inputs = {
+        t.name: _random(t, rng) if arrays is None else given_tensor(t, arrays) for t in gemm.inputs
+    }
     named = {op._keywords.get(name, name): value for name, value in parameters.items()}
     results = op(*inputs.values(), **named)
     exact = reference.gemm(gemm, inputs, parameters)
@@ -45,25 +47,6 @@ def _random(tensor: ir.Tensor, rng: np.random.Generator) -> Array:
     if ir.Index("k") in tensor.indices:
         return tensor.dtype.round(rng.standard_normal(shape))
     return tensor.dtype.round(rng.uniform(0.1, 0.4, shape))
-
-
-def _given(tensor: ir.Tensor, arrays: Mapping[str, Array]) -> Array:
-    if tensor.name not in arrays:
-        raise ArgumentError(f"the input {tensor.name} is not among the arrays {', '.join(arrays)}")
-    array, dtype = np.asarray(arrays[tensor.name], order="C"), tensor.dtype
-    if array.dtype == dtype.numpy:
-        return array
-    raw = array.dtype.type is np.void or array.dtype.kind == "u"
-    if raw and array.itemsize == dtype.size and dtype.size < 4:
-        return array.view(dtype.numpy)
-    if array.dtype.kind in "fi":
-        rounded = dtype.round(array)
-        if np.array_equal(rounded.astype(np.float64), array, equal_nan=True):
-            return rounded
-    raise ArgumentError(
-        f"{tensor.name} has dtype {array.dtype}; expected {dtype.numpy.name}, its raw bytes, or "
-        "numbers that it holds exactly"
-    )
 
 
 def _allowed(

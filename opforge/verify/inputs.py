@@ -2,12 +2,16 @@
 
 import zipfile
 import zlib
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from opforge.dsl import ir
 from opforge.errors import ArgumentError
+
+Array = np.ndarray[Any, Any]
 
 
 def read_arrays(path: Path) -> dict[str, np.ndarray[Any, Any]]:
@@ -23,3 +27,23 @@ def read_arrays(path: Path) -> dict[str, np.ndarray[Any, Any]]:
     except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise ArgumentError(f"cannot read arrays from {path}: {error}") from None
     return {name: np.asarray(a, a.dtype.newbyteorder("="), order="C") for name, a in arrays.items()}
+
+
+def given_tensor(tensor: ir.Tensor, arrays: Mapping[str, Array]) -> Array:
+    """FP8 and bf16 may come as raw bytes or as floats."""
+    if tensor.name not in arrays:
+        raise ArgumentError(f"the input {tensor.name} is not among the arrays {', '.join(arrays)}")
+    array, dtype = np.asarray(arrays[tensor.name], order="C"), tensor.dtype
+    if array.dtype == dtype.numpy:
+        return array
+    raw = array.dtype.type is np.void or array.dtype.kind == "u"
+    if raw and array.itemsize == dtype.size and dtype.size < 4:
+        return array.view(dtype.numpy)
+    if array.dtype.kind in "fi":
+        rounded = dtype.round(array)
+        if np.array_equal(rounded.astype(np.float64), array, equal_nan=True):
+            return rounded
+    raise ArgumentError(
+        f"{tensor.name} has dtype {array.dtype}; expected {dtype.numpy.name}, its raw bytes, or "
+        "numbers that it holds exactly"
+    )

@@ -78,7 +78,7 @@ def evaluate(expr: ir.Expr, env: Mapping[str, float | int | bool]) -> float | in
     return result
 
 
-def parameters(op: ir.Op, given: Mapping[str, float]) -> dict[str, Any]:
+def parameters(op: ir.Embedding | ir.TensorOp, given: Mapping[str, float]) -> dict[str, Any]:
     """The given values or the defaults, rounded to f32."""
     known = [param.name for param in op.params]
     if unknown := [name for name in given if name not in known]:

@@ -7,11 +7,11 @@ from opforge.dsl import ir
 from opforge.lowering.gemm import statements
 from opforge.lowering.gemm.passes import Sweep
 from opforge.lowering.gemm.plan import Plan
-from opforge.lowering.gemm.statements import Spelling
 from opforge.lowering.gemm.tiling import TILE_K, Layout
 from opforge.lowering.printer import c_type, cite, comment, identifier
 from opforge.lowering.records import Field, Record
 from opforge.lowering.source import Kernel, Source, render
+from opforge.lowering.spelling import Spelling
 from opforge.lowering.targets import Target
 
 SWEEP_THREADS = 256
@@ -53,7 +53,7 @@ def sweep_lanes(sweep: Sweep) -> int:
 
 def sources(plan: Plan) -> tuple[Source, ...]:
     """A module for each tile pass, then one for all sweeps if there are any."""
-    spelling = Spelling(plan.op, plan.passes)
+    spelling = plan.spelling
     tiles = [_tile_source(plan, at, spelling) for at in range(len(plan.layouts))]
     return (*tiles, _sweep_source(plan, spelling)) if plan.passes.sweeps else (*tiles,)
 

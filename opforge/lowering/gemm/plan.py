@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 from opforge.dsl import ir
 from opforge.dsl.knobs import KNOBS
@@ -12,6 +12,7 @@ from opforge.errors import VariantError
 from opforge.lowering.gemm import cost
 from opforge.lowering.gemm.passes import Passes, TilePass, fusable_blocks, split
 from opforge.lowering.gemm.tiling import Layout, Tiling
+from opforge.lowering.spelling import Spelling
 from opforge.lowering.targets import Target
 
 Sizes = tuple[int, int, int]  # m, n, k
@@ -29,6 +30,12 @@ class Plan:
     target: Target
     passes: Passes
     layouts: tuple[Layout, ...]  # One for each tile pass.
+
+    @cached_property
+    def spelling(self) -> Spelling:
+        values = [v.name for work in self.passes.tiles for v in work.products + work.equations]
+        scratch = self.passes.scratch
+        return Spelling(self.op, values + [tensor.name for tensor in scratch], scratch)
 
     def __str__(self) -> str:
         lines = []

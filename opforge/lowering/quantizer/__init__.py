@@ -1,0 +1,1 @@
+"""Stand-alone quantizers: plans, and the module that each renders to."""

@@ -1,0 +1,61 @@
+"""How the values and tensors of a GEMM or a quantizer are written in C++."""
+
+from collections.abc import Iterable
+
+from opforge.dsl import ir
+from opforge.lowering.printer import C_KINDS, Names, cite, expression
+
+
+class Spelling:
+    """The C names of one op's values, and of its kernels' arguments."""
+
+    def __init__(
+        self, op: ir.TensorOp, values: Iterable[str], scratch: tuple[ir.Tensor, ...] = ()
+    ) -> None:
+        """`values` are named now, in order, so that no C name depends on what is printed first."""
+        self._names, self._scratch = Names(), scratch
+        self._params = {param.name for param in op.params}
+        for name in (*(t.name for t in op.inputs + op.outputs), *sorted(self._params), *values):
+            self._names[name]
+
+    def __getitem__(self, name: str) -> str:
+        return self._names[name]
+
+    def field(self, tensor: ir.Tensor) -> str:
+        """Of a kernel's arguments. An output may also have an unrounded copy in scratch."""
+        return self[tensor.name] + ("scratch" if tensor in self._scratch else "")
+
+    def address(self, tensor: ir.Tensor, clamp: bool = False) -> str:
+        """Of the element at the C variables m, n and k. `clamp` keeps m and n within the tensor."""
+        offset = ""
+        for index in tensor.indices:
+            at, size = index.name, f"p.{index.name}"
+            if clamp and at != "k":
+                at = f"of_min({at}, {size} - 1)"
+            if index.block > 1:
+                at, size = f"of_u32({at}) / {index.block}", f"of_ceil_div({size}, {index.block})"
+            offset = f"of_i64({offset}) * {size} + {at}" if offset else at
+        return f"p.{self.field(tensor)} + ({offset or 0})"
+
+    def expression(self, expr: ir.Expr) -> str:
+        def leaf(node: ir.Ref | ir.Reduce) -> str:
+            assert isinstance(node, ir.Ref), "each reduction has an equation of its own"
+            return f"p.{self[node.name]}" if node.name in self._params else self[node.name]
+
+        return expression(expr, leaf)
+
+    def define(self, equations: Iterable[ir.Equation]) -> list[str]:
+        return [
+            line
+            for e in equations
+            for line in (
+                cite(e.loc),
+                f"const {C_KINDS[e.expr.kind]} {self[e.name]} = {self.expression(e.expr)};",
+            )
+        ]
+
+    def load(self, tensor: ir.Tensor, source: str) -> str:
+        return f"const float {self[tensor.name]} = of_widen({source});"
+
+    def store(self, tensor: ir.Tensor) -> str:
+        return f"of_put({self.address(tensor)}, {self[tensor.name]});"
