@@ -187,11 +187,15 @@ def _parser() -> argparse.ArgumentParser:
     )
     run.add_argument("--seed", type=_seed, default=0, help="of the random inputs")
     bench = command("bench", _bench, "time workloads beside each installed peer", specs=0)
-    bench.add_argument("family", nargs="?", choices=("embedding", "gemm"))
+    bench.add_argument("family", nargs="?", choices=suite.FAMILIES)
     bench.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
     bench.add_argument("--workloads", type=Path, default=SHIPPED, metavar="FILE")
     bench.add_argument(
-        "--only", action="append", default=[], metavar="NAME", help="a workload, or a GEMM group"
+        "--only",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="a workload, or a list of shapes",
     )
     bench.add_argument(
         "--mode", action="append", choices=MODES, help="of GEMM; row-fast if left out"

@@ -9,6 +9,7 @@ from opforge.api.tensor_op import TensorOp
 from opforge.dsl import ir
 from opforge.lowering.gemm import emit
 from opforge.lowering.gemm.plan import plan
+from opforge.lowering.gemm.sizes import Sizes
 from opforge.lowering.source import Source
 from opforge.lowering.targets import Target
 
@@ -18,7 +19,7 @@ class GemmOp(TensorOp[ir.Gemm]):
     """A `gemm` of a spec. Call it."""
 
     def _run(self, sizes: Mapping[str, int], arguments: Mapping[str, float], stream: int) -> None:
-        self._runner.run((sizes["m"], sizes["n"], sizes["k"]), arguments, stream)
+        self._runner.run(Sizes(**sizes), arguments, stream)
 
     def _sources(self, op: ir.Gemm, target: Target) -> tuple[Source, ...]:
         return emit.sources(plan(op, target))

@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from opforge.dsl import ir
 from opforge.lowering.gemm import emit
 from opforge.lowering.gemm.passes import Sweep
-from opforge.lowering.gemm.plan import Plan, Sizes
+from opforge.lowering.gemm.plan import Plan
+from opforge.lowering.gemm.sizes import Sizes
 from opforge.lowering.gemm.tiling import TILE_K, Layout
 from opforge.lowering.source import Kernel
 from opforge.runtime.device import Device, Grid, Launcher
@@ -17,10 +19,6 @@ _BAND_ROWS = 2048  # Makes the tiles that run together cover about a square.
 _MOST_GRID_ROWS = 65535
 
 Step = tuple[Launcher, Kernel]
-
-
-def shape_of(tensor: ir.Tensor, sizes: Sizes) -> tuple[int, ...]:
-    return tuple(-(-sizes["mnk".index(index.name)] // index.block) for index in tensor.indices)
 
 
 class Loaded:
@@ -44,16 +42,16 @@ class Launch:
         self._loaded, self._sizes = loaded, sizes
         self._fields = {t.name: spelling.field(t) for t in plan.op.inputs + plan.op.outputs}
         self._fields |= {param.name: spelling[param.name] for param in plan.op.params}
-        self._pitch = max(16, sizes[2] + -sizes[2] % 16)
+        self._pitch = max(16, sizes.k + -sizes.k % 16)
         self.scratch_bytes = 0
         self._scratch = {
-            spelling.field(tensor): self._reserve(4 * math.prod(shape_of(tensor, sizes)))
+            spelling.field(tensor): self._reserve(4 * math.prod(sizes.of(tensor)))
             for tensor in plan.passes.scratch
         }
         self._copies: list[tuple[str, int, int]] = []
         for tensor in plan.op.inputs:
-            if tensor.name in unaligned and all(sizes[:2]):
-                rows = shape_of(tensor, sizes)[0]
+            if tensor.name in unaligned and sizes.m and sizes.n and sizes.g:
+                rows = _rows(tensor, sizes)
                 self._copies.append(
                     (spelling[tensor.name], rows, self._reserve(rows * self._pitch))
                 )
@@ -64,7 +62,7 @@ class Launch:
         self._jobs = [
             (launch, kernel.arguments.pack, *job)
             for (launch, kernel), job in zip(loaded.steps, jobs, strict=True)
-            if all(job[0])
+            if all(job[0]) and sizes.g
         ]
 
     def __call__(self, arguments: Mapping[str, float], scratch: int) -> None:
@@ -77,7 +75,7 @@ class Launch:
             blocks = min(-(-rows * self._pitch // (16 * emit.SWEEP_THREADS)), 1 << 16)
             launch, kernel = self._pad
             launch(
-                (blocks,), kernel.arguments.pack(copy | {"k": self._sizes[2], "pitch": self._pitch})
+                (blocks,), kernel.arguments.pack(copy | {"k": self._sizes.k, "pitch": self._pitch})
             )
             values[field] = scratch + offset
         for launch, pack, grid, constants, maps in self._jobs:
@@ -93,22 +91,25 @@ class Launch:
 
     def _tiles(self, layout: Layout) -> tuple[Grid, dict[str, int], list[Any]]:
         """The grid, the constant arguments, and each tensor map's field, pointer and shape."""
-        (m, n, k), tiling, loaded = self._sizes, layout.tiling, self._loaded
+        (m, n, k, g), tiling, loaded = self._sizes, layout.tiling, self._loaded
         height = tiling.tile_m * tiling.cluster_m
         tiles_m, tiles_n = -(-m // height), -(-n // (tiling.tile_n * tiling.cluster_n))
         bands = max(1, round(tiles_m * height / _BAND_ROWS))
         # Fast accumulation starts its sums by multiplying, so with no k it multiplies zeros.
         steps = max(-(-k // (TILE_K * tiling.split_k)), int(not layout.work.promoted))
-        constants = {"m": m, "n": n, "k": k, "steps": steps, "tiles_m": tiles_m, "tiles_n": tiles_n}
-        constants |= {"band": -(-tiles_m // bands), "stage_bytes": 0}
-        clusters, maps = tiles_m * tiles_n, list[Any]()
+        constants = {"m": m, "n": n, "k": k, "g": g, "steps": steps, "tiles_m": tiles_m}
+        constants |= {"tiles_n": tiles_n, "band": -(-tiles_m // bands), "stage_bytes": 0}
+        # Groups have at most this many tiles along m, whatever their sizes.
+        down = min(m, (m + g * (height - 1)) // height) if layout.work.group_sizes else g * tiles_m
+        clusters, maps = down * tiles_n, list[Any]()
         if layout.wgmma and tiling.split_k == 1:
             clusters = min(clusters, loaded.device.processors // tiling.cluster)
         for operand in emit.operands(loaded.plan, layout, loaded.spelling).values():
             if layout.wgmma:
-                shape = (shape_of(operand.tensor, self._sizes)[0], self._pitch)
+                shape = (_rows(operand.tensor, self._sizes), self._pitch)
                 # Filling rows past the end is slow, and what they hold reaches no output.
-                rows = min(operand.rows, shape[0]) if operand.sharers == 1 else operand.rows
+                own = self._sizes.of(operand.tensor)[-2]
+                rows = min(operand.rows, own) if operand.sharers == 1 else operand.rows
                 box = (rows // operand.sharers, TILE_K)
                 maps.append((f"{operand.name}map", operand.name, (1, shape, self._pitch, box)))
                 constants["stage_bytes"] += rows * TILE_K
@@ -116,12 +117,19 @@ class Launch:
                 constants[f"{operand.name}pitch"] = self._pitch
         for tensor in layout.staged_outputs:
             field, size = loaded.spelling.field(tensor), tensor.dtype.size
+            shape = (_rows(tensor, self._sizes), n)
             for width in layout.piece_widths:
-                maps.append((f"{field}map{width}", field, (size, (m, n), n * size, (16, width))))
+                maps.append((f"{field}map{width}", field, (size, shape, n * size, (16, width))))
         return (clusters * tiling.cluster,), constants, maps
 
     def _sweep(self, sweep: Sweep) -> tuple[Grid, dict[str, int], list[Any]]:
-        down, across = (1, 1, *shape_of(sweep.writes[0], self._sizes))[-2:]
+        down, across = (1, 1, *self._sizes.of(replace(sweep.writes[0], stacked=False)))[-2:]
         blocks = -(-across * emit.sweep_lanes(sweep) // emit.SWEEP_THREADS)
         rows = min(down, _MOST_GRID_ROWS, 1 + 32 * self._loaded.device.processors // max(blocks, 1))
-        return (blocks, rows), dict(zip("mnk", self._sizes, strict=True)), []
+        matrices = min(self._sizes.g, _MOST_GRID_ROWS) if self._loaded.plan.op.batched else 1
+        return (blocks, rows, matrices), self._sizes._asdict(), []
+
+
+def _rows(matrix: ir.Tensor, sizes: Sizes) -> int:
+    """The copy engine sees a stack of matrices as one."""
+    return math.prod(sizes.of(matrix)[:-1])

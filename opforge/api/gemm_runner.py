@@ -7,7 +7,8 @@ from opforge.api.gemm_launch import Launch, Loaded
 from opforge.api.scratch import Scratch
 from opforge.dsl import ir
 from opforge.lowering.gemm.passes import M, N
-from opforge.lowering.gemm.plan import Plan, Sizes, plan, size_class
+from opforge.lowering.gemm.plan import Plan, plan
+from opforge.lowering.gemm.sizes import Sizes, size_class
 from opforge.runtime.device import Device
 
 
@@ -25,12 +26,12 @@ class Runner:
         self._scratch = Scratch(device)
 
     def plan(self, sizes: Sizes, aligned: bool = True) -> Plan:
-        aligned = aligned and sizes[1] * self._narrowest % 16 == 0
+        aligned = aligned and sizes.n * self._narrowest % 16 == 0
         return self._plan(size_class(self._op.schedule, sizes), aligned)
 
     def run(self, sizes: Sizes, arguments: Mapping[str, float], stream: int) -> None:
         """`arguments` holds each tensor's address and each parameter. `stream` is current."""
-        ragged = sizes[2] % 16 or not sizes[2]
+        ragged = sizes.k % 16 or not sizes.k
         unaligned = frozenset([name for name in self._operands if ragged or arguments[name] % 16])
         aligned = not any([arguments[tensor.name] % 16 for tensor in self._matrices])
         launch = self._launch(sizes, unaligned, aligned)

@@ -1,5 +1,6 @@
 """Calling an op that takes arrays and gives arrays: a GEMM or a quantizer."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -137,6 +138,15 @@ class TensorOp(Op[IR]):
                         )
                     if index.block == 1:
                         sizes[index.name] = size
+        if "g" in sizes:
+            for tensor in self._ir.inputs + self._ir.outputs:
+                if (
+                    tensor.sets_sizes
+                    and (rows := math.prod(tensor.shape(sizes)[:-1])) > _LARGEST_SIZE
+                ):
+                    raise ArgumentError(
+                        f"{tensor.name} has {rows} rows in all; the most is {_LARGEST_SIZE}"
+                    )
         return views, sizes
 
 

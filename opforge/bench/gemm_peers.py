@@ -1,20 +1,19 @@
-"""The FP8 GEMMs of PyTorch and FBGEMM, on our arrays."""
+"""The FP8 GEMMs and quantizers of PyTorch and FBGEMM, on our arrays."""
 
 from collections.abc import Callable
 from importlib.util import find_spec
 from typing import Any
 
-Call = Callable[[Any], object]  # Takes one copy of the weights.
+Call = Callable[
+    [Any], object
+]  # Takes one copy of the array that is rotated: in a GEMM, the weights.
 
 
 def peers(mode: str, a: Any, sa: Any, sw: Any) -> dict[str, Call]:
     """Those that are installed and have this mode. Each gets its scales in its own layout."""
-    if find_spec("torch") is None:
+    if not _has_torch():
         return {}
     import torch
-
-    if not torch.cuda.is_available():
-        return {}
 
     x, xs, ws = _fp8(a), torch.from_dlpack(sa), torch.from_dlpack(sw)
     fast = mode in ("row-fast", "tensor")
@@ -33,6 +32,51 @@ def peers(mode: str, a: Any, sa: Any, sw: Any) -> dict[str, Call]:
     elif ops and mode != "tensor":
         found["fbgemm"] = lambda w: ops.f8f8bf16_rowwise(x, w, xs, ws, None, fast)
     return found
+
+
+def swiglu_peers(a: Any, sa: Any, sw: Any) -> dict[str, Call]:
+    """One GEMM on the two weights stacked, then a compiled gate and 1 x 128 quantizer."""
+    if not (products := peers("row-fast", a, sa, sw)):
+        return {}
+    import torch
+
+    def gate(both: Any) -> tuple[Any, Any]:
+        left, right = both.float().chunk(2, dim=1)
+        z = (torch.nn.functional.silu(left) * right).unflatten(1, (-1, 128))
+        scale = z.abs().amax(2, keepdim=True).clamp(min=1e-12) / 448
+        return (z / scale).to(torch.float8_e4m3fn), scale
+
+    torch.compiler.reset()  # Past a few shapes, it would stop compiling.
+    compiled = torch.compile(gate, dynamic=False, fullgraph=True)
+
+    def gated(product: Call) -> Call:
+        return lambda w: compiled(product(w))
+
+    return {peer: gated(product) for peer, product in products.items()}
+
+
+def grouped_peers(a: Any, sa: Any, sw: Any, sizes: Any) -> dict[str, Call]:
+    if not (_has_torch() and (ops := _fbgemm())):
+        return {}
+    import torch
+
+    x, rest = _fp8(a), [torch.from_dlpack(array) for array in (sa, sw, sizes)]
+    return {"fbgemm": lambda w: ops.f8f8bf16_rowwise_grouped_stacked(x, w, *rest)}
+
+
+def quantizer_peers(region: str) -> dict[str, Call]:
+    """FBGEMM's library has kernels for rows and for whole tensors."""
+    if not (region in ("row", "tensor") and _has_torch() and (ops := _fbgemm())):
+        return {}
+    return {"fbgemm": getattr(ops, f"quantize_fp8_per_{region}")}
+
+
+def _has_torch() -> bool:
+    if find_spec("torch") is None:
+        return False
+    import torch
+
+    return bool(torch.cuda.is_available())
 
 
 def _fp8(array: Any) -> Any:
@@ -55,7 +99,7 @@ def record(call: Call, weights: list[Any]) -> Callable[[], object]:
     """A graph of one call on each copy. The result replays it on the default stream."""
     import torch
 
-    copies = [_fp8(w) for w in weights]
+    copies = [_fp8(w) if w.itemsize == 1 else torch.from_dlpack(w) for w in weights]
     call(copies[0])
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):

@@ -17,14 +17,14 @@ _TIMED = {
         ("forward", "forward_ms", "peer_forward_ms"),
         ("step", "step_elapsed_ms", "peer_step_elapsed_ms"),
     ),
-    "gemm": (("ours", "ms", "peer_ms"),),
 }
+_ONE_CALL = (("ours", "ms", "peer_ms"),)
 
 
 def tables(rows: Sequence[Row]) -> Iterator[Table]:
     """One for each group. Times are in ms, each followed by how many times faster than the peer."""
     for (family, group), members in groupby(rows, lambda row: (row["family"], row["group"])):
-        listed, timed = list(members), _TIMED[family]
+        listed, timed = list(members), _TIMED.get(family, _ONE_CALL)
         table = Table(title=Text(f"{group} (ms)"), box=box.SIMPLE_HEAD, show_footer=True, padding=0)
         table.add_column("", "geomean")
         table.add_column("floor", justify="right")

@@ -7,7 +7,7 @@ from importlib import metadata
 from typing import Any
 
 from opforge._version import __version__
-from opforge.bench import embedding, gemm
+from opforge.bench import embedding, gemm, gemm_grouped, gemm_swiglu, quantizer
 from opforge.bench.result import Result
 from opforge.bench.timing import copy_rate
 from opforge.bench.workloads import Workloads
@@ -16,6 +16,7 @@ from opforge.runtime import nvrtc
 from opforge.runtime.choose import choose_device
 
 FORMAT_VERSION = 1
+FAMILIES = ("embedding", "gemm", "grouped", "swiglu", "quantizer")
 _PACKAGES = ("cupy", "numpy", "torch", "fbgemm_gpu")
 
 Job = tuple[str, str, Callable[[], Result]]  # Family, group, and what measures one row.
@@ -25,24 +26,39 @@ def jobs(
     workloads: Workloads, family: str | None, only: Sequence[str], modes: Sequence[str]
 ) -> tuple[list[Job], dict[str, str]]:
     """What to measure, and the reason for each workload that is left out."""
-    cases = workloads.embedding if family != "gemm" else {}
-    groups = workloads.gemm if family != "embedding" else {}
-    if unknown := [name for name in only if name not in cases and name not in groups]:
-        raise ArgumentError(
-            f"there is no workload {unknown[0]}; choose from {', '.join([*cases, *groups])}"
-        )
+    named: dict[str, Any] = {
+        name: getattr(workloads, name) if family in (name, None) else {} for name in FAMILIES
+    }
+    known = [name for members in named.values() for name in members]
+    if unknown := [name for name in only if name not in known]:
+        raise ArgumentError(f"there is no workload {unknown[0]}; choose from {', '.join(known)}")
+    wanted = {
+        name: {key: value for key, value in members.items() if not only or key in only}
+        for name, members in named.items()
+    }
+
+    def shapes(family: str) -> list[tuple[str, str, tuple[int, ...]]]:
+        listed = ((group, shape) for group, each in wanted[family].items() for shape in each)
+        return [(group, "x".join(map(str, shape)), shape) for group, shape in listed]
+
     chosen: list[Job] = []
     skipped = {}
-    for name in (name for name in cases if not only or name in only):
-        if cases[name].placement == "device":
-            chosen.append(("embedding", "embedding", partial(embedding.measure, name, cases[name])))
+    for name, case in wanted["embedding"].items():
+        if case.placement == "device":
+            chosen.append(("embedding", "embedding", partial(embedding.measure, name, case)))
         else:
             skipped[name] = "opforge keeps tables only in GPU memory"
     for mode in modes:
-        for group in (group for group in groups if not only or group in only):
-            for shape in groups[group]:
-                measure = partial(gemm.measure, "x".join(map(str, shape)), shape, mode)
-                chosen.append(("gemm", f"{group}, {mode}", measure))
+        for group, name, shape in shapes("gemm"):
+            chosen.append(("gemm", f"{group}, {mode}", partial(gemm.measure, name, shape, mode)))
+    for name, case in wanted["grouped"].items():
+        chosen.append(("grouped", "grouped", partial(gemm_grouped.measure, name, case)))
+    for group, name, shape in shapes("swiglu"):
+        chosen.append(("swiglu", f"{group}, swiglu", partial(gemm_swiglu.measure, name, shape)))
+    for region in quantizer.REGIONS:
+        for group, name, shape in shapes("quantizer"):
+            measure = partial(quantizer.measure, name, shape, region)
+            chosen.append(("quantizer", f"{group}, {region}", measure))
     return chosen, skipped
 
 

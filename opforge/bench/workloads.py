@@ -18,6 +18,7 @@ _CHOICES = {
     "placement": ("device", "cached"),
     "weighted": (False, True),
 }
+_SIZES = {"gemm": "MNK", "swiglu": "MNK", "quantizer": "MN"}
 Array = np.ndarray[Any, Any]
 
 
@@ -39,9 +40,19 @@ class EmbeddingCase:
 
 
 @dataclass(frozen=True)
+class GroupedCase:
+    sizes: tuple[int, ...]
+    n: int
+    k: int
+
+
+@dataclass(frozen=True)
 class Workloads:
     embedding: dict[str, EmbeddingCase]
-    gemm: dict[str, list[tuple[int, int, int]]]  # By group.
+    gemm: dict[str, list[tuple[int, ...]]]  # By group.
+    grouped: dict[str, GroupedCase]
+    swiglu: dict[str, list[tuple[int, ...]]]
+    quantizer: dict[str, list[tuple[int, ...]]]
 
 
 def read_workloads(path: Path = SHIPPED) -> Workloads:
@@ -53,20 +64,35 @@ def read_workloads(path: Path = SHIPPED) -> Workloads:
     try:
         given = data.get("embedding_defaults", {})
         cases = {n: _case(n, defaults, given | c) for n, c in data.get("embedding", {}).items()}
-        shapes = {n: [_shape(n, s) for s in group] for n, group in data.get("gemm", {}).items()}
+        grouped = {name: _grouped(name, case) for name, case in data.get("grouped", {}).items()}
+        shapes = {
+            family: {
+                n: [_shape(family, n, s) for s in group]
+                for n, group in data.get(family, {}).items()
+            }
+            for family in _SIZES
+        }
     except (AttributeError, TypeError):
         raise ArgumentError(
             f'{path} must be an object with "embedding": {{name: settings}} and '
             '"gemm": {group: [[M, N, K], ...]}'
         ) from None
-    return Workloads(cases, shapes)
+    return Workloads(cases, grouped=grouped, **shapes)
 
 
-def _shape(group: str, shape: Any) -> tuple[int, int, int]:
-    if len(shape) != 3:
-        raise ArgumentError(f"gemm group {group} has the shape {shape}; expected [M, N, K]")
-    m, n, k = (whole_number(f"a size in gemm group {group}", s, 1, 2**31 - 1) for s in shape)
-    return m, n, k
+def _shape(family: str, group: str, shape: Any) -> tuple[int, ...]:
+    where = f"{family} group {group}"
+    if len(shape) != len(names := _SIZES[family]):
+        raise ArgumentError(f"{where} has the shape {shape}; expected [{', '.join(names)}]")
+    return tuple(whole_number(f"a size in {where}", size, 1, 2**31 - 1) for size in shape)
+
+
+def _grouped(name: str, case: Any) -> GroupedCase:
+    if set(case) != {"sizes", "n", "k"}:
+        raise ArgumentError(f"{name} must have the settings sizes, n and k")
+    sizes = tuple(whole_number(f"{name}.sizes", size, 0, 2**31 - 1) for size in case["sizes"])
+    whole_number(f"the sum of {name}.sizes", sum(sizes), 1, 2**31 - 1)
+    return GroupedCase(sizes, *(whole_number(f"{name}.{s}", case[s], 1, 2**31 - 1) for s in "nk"))
 
 
 def _case(name: str, defaults: dict[str, Any], given: dict[str, Any]) -> EmbeddingCase:

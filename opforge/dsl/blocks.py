@@ -30,6 +30,7 @@ HOMES: dict[type[syntax.Node], tuple[str, ...]] = {
     syntax.Output: ("embedding", "gemm", "quantizer"),
     syntax.Input: ("gemm", "quantizer"),
     syntax.Accumulate: ("gemm",),
+    syntax.Group: ("gemm",),
     syntax.Tune: ("schedule",),
     syntax.Key: ("schedule",),
 }

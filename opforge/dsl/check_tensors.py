@@ -8,6 +8,8 @@ from opforge.dsl.dtypes import DType
 from opforge.dsl.ir import Equation
 from opforge.dsl.scopes import Symbol
 
+_SIZES_ARE_NO_VALUE = ("an equation cannot read group sizes", "pass a copy as an f32 input")
+
 Tensors = tuple[checked.Tensor, ...]
 # Checks one declaration, and gives None once it has reported an error.
 Declare = Callable[[Body, syntax.Name, syntax.Input | syntax.Output], checked.Tensor | None]
@@ -25,6 +27,8 @@ def check_tensors(body: Body, declare: Declare) -> tuple[Tensors, Tensors, tuple
             if tensor := declare(body, target, statement):
                 inputs.append(tensor)
                 symbol = Symbol("input", "real", tensor.indices)
+                if not all(map(is_float, tensor.type.dtypes)):
+                    symbol = Symbol("input", None, refusal=_SIZES_ARE_NO_VALUE)
             body.declare(target.text, target.loc, symbol)
     defined = {equation.target.text for equation in body.all(syntax.Equation)}
     for output in body.all(syntax.Output):

@@ -160,6 +160,7 @@ class Gemm:
     outputs: tuple[Tensor, ...]
     equations: tuple[Equation, ...]
     fast: Expr
+    group_sizes: str | None
     schedules: tuple[Schedule, ...] = ()
     family: Literal["gemm"] = "gemm"
 

@@ -83,6 +83,10 @@ class Typer:
         if role == "k" and (expr.op != "sum" or block > 1):
             cause = f"matrix cores can only sum products over the whole of `{name}`"
             raise Problem(expr.loc, cause, "compute this beforehand, and pass it as an input")
+        if role == "g" or (role == "m" and scope.grouped):
+            what = "groups" if scope.grouped else "the matrices of a batch"
+            cause = f"{what} are computed apart, so nothing can reduce over `{name}`"
+            raise Problem(expr.loc, cause, "output the terms, and reduce them afterwards")
         bound = {**context.bound, role: syntax.Subscript(expr.index.loc, name, 1)}
         body = self.check(expr.body, replace(context, bound=bound), depth + 1)
         if body is None:
@@ -197,11 +201,13 @@ def _name(name: syntax.Name, context: Context) -> Expr | None:
         raise Problem(name.loc, cause, f"write `{declared}`")
     for subscript, index in zip(name.subscripts, indices, strict=True):
         _check_bound(subscript, index, context)
-    return ir.Ref(symbol.kind, frozenset(indices), name.loc, text)
+    return ir.Ref(symbol.kind, frozenset(indices) - {ir.G}, name.loc, text)
 
 
 def _check_bound(subscript: syntax.Subscript, index: Index, context: Context) -> None:
     bound, name = context.bound.get(index.name), subscript.name
+    if index == ir.G and context.scope.grouped and "m" in context.bound:
+        return
     if bound is None:
         fix = f"add `{name}` to the left side, or reduce over it, as in `sum({name}: ...)`"
         raise Problem(subscript.loc, f"the index `{name}` is not bound here", fix)

@@ -35,6 +35,9 @@ class Index:
 
 
 D, M, N, K = Index("d"), Index("m"), Index("n"), Index("k")
+# Picks one matrix of a GEMM's batch, or one group of its rows. A kernel computes each apart from
+# the others, so it is in no `varies` and no `indices`.
+G = Index("g")
 
 
 @dataclass(frozen=True)
@@ -200,11 +203,12 @@ class Tensor:
     name: str
     indices: tuple[Index, ...]
     dtype: DType
+    stacked: bool = False  # Whether g comes before its indices.
 
     @property
     def axes(self) -> tuple[Index, ...]:
         """One for each dimension of its array."""
-        return self.indices
+        return (G, *self.indices) if self.stacked else self.indices
 
     @property
     def sets_sizes(self) -> bool:
@@ -248,10 +252,16 @@ class TensorOp:
 
 @dataclass(frozen=True)
 class Gemm(TensorOp):
-    """Its equations never mention `k`."""
+    """Its equations never mention `k`.
+
+    If `batched`, every output is stacked. With `group_sizes`, none is: that input cuts m into runs
+    of rows, and a row sees the part of each stacked input that belongs to its run.
+    """
 
     products: tuple[Product, ...]
     fast_accumulation: bool
+    batched: bool = False
+    group_sizes: Tensor | None = None
 
 
 @dataclass(frozen=True)

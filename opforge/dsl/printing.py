@@ -115,7 +115,7 @@ def _optimizer(optimizer: ir.Optimizer) -> Iterator[str]:
 
 def _tensor_op(op: ir.TensorOp) -> Iterator[str]:
     for word, tensors in (("input", op.inputs), ("output", op.outputs)):
-        yield from (f"{word} {_indexed(t.name, t.indices)}: {t.dtype}" for t in tensors)
+        yield from (f"{word} {_indexed(t.name, t.axes)}: {t.dtype}" for t in tensors)
     if isinstance(op, ir.Gemm):
         yield from _products(op)
     yield from _equations(op.equations)
@@ -123,6 +123,8 @@ def _tensor_op(op: ir.TensorOp) -> Iterator[str]:
 
 def _products(op: ir.Gemm) -> Iterator[str]:
     yield f"accumulate {'fast' if op.fast_accumulation else 'precise'}"
+    if op.group_sizes:
+        yield f"group m by {op.group_sizes.name}"
     for p in op.products:
         scale = f" * {format_expr(p.block_scale, _LEVEL['negate'])}" if p.block_scale else ""
         yield f"product {p.name}[m, n] = sum(k: {p.left}[m, k] * {p.right}[n, k]{scale})"

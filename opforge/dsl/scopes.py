@@ -61,13 +61,14 @@ class Symbol:
 
 @dataclass
 class Scope:
-    """`roles` maps a GEMM's index names to m, n and k; without it, every index name means d."""
+    """`roles` maps a GEMM's index names to m, n, k and g; without it, each of them means d."""
 
     file: FileScope
     symbols: dict[str, Symbol] = field(default_factory=dict)
     axes: dict[str, Axis] = field(default_factory=dict)
     broken: set[str] = field(default_factory=set)
     roles: Mapping[str, str] | None = None
+    grouped: bool = False  # Whether a row's m also tells its g.
     no_reductions: tuple[str, str] | None = None  # The error for one, where they are refused.
 
     def role(self, name: str, loc: Loc) -> str:
@@ -88,6 +89,15 @@ class Scope:
             )
         if len({index.name for index in indices}) < len(indices):
             raise Problem(name.subscripts[-1].loc, "an index is repeated", "use each index once")
+        for position, (written, index) in enumerate(zip(name.subscripts, indices, strict=True)):
+            if index.name == "g" and (position or index.block > 1):
+                cause = (
+                    f"`{written.name}` picks a whole matrix, so it comes first and has no blocks"
+                )
+                raise Problem(written.loc, cause, f"write `{name.text}[{written.name}, ...]`")
+            if self.grouped and index.name == "m" and index.block > 1:
+                cause = "a block of rows could lie in two groups"
+                raise Problem(written.loc, cause, f"write `{written.name}`")
         return indices
 
     def spell(self, name: str, indices: Iterable[Index]) -> str:

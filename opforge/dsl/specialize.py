@@ -1,5 +1,7 @@
 """A checked op and one variant to the IR."""
 
+from dataclasses import replace
+
 from opforge.dsl import checked, ir, nodes
 from opforge.dsl.check_optimizer import BUILT_IN_INPUTS
 from opforge.dsl.diagnostics import Problem
@@ -114,7 +116,8 @@ def _embedding(
 def _gemm(op: checked.Gemm, variant: ir.Variant, schedule: ir.Schedule, folder: Folder) -> ir.Gemm:
     taken = {tensor.name for tensor in op.inputs} | {p.name for p in op.interface.params}
     outputs = [tensor.name for tensor in op.outputs]
-    products, equations = split_products(folder.equations(op.equations), outputs, taken)
+    folded = tuple(replace(e, indices=_plain(e.indices)) for e in folder.equations(op.equations))
+    products, equations = split_products(folded, outputs, taken)
     if not products:
         loc = next(equation.loc for equation in equations if equation.name in outputs)
         cause = "no output depends on a matrix product"
@@ -123,15 +126,21 @@ def _gemm(op: checked.Gemm, variant: ir.Variant, schedule: ir.Schedule, folder: 
         *(e.expr for e in equations), *filter(None, (p.block_scale for p in products))
     )
     used |= {name for product in products for name in (product.left, product.right)}
+    inputs = _tensors(_passed(op, used), folder)
+    if (batched := ir.G in op.outputs[0].indices) and not any(t.stacked for t in inputs):
+        cause = "no input tells the size of the batch"
+        raise Problem(products[0].loc, cause, "give an input the batch's index, or take it off all")
     return ir.Gemm(
         name=op.name,
         variant=variant,
         params=_params(op.interface, used),
-        inputs=_tensors(_passed(op, used), folder),
+        inputs=inputs,
         outputs=_tensors(op.outputs, folder),
         products=products,
         equations=equations,
         fast_accumulation=bool(folder.constant(op.fast)),
+        batched=batched,
+        group_sizes=next((t for t in inputs if t.name == op.group_sizes), None),
         schedule=schedule,
     )
 
@@ -162,7 +171,14 @@ def _passed(op: checked.Gemm | checked.Quantizer, used: set[str]) -> tuple[check
 
 
 def _tensors(declared: tuple[checked.Tensor, ...], folder: Folder) -> tuple[ir.Tensor, ...]:
-    return tuple(ir.Tensor(t.name, t.indices, folder.dtype(t.type)) for t in declared)
+    return tuple(
+        ir.Tensor(t.name, _plain(t.indices), folder.dtype(t.type), ir.G in t.indices)
+        for t in declared
+    )
+
+
+def _plain(indices: tuple[ir.Index, ...]) -> tuple[ir.Index, ...]:
+    return tuple(index for index in indices if index != ir.G)
 
 
 def _schedule(schedules: tuple[checked.Schedule, ...], folder: Folder) -> ir.Schedule:

@@ -145,6 +145,12 @@ class Accumulate(Node):
 
 
 @dataclass(frozen=True)
+class Group(Node):
+    index: Word
+    sizes: Word
+
+
+@dataclass(frozen=True)
 class Tune(Node):
     knob: str
     values: tuple[Word, ...]

@@ -26,6 +26,7 @@ FORMS = {
     "global": "global NAME = max(row: VALUE) every PERIOD",
     "update": "update OPTIMIZER",
     "accumulate": "accumulate fast",
+    "group": "group m by sizes",
     "tune": "tune stages in {3, 4}",
     "key": "key bucket(m), n, k",
 }

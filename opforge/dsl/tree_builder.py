@@ -148,6 +148,9 @@ class TreeBuilder(Transformer[Token, syntax.Node]):
     def accumulate(self, mode: Located) -> syntax.Accumulate:
         return syntax.Accumulate(mode.loc, _word(mode))
 
+    def group(self, index: Located, sizes: Located) -> syntax.Group:
+        return syntax.Group(index.loc, _word(index), _word(sizes))
+
     def tune(self, knob: Located, values: tuple[Word, ...]) -> syntax.Tune:
         return syntax.Tune(knob.loc, str(knob), values)
 

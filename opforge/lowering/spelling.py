@@ -26,8 +26,8 @@ class Spelling:
         return self[tensor.name] + ("scratch" if tensor in self._scratch else "")
 
     def address(self, tensor: ir.Tensor, clamp: bool = False) -> str:
-        """Of the element at the C variables m, n and k. `clamp` keeps m and n within the tensor."""
-        offset = ""
+        """Of the element at the C variables g, m, n and k. `clamp` keeps m and n inside."""
+        offset = "g" if tensor.stacked else ""
         for index in tensor.indices:
             at, size = index.name, f"p.{index.name}"
             if clamp and at != "k":

@@ -8,14 +8,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from opforge.api.gemm import GemmOp
-from opforge.api.gemm_launch import shape_of
 from opforge.dsl import ir, reference
+from opforge.dsl.dtypes import F32
 from opforge.verify.compare import Comparison, compare
 from opforge.verify.inputs import given_tensor
 
 Array = NDArray[Any]
 
-_SIZES = (150, 272, 656)  # No multiple of any tile, and more than one block of each index.
+_SIZES = {"m": 150, "n": 272, "k": 656, "g": 4}  # No multiple of any tile.
+_GROUP_SIZES = (37, 0, 1, 112)
 # A product's error, as a share of the sum of its terms' magnitudes.
 _PRECISE, _FAST = 2.0**-11, 2.0**-9
 _FAST_FOR_EACH_K = 2.0**-18  # Tensor cores cut a running sum to 14 bits after each 32 of k.
@@ -35,15 +36,20 @@ def verify(
     results = op(*inputs.values(), **named)
     exact = reference.gemm(gemm, inputs, parameters)
     allowed = _allowed(gemm, inputs, parameters, exact, rng)
+    rows: Any = ...
+    if gemm.group_sizes:  # Rows past the last group have no value.
+        rows = slice(sum(max(int(size), 0) for size in inputs[gemm.group_sizes.name]))
     return [
-        compare(t.name, got, exact[t.name], t.dtype, allowed[t.name])
+        compare(t.name, got[rows], exact[t.name][rows], t.dtype, allowed[t.name][rows])
         for t, got in zip(gemm.outputs, results if gemm.outputs[1:] else [results], strict=True)
     ]
 
 
 def _random(tensor: ir.Tensor, rng: np.random.Generator) -> Array:
     """Scales are positive, and small enough to keep activations away from their flat ends."""
-    shape = shape_of(tensor, _SIZES)
+    shape = tensor.shape(_SIZES)
+    if tensor.dtype.is_integer:
+        return tensor.dtype.round(_GROUP_SIZES)
     if ir.Index("k") in tensor.indices:
         return tensor.dtype.round(rng.standard_normal(shape))
     return tensor.dtype.round(rng.uniform(0.1, 0.4, shape))
@@ -59,12 +65,12 @@ def _allowed(
     """How far each output moves when every product is off by its bound, in either direction."""
     plain = _products(gemm, inputs, parameters, magnitudes=False)
     sizes = _products(gemm, inputs, parameters, magnitudes=True)
-    k = inputs[gemm.products[0].left].shape[1]
+    k = inputs[gemm.products[0].left].shape[-1]
     share = max(_FAST, k * _FAST_FOR_EACH_K) if gemm.fast_accumulation else _PRECISE
     # Inputs stand in for the products. One product stays, unused, to give the reference its sizes.
     cell = (ir.Index("m"), ir.Index("n"))
     first = gemm.products[0]
-    stand_ins = tuple(ir.Tensor(name, cell, gemm.outputs[0].dtype) for name in plain)
+    stand_ins = tuple(ir.Tensor(name, cell, F32, gemm.batched) for name in plain)
     epilogue = replace(
         gemm,
         inputs=gemm.inputs + stand_ins,
@@ -101,6 +107,6 @@ def _products(
             for p in products
         )
     cell = (ir.Index("m"), ir.Index("n"))
-    outputs = tuple(ir.Tensor(product.name, cell, gemm.outputs[0].dtype) for product in products)
+    outputs = tuple(ir.Tensor(product.name, cell, F32, gemm.batched) for product in products)
     bare = replace(gemm, products=products, equations=(), outputs=outputs)
     return reference.gemm(bare, inputs, parameters)

@@ -107,13 +107,13 @@ MISTAKES = [
     (gemm("input s[m, $k // 64]: f32" + Y), "multiple of 128"),
     (gemm("input $c[k, n]: e4m3" + Y), "`c[n, k]`"),
     (gemm("input c[n, k]: $bf16" + Y), "an operand is FP8"),
-    (gemm("input c[e, n, $k]: e4m3" + Y), "batched"),
+    (gemm("input c[e, f, n, $k]: e4m3" + Y), "at most three"),
     (gemm("output $s[m]: f32" + Y), "has no equation"),
     (gemm("s[m, n // 128] = y[m, $n]" + Y), "reduce over the block"),
     (gemm("accumulate $fats" + Y), "did you mean `fast`"),
     (gemm(Y) + "schedule $h {\n}", "not an op"),
     (gemm(Y) + "schedule g { tune $stage in {3} }", "did you mean `stages`"),
-    (gemm(Y) + "schedule g { tune tile_m in {64, $100} }", "use 64, 128"),
+    (gemm(Y) + "schedule g { tune tile_m in {64, $100} }", "use 16, 32, 64, 128, 256"),
     (gemm(Y) + "schedule g { key m, $j }", "unknown size"),
 ]
 

@@ -1,5 +1,7 @@
 """Inputs, poisoned outputs and bounds that owe nothing to opforge's own reference."""
 
+from importlib.resources import files
+
 import ml_dtypes
 import numpy as np
 
@@ -46,6 +48,13 @@ def gemm(body, emulate=True, target=None, params="", **knobs):
         tunes = "".join(f"tune {knob} in {{{value}}}\n" for knob, value in knobs.items())
         text += f"schedule g {{\n{tunes}}}\n"
     return loads(text, emulate=emulate, target=target).op()
+
+
+def pinned(spec, knobs, emulate=False, **variant):
+    """A standard spec with a schedule that allows only `knobs`."""
+    text = (files("opforge") / "specs" / f"{spec.removeprefix('std.')}.op").read_text()
+    tunes = "".join(f"tune {knob} in {{{value}}}\n" for knob, value in knobs.items())
+    return loads(text.replace("  require", f"{tunes}require"), emulate=emulate).op(**variant)
 
 
 def normal(seed, shape, dtype=E4M3):

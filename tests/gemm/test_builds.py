@@ -12,7 +12,8 @@ import pytest
 from opforge.api.spec import load, loads
 from opforge.errors import VariantError
 from opforge.lowering.gemm import emit
-from opforge.lowering.gemm.plan import plan, size_class
+from opforge.lowering.gemm.plan import plan
+from opforge.lowering.gemm.sizes import Sizes, size_class
 from opforge.lowering.targets import TARGETS
 from opforge.runtime import nvrtc
 
@@ -24,6 +25,7 @@ OPS = {
     "fast": lambda: load("std.gemm").op(accumulation="fast", biased=True),
     "precise": lambda: load("std.gemm").op(),
     "block": lambda: load("std.gemm_block").op(),
+    "grouped": lambda: load("std.gemm_grouped").op(accumulation="fast"),
     "swiglu": lambda: loads(BLOCK_SWIGLU).op(),
 }
 
@@ -37,7 +39,7 @@ def machine_code(binary):
 @pytest.mark.parametrize("name", OPS)
 @pytest.mark.parametrize("sizes", [(16, 1280, 8192), (3600, 3584, 3584), (8192, 8192, 8192)])
 def test_hopper_machine_code(name, sizes):
-    (source,) = emit.sources(plan(OPS[name]()._described, HOPPER, sizes))
+    (source,) = emit.sources(plan(OPS[name]()._described, HOPPER, Sizes(*sizes)))
     binary = nvrtc.compile_source(source)
     assert " 0 bytes spill stores" in binary.log and not re.search(r"C75\d\d", binary.log)
     code = machine_code(binary)
@@ -68,7 +70,7 @@ def test_source_keeps_names_cites_lines_and_says_what_fused():
 
 def test_a_schedule_is_honoured():
     def tiling(text):
-        layout = plan(loads(text).op()._described, HOPPER, (1, 4096, 4096)).layouts[0]
+        layout = plan(loads(text).op()._described, HOPPER, Sizes(1, 4096, 4096)).layouts[0]
         return layout.tiling, layout.smem
 
     chosen, _ = tiling(SWIGLU)
@@ -82,6 +84,6 @@ def test_a_schedule_is_honoured():
 
 def test_all_m_share_a_few_kernels():
     op = OPS["fast"]()._described
-    classes = {size_class(op.schedule, (m, 3584, 3584)) for m in range(1, 16385)}
+    classes = {size_class(op.schedule, Sizes(m, 3584, 3584)) for m in range(1, 16385)}
     assert len({plan(op, HOPPER, sizes).layouts for sizes in classes}) <= 32
-    assert size_class(op.schedule, (4097, 1, 1)) == size_class(op.schedule, (4200, 1, 1))
+    assert size_class(op.schedule, Sizes(4097, 1, 1)) == size_class(op.schedule, Sizes(4200, 1, 1))

@@ -12,8 +12,35 @@ from opforge.dsl.reference.tensors import gather, read_inputs, spread
 
 
 def gemm(op: ir.Gemm, inputs: Mapping[str, Array], params: Mapping[str, float]) -> dict[str, Array]:
-    """Every output, before rounding. The last block along an index may be short."""
+    """Every output, before rounding. The last block along an index may be short.
+
+    Rows past the last group have no value, and are NaN here.
+    """
     arrays, sizes = read_inputs(op, inputs)
+    if "g" not in sizes:
+        return _one(op, arrays, sizes, params)
+    outputs = {tensor.name: np.full(tensor.shape(sizes), np.nan) for tensor in op.outputs}
+    end = 0
+    for g in range(sizes["g"]):
+        rows = slice(0, sizes["m"])
+        if op.group_sizes:
+            start, size = end, max(int(arrays[op.group_sizes.name][g]), 0)
+            rows = slice(start, end := min(start + size, sizes["m"]))
+        parts = {t.name: arrays[t.name][_part(t, g, rows)] for t in op.inputs}
+        results = _one(op, parts, sizes | {"m": rows.stop - rows.start}, params)
+        for tensor in op.outputs:
+            outputs[tensor.name][_part(tensor, g, rows)] = results[tensor.name]
+    return outputs
+
+
+def _part(tensor: ir.Tensor, g: int, rows: slice) -> tuple[int | slice, ...]:
+    chosen: dict[ir.Index, int | slice] = {ir.G: g, ir.M: rows}
+    return tuple(chosen.get(index, slice(None)) for index in tensor.axes)
+
+
+def _one(
+    op: ir.Gemm, arrays: Mapping[str, Array], sizes: Mapping[str, int], params: Mapping[str, float]
+) -> dict[str, Array]:
     grid = Grid(("m", "n"), (sizes["m"], sizes["n"]))
     env = parameters(op, params)
     for tensor in op.inputs:

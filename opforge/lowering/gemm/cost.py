@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from opforge.lowering.gemm.sizes import Sizes
 from opforge.lowering.gemm.tiling import TILE_K, Layout
 
 _MACS = 4096  # Per cycle, for FP8.
@@ -40,9 +41,14 @@ class Costs:
 H100 = Costs()
 
 
-def cycles(layout: Layout, m: int, n: int, k: int, processors: int, costs: Costs = H100) -> float:
+def cycles(layout: Layout, sizes: Sizes, processors: int, costs: Costs = H100) -> float:
     work, tiling = layout.work, layout.tiling
-    tiles_m = _ceil(m, tiling.tile_m * tiling.cluster_m) * tiling.cluster_m
+    (m, n, k, g), height = sizes, tiling.tile_m * tiling.cluster_m
+    if work.group_sizes:  # Only the device knows them. Each is taken to waste half a tile.
+        g = min(g, m)
+        tiles_m = max(g, _ceil(2 * m + g * height, 2 * height)) * tiling.cluster_m
+    else:
+        tiles_m, m = g * _ceil(m, height) * tiling.cluster_m, g * m
     tiles_n = _ceil(n, tiling.tile_n * tiling.cluster_n) * tiling.cluster_n
     blocks = tiles_m * tiles_n * tiling.split_k
     # Wide clusters cannot use the multiprocessors that are left over in each part of the chip.
@@ -53,7 +59,7 @@ def cycles(layout: Layout, m: int, n: int, k: int, processors: int, costs: Costs
         busy = (waves - 1) * max(main, (main + epilogue) / 2) + main + 1.2 * epilogue
     else:
         busy = waves * (main + epilogue)
-    memory = k * (m * len(work.lefts) + n * len(work.rights)) / costs.dram_rate + epilogue
+    memory = k * (m * len(work.lefts) + g * n * len(work.rights)) / costs.dram_rate + epilogue
     fixed = costs.launch + costs.cluster * (tiling.cluster - 1) ** 0.5
     return float(max(busy, memory) + costs.overlap * min(busy, memory) + fixed)
 

@@ -68,11 +68,14 @@ def pad_source(target: Target) -> Source:
 def _fields(
     plan: Plan, spelling: Spelling, reads: Iterable[ir.Tensor], writes: Iterable[ir.Tensor]
 ) -> list[Field]:
+    op = plan.op
+    reads = [*reads, op.group_sizes] if op.group_sizes else reads
     return [
         *(Field(f"const {c_type(t.dtype)}*", spelling.field(t)) for t in dict.fromkeys(reads)),
         *(Field(f"{c_type(t.dtype)}*", spelling.field(t)) for t in writes),
-        *(Field("float", spelling[param.name]) for param in plan.op.params if param.used),
+        *(Field("float", spelling[param.name]) for param in op.params if param.used),
         *_SIZES,
+        *([Field("int", "g")] if op.batched or op.group_sizes else []),
     ]
 
 
@@ -96,7 +99,9 @@ def _tile_source(plan: Plan, at: int, spelling: Spelling) -> Source:
         fields = [Field("const of_u8*", operand.name) for operand in loaded.values()]
         fields += [Field("int", f"{operand.name}pitch") for operand in loaded.values()]
         threads = 128 * tiling.groups
-    direct = [tensor for tensor in work.writes if tensor not in layout.staged_outputs]
+    direct = [
+        tensor for tensor in work.writes if work.stacked or tensor not in layout.staged_outputs
+    ]
     fields += _fields(plan, spelling, work.reads + work.scales, direct)
     fields += [
         Field("int", "steps", "Blocks of k that each tile adds up."),
@@ -121,6 +126,7 @@ def _tile_source(plan: Plan, at: int, spelling: Spelling) -> Source:
         plan.target,
         {"tiles": kernel},
         header=[_title(plan), *map(comment, str(plan).splitlines())],
+        op=plan.op,
         layout=layout,
         tiling=tiling,
         work=work,
@@ -142,5 +148,12 @@ def _sweep_source(plan: Plan, spelling: Spelling) -> Source:
         blocks = {index.name: index.block for index in sweep.indices}
         sweeps.append((kernel, blocks, sweep_lanes(sweep), reduction, lines))
     return render(
-        "gemm/sweeps.j2", name, plan.target, kernels, header=[_title(plan)], sweeps=sweeps
+        "gemm/sweeps.j2",
+        name,
+        plan.target,
+        kernels,
+        header=[_title(plan)],
+        sweeps=sweeps,
+        op=plan.op,
+        spelling=spelling,
     )

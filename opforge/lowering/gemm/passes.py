@@ -25,6 +25,13 @@ class TilePass:
     writes: tuple[ir.Tensor, ...]
     promoted: bool  # Whether each 128 of k is added up in f32 registers.
     fused_block: int | None
+    batched: bool
+    group_sizes: ir.Tensor | None
+
+    @property
+    def stacked(self) -> bool:
+        """Whether a tile belongs to one of several matrices or groups."""
+        return self.batched or self.group_sizes is not None
 
     @property
     def lefts(self) -> tuple[str, ...]:
@@ -91,8 +98,12 @@ def split(op: ir.Gemm, fused_block: int | None) -> Passes:
     others = [t for t in op.outputs if t not in direct]
     remaining = _needed(equations, [t.name for t in others], cells)
     read = ir.names_in(*(e.expr for e in remaining)) | {t.name for t in others}
-    handed = [ir.Tensor(name, cell, F32) for name, cell in cells.items() if name in read]
-    reduced = [ir.Tensor(e.name, _cell(e.expr.varies), F32) for e in remaining if _reduces(e)]
+    handed = [
+        ir.Tensor(name, cell, F32, op.batched) for name, cell in cells.items() if name in read
+    ]
+    reduced = [
+        ir.Tensor(e.name, _cell(e.expr.varies), F32, op.batched) for e in remaining if _reduces(e)
+    ]
 
     spilled = [
         tensor for tensor in handed if tensor not in direct
@@ -126,10 +137,12 @@ def _name_reductions(op: ir.Gemm) -> tuple[ir.Equation, ...]:
         if not isinstance(expr, ir.Reduce):
             return expr
         if expr not in named:
-            flat = replace(expr, body=hoist(expr.body, owner))
+            # What differs between groups differs between rows.
+            varies = expr.varies | {M} if op.group_sizes else expr.varies
+            flat = replace(expr, varies=varies, body=hoist(expr.body, owner))
             name = f"{owner.name}.{expr.op}"
             named[expr] = f"{name}{len(named)}" if name in named.values() else name
-            equations.append(ir.Equation(named[expr], _cell(expr.varies), flat, owner.loc))
+            equations.append(ir.Equation(named[expr], _cell(varies), flat, owner.loc))
         return ir.Ref("real", expr.varies, expr.loc, named[expr])
 
     for equation in op.equations:
@@ -167,13 +180,15 @@ def _tile_passes(
             tuple(stored),
             promoted=bool(scales) or not op.fast_accumulation,
             fused_block=blocks[0] if blocks else None,
+            batched=op.batched,
+            group_sizes=op.group_sizes,
         )
 
     starts = range(0, len(op.products), PRODUCTS_PER_PASS)
     groups = [op.products[start : start + PRODUCTS_PER_PASS] for start in starts]
     passes, early = [], list[ir.Tensor]()
     for group in groups[:-1]:
-        stored = [ir.Tensor(product.name, (M, N), F32) for product in group]
+        stored = [ir.Tensor(product.name, (M, N), F32, op.batched) for product in group]
         passes.append(tile_pass(group, [], stored))
         early += stored
     passes += [

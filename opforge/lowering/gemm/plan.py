@@ -11,13 +11,11 @@ from opforge.dsl.reference import evaluate
 from opforge.errors import VariantError
 from opforge.lowering.gemm import cost
 from opforge.lowering.gemm.passes import Passes, TilePass, fusable_blocks, split
+from opforge.lowering.gemm.sizes import TYPICAL, Sizes
 from opforge.lowering.gemm.tiling import Layout, Tiling
 from opforge.lowering.spelling import Spelling
 from opforge.lowering.targets import Target
 
-Sizes = tuple[int, int, int]  # m, n, k
-TYPICAL: Sizes = (4096, 4096, 4096)
-_DEFAULT_KEY = (("m", True), ("n", False), ("k", False))
 _HOPPER_KNOBS = {"cluster_m": 1, "cluster_n": 1, "split_k": 1, "pingpong": 0}
 _REGISTERS = {True: 208, False: 128}  # For `Layout.registers`, with and without wgmma.
 
@@ -66,24 +64,6 @@ def _spell(value: ir.Tensor | ir.Equation) -> str:
     return f"{value.name}[{', '.join(parts)}]" if parts else value.name
 
 
-def bucket(size: int) -> int:
-    """The largest size planned alike: 16, 32, 64, steps of 128, then 32 steps to a doubling."""
-    if size <= 64:
-        return max(16, 1 << (size - 1).bit_length())
-    step = max(128, 1 << (size - 1).bit_length() >> 6)
-    return -(-size // step) * step
-
-
-def size_class(schedule: ir.Schedule, sizes: Sizes) -> Sizes:
-    """The sizes that the planner sees. One that the schedule's `key` leaves out is typical."""
-    key = dict(schedule.key or _DEFAULT_KEY)
-    m, n, k = (
-        typical if name not in key else bucket(size) if key[name] else max(size, 1)
-        for name, size, typical in zip("mnk", sizes, TYPICAL, strict=True)
-    )
-    return m, n, k
-
-
 def plan(
     op: ir.Gemm,
     target: Target,
@@ -110,7 +90,7 @@ def plan(
             + "; allow smaller tiles or fewer stages"
         )
     layouts = [
-        min(layouts, key=lambda layout: cost.cycles(layout, *sizes, target.processors))
+        min(layouts, key=lambda layout: cost.cycles(layout, sizes, target.processors))
         for layouts in choices
     ]
     if portable:
@@ -130,7 +110,7 @@ def candidates(
     found = []
     for tiling in _tilings(work, schedule, target):
         layout = Layout(work, tiling, target.has_wgmma, aligned, target.smem_limit)
-        if layout.registers > _REGISTERS[layout.wgmma]:
+        if layout.registers > _most_registers(layout):
             continue
         legal = (
             deeper
@@ -143,6 +123,12 @@ def candidates(
             roomier = next(legal, None) if _cramped(deepest) else None
             found.append(roomier or deepest)
     return tuple(found)
+
+
+def _most_registers(layout: Layout) -> int:
+    """Finding a tile's matrix takes some, while fast accumulation keeps all its sums in flight."""
+    work = layout.work
+    return _REGISTERS[layout.wgmma] - 16 * (layout.wgmma and work.stacked and not work.promoted)
 
 
 def _cramped(layout: Layout) -> bool:

@@ -116,7 +116,7 @@ def _store(tensor: ir.Tensor, layout: Layout, spelling: Spelling) -> str:
     if tensor in layout.staged_outputs:
         return f"chunk.{spelling.field(tensor)}[i % 8] = {spelling[tensor.name]};"
     first = "" if N in tensor.indices else " && i % SPAN < 4 && i % 2 == 0 && lane() % 4 == 0"
-    return f"if (m < p.m && n < p.n{first}) {spelling.store(tensor)}"
+    return f"if (m < corner.end && n < p.n{first}) {spelling.store(tensor)}"
 
 
 def block_scale(product: ir.Product, layout: Layout, spelling: Spelling) -> tuple[list[str], str]:

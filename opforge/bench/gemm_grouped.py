@@ -1,0 +1,51 @@
+"""Times one grouped GEMM, with row scales and fast accumulation, beside FBGEMM's."""
+
+from dataclasses import asdict
+from functools import cache
+
+import numpy as np
+
+from opforge.api.gemm import GemmOp
+from opforge.api.spec import load
+from opforge.bench import gemm_peers
+from opforge.bench.gemm_race import floor, operand, race, relative_error, require, rotated
+from opforge.bench.result import Result
+from opforge.bench.workloads import GroupedCase
+from opforge.dsl.dtypes import BF16, E4M3
+from opforge.lowering.gemm.sizes import Sizes
+
+_CHECKED_COLUMNS = 64
+
+
+def measure(name: str, case: GroupedCase) -> Result:
+    op, sizes = _op(), np.array(case.sizes, np.int64)
+    import cupy
+
+    m, n, k, g = shape = Sizes(int(sizes.sum()), case.n, case.k, len(sizes))
+    rng = np.random.default_rng(0)
+    host = operand(m, k, 0), operand(g * n, k, 1).reshape(g, n, k)
+    host_sa, host_sw = rng.random(m, np.float32), rng.random((g, n), np.float32)
+    a, w, sa, sw, counts = map(cupy.asarray, (*host, host_sa, host_sw, sizes))
+    y = cupy.empty((m, n), BF16.numpy)
+    cupy.cuda.runtime.memset(y.data.ptr, 0xFF, y.nbytes)  # NaN
+    got, ends, last = op(a, w, sa, sw, counts, out=y).get(), sizes.cumsum(), -_CHECKED_COLUMNS
+    for group in np.flatnonzero(sizes):
+        rows = [ends[group] - sizes[group], ends[group] - 1]
+        left, right = (
+            x.view(E4M3.numpy).astype(float) for x in (host[0][rows], host[1][group, last:])
+        )
+        exact = left @ right.T * np.outer(host_sa[rows], host_sw[group, last:])
+        require(name, relative_error(got[rows, last:], exact), 0.02)
+
+    rivals = gemm_peers.grouped_peers(a, sa, sw, counts)
+    ms, times, refused = race(lambda copy: op(a, copy, sa, sw, counts, out=y), rivals, rotated(w))
+    flops, nbytes = 2 * m * n * k, m * k + int(np.count_nonzero(sizes)) * n * k + 2 * m * n
+    schedule = asdict(op._runner.plan(shape).layouts[0].tiling)
+    extra = {"shape": list(shape), "tflops": flops / ms / 1e9, "schedule": schedule}
+    return Result(name, ms, floor(op, flops, nbytes), times, extra | refused)
+
+
+@cache
+def _op() -> GemmOp:
+    op: GemmOp = load("std.gemm_grouped", emulate=False).op(accumulation="fast")
+    return op

@@ -1,0 +1,41 @@
+"""The sizes of a GEMM, and which of them are planned alike."""
+
+from typing import NamedTuple
+
+from opforge.dsl import ir
+
+_DEFAULT_KEY = (("m", True), ("n", False), ("k", False))
+
+
+class Sizes(NamedTuple):
+    """`g` counts a batch's matrices, each of m rows, or the groups that share m rows."""
+
+    m: int
+    n: int
+    k: int
+    g: int = 1
+
+    def of(self, tensor: ir.Tensor) -> tuple[int, ...]:
+        """Its shape."""
+        return tensor.shape(self._asdict())
+
+
+TYPICAL = Sizes(4096, 4096, 4096)
+
+
+def bucket(size: int) -> int:
+    """The largest size planned alike: 16, 32, 64, steps of 128, then 32 steps to a doubling."""
+    if size <= 64:
+        return max(16, 1 << (size - 1).bit_length())
+    step = max(128, 1 << (size - 1).bit_length() >> 6)
+    return -(-size // step) * step
+
+
+def size_class(schedule: ir.Schedule, sizes: Sizes) -> Sizes:
+    """The sizes that the planner sees. One that the schedule's `key` leaves out is typical."""
+    key = dict(schedule.key or _DEFAULT_KEY)
+    m, n, k = (
+        typical if name not in key else bucket(size) if key[name] else max(size, 1)
+        for name, size, typical in zip("mnk", sizes, TYPICAL, strict=False)
+    )
+    return Sizes(m, n, k, max(sizes.g, 1) if sizes.g <= 128 else bucket(sizes.g))
