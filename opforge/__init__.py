@@ -19,6 +19,8 @@ from opforge.errors import (
     SpecError,
     VariantError,
 )
+from opforge.tune.progress import autotune
+from opforge.tune.session import TuningResult
 
 __all__ = [
     "ArgumentError",
@@ -35,8 +37,10 @@ __all__ = [
     "SpecError",
     "Table",
     "TableGroup",
+    "TuningResult",
     "VariantError",
     "__version__",
+    "autotune",
     "load",
     "loads",
 ]

@@ -14,10 +14,13 @@ from rich.progress import track
 from rich.syntax import Syntax
 
 from opforge import EmbeddingOp, GemmOp, OpforgeError, QuantizerOp, SpecError, __version__, load
+from opforge.api.tuned import VARIABLE
 from opforge.bench import report, suite
 from opforge.bench.gemm import MODES
 from opforge.bench.workloads import SHIPPED, read_workloads
 from opforge.lowering.targets import TARGETS
+from opforge.tune import progress
+from opforge.tune.session import Session
 from opforge.verify import embedding, gemm, quantizer
 from opforge.verify.inputs import read_arrays
 
@@ -107,9 +110,9 @@ def _bench(arguments: argparse.Namespace) -> int:
     errors = _console(stderr=True)
     # No thread redraws the bar, since it would take time from the launches that are measured.
     hidden = not errors.is_terminal
-    progress = track(jobs, "measuring", auto_refresh=False, console=errors, disable=hidden)
+    tracked = track(jobs, "measuring", auto_refresh=False, console=errors, disable=hidden)
     try:
-        for family, group, measure in progress:
+        for family, group, measure in tracked:
             rows.append(measure().as_json() | {"family": family, "group": group})
     finally:
         _say(f"{record['card']}; embeddings by {record['embedding_clock']}", "bold")
@@ -119,6 +122,19 @@ def _bench(arguments: argparse.Namespace) -> int:
             arguments.json.write_text(json.dumps(record, indent=1) + "\n")
     for name, reason in skipped.items():
         _say(f"skipped {name}: {reason}")
+    return 0
+
+
+def _tune(arguments: argparse.Namespace) -> int:
+    session = Session(_op(arguments), arguments.shapes, arguments.output)
+    try:
+        results = progress.run(session, arguments.budget, arguments.retune, stderr=False)
+    except KeyboardInterrupt:
+        _say(f"interrupted; the shapes above are saved in {arguments.output}", stderr=True)
+        raise
+    if any(result.status == "skipped" for result in results):
+        _say("the budget did not cover every shape; without --retune, a new run does the rest")
+    _say(f"saved in {arguments.output}; use it with load(..., tuning=) or {VARIABLE}", "green")
     return 0
 
 
@@ -186,6 +202,18 @@ def _parser() -> argparse.ArgumentParser:
         help="set a parameter",
     )
     run.add_argument("--seed", type=_seed, default=0, help="of the random inputs")
+    tune = command("tune", _tune, "time an op's schedules, and record the best for each shape")
+    tune.add_argument("--shapes", type=Path, required=True, metavar="FILE", help="JSON or CSV")
+    tune.add_argument("--budget", type=float, default=60, metavar="SECONDS", help="for all shapes")
+    tune.add_argument("--retune", action="store_true", help="also shapes that have an entry")
+    tune.add_argument(
+        "-o",
+        "--output",
+        type=Path,
+        default=os.environ.get(VARIABLE) or "opforge-tuning.json",
+        metavar="FILE",
+        help="the tuning file to add to (%(default)s)",
+    )
     bench = command("bench", _bench, "time workloads beside each installed peer", specs=0)
     bench.add_argument("family", nargs="?", choices=suite.FAMILIES)
     bench.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-LAYERS = ["errors", "dsl", "lowering", "runtime", "api", "verify", "bench", "cli"]
+LAYERS = ["errors", "dsl", "lowering", "runtime", "api", "verify", "bench", "tune", "cli"]
 
 
 def test_the_wheel_runs_outside_the_checkout(tmp_path):

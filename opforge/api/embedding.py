@@ -1,6 +1,8 @@
 """An embedding op, and the tables that it makes."""
 
+import math
 import operator
+import statistics
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
@@ -65,12 +67,25 @@ class EmbeddingOp(Op[ir.Embedding]):
             raise ArgumentError(f"features names no feature for table {unused[0]}")
         return TableGroup(
             self._device,
-            plan_group(self._ir, self._device.target, shapes, numbers),
+            plan_group(self._tuned_for(shapes), self._device.target, shapes, numbers),
             [table.init for table in described],
             whole_number("seed", seed, 0, 2**64 - 1),
             bool(strict),
             {**(parameters or {}), **more_parameters},
         )
+
+    def _tuned_for(self, shapes: tuple[TableShape, ...]) -> ir.Embedding:
+        """By the entry for the commonest dim that is nearest in its count of rows."""
+        dim, rows = statistics.mode(s.dim for s in shapes), sum(s.rows for s in shapes)
+        entry = min(
+            (e for e in self._tuned.of(self._ir, self._device) if e.shape["dim"] == dim),
+            key=lambda e: (
+                e.card != self._device.name,
+                abs(math.log(e.shape["tables"] * e.shape["rows"] / rows)),
+            ),
+            default=None,
+        )
+        return self._tuned.apply(entry, self._ir, self._device) if entry else self._ir
 
     def _sources(self, op: ir.Embedding, target: Target) -> tuple[Source, ...]:
         plan = plan_group(op, target, _TYPICAL, tuple(range(len(_TYPICAL))))

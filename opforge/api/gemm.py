@@ -26,4 +26,4 @@ class GemmOp(TensorOp[ir.Gemm]):
 
     @cached_property
     def _runner(self) -> Runner:
-        return Runner(self._ir, self._device, portable=self._device.gpu is None)
+        return Runner(self._ir, self._device, portable=self._device.gpu is None, tuned=self._tuned)

@@ -5,9 +5,10 @@ from functools import lru_cache
 
 from opforge.api.gemm_launch import Launch, Loaded
 from opforge.api.scratch import Scratch
+from opforge.api.tuned import Tuned
 from opforge.dsl import ir
 from opforge.lowering.gemm.passes import M, N
-from opforge.lowering.gemm.plan import Plan, plan
+from opforge.lowering.gemm.plan import Plan, aligned_rows, plan
 from opforge.lowering.gemm.sizes import Sizes, size_class
 from opforge.runtime.device import Device
 
@@ -15,18 +16,24 @@ from opforge.runtime.device import Device
 class Runner:
     """`portable` runs the mma.sync kernel, which is the only one that the emulator can run."""
 
-    def __init__(self, op: ir.Gemm, device: Device, portable: bool) -> None:
+    def __init__(
+        self, op: ir.Gemm, device: Device, portable: bool, tuned: Tuned | None = None
+    ) -> None:
         self._op, self._device, self._portable = op, device, portable
         self._operands = tuple({name for p in op.products for name in (p.left, p.right)})
         self._matrices = [tensor for tensor in op.outputs if tensor.indices == (M, N)]
-        self._narrowest = min((tensor.dtype.size for tensor in self._matrices), default=4)
+        self._tuned = tuned or Tuned()
+        self._entries = {
+            size_class(op.schedule, Sizes(**entry.shape)): entry
+            for entry in reversed(self._tuned.of(op, device))
+        }
         self._plan = lru_cache(maxsize=4096)(self._choose)
         self._launch = lru_cache(maxsize=4096)(self._prepare)
         self._loaded: dict[Plan, Loaded] = {}
         self._scratch = Scratch(device)
 
     def plan(self, sizes: Sizes, aligned: bool = True) -> Plan:
-        aligned = aligned and sizes.n * self._narrowest % 16 == 0
+        aligned = aligned and aligned_rows(self._op, sizes.n)
         return self._plan(size_class(self._op.schedule, sizes), aligned)
 
     def run(self, sizes: Sizes, arguments: Mapping[str, float], stream: int) -> None:
@@ -41,7 +48,10 @@ class Runner:
             return launch(arguments, self._scratch.take(launch.scratch_bytes, stream).pointer)
 
     def _choose(self, sizes: Sizes, aligned: bool) -> Plan:
-        return plan(self._op, self._device.target, sizes, aligned=aligned, portable=self._portable)
+        op = self._op
+        if entry := self._entries.get(sizes):
+            op = self._tuned.apply(entry, op, self._device)
+        return plan(op, self._device.target, sizes, aligned=aligned, portable=self._portable)
 
     def _prepare(self, sizes: Sizes, unaligned: frozenset[str], aligned: bool) -> Launch:
         chosen = self.plan(sizes, aligned)

@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Generic, TypeVar
 
+from opforge.api.tuned import Tuned
 from opforge.dsl import ir
 from opforge.lowering.source import Source, combined
 from opforge.lowering.targets import DEFAULT_TARGET, Target, target_named
@@ -24,6 +25,7 @@ class Op(ABC, Generic[IR]):
     _resolve: Callable[[str], IR] = field(repr=False)  # From a target's name.
     _target: str | None
     _emulate: bool | None
+    _tuned: Tuned = field(default_factory=Tuned)
 
     @cached_property
     def _device(self) -> Device:

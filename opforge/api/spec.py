@@ -9,6 +9,7 @@ from typing import Any
 from opforge.api.embedding import EmbeddingOp
 from opforge.api.gemm import GemmOp
 from opforge.api.quantizer import QuantizerOp
+from opforge.api.tuned import Tuned, read_tuned
 from opforge.dsl.loader import Module, load_module, module_from_text
 from opforge.dsl.resolve import resolve
 from opforge.lowering.targets import DEFAULT_TARGET, target_named
@@ -23,6 +24,7 @@ class Spec:
     _module: Module
     _target: str | None
     _emulate: bool | None
+    _tuned: Tuned
 
     @property
     def ops(self) -> Mapping[str, Mapping[str, tuple[str, ...]]]:
@@ -33,23 +35,36 @@ class Spec:
         """An `EmbeddingOp`, `GemmOp` or `QuantizerOp`. A file with one op needs no `name`."""
         for_target = cache(lambda arch: resolve(self._module, name, arch, variant))
         checked = for_target(target_named(self._target or DEFAULT_TARGET.name).name)
-        return _FAMILIES[type(checked).__name__](for_target, self._target, self._emulate)
+        return _FAMILIES[type(checked).__name__](
+            for_target, self._target, self._emulate, self._tuned
+        )
 
     def __repr__(self) -> str:
         return f"<Spec {self._module.name}: {', '.join(self.ops) or 'no op'}>"
 
 
 def load(
-    path: str | os.PathLike[str], *, target: str | None = None, emulate: bool | None = None
+    path: str | os.PathLike[str],
+    *,
+    target: str | None = None,
+    emulate: bool | None = None,
+    tuning: str | os.PathLike[str] | None = None,
 ) -> Spec:
     """Reads and checks a `.op` file, or a standard spec such as `"std.adam"`.
 
     Its ops run on the current GPU, or on the CPU emulator if there is none. `emulate=True` always
-    uses the emulator, for `target` if one is given; `emulate=False` never does.
+    uses the emulator, for `target` if one is given; `emulate=False` never does. `tuning` is a file
+    that `autotune` wrote; by default, the one that OPFORGE_TUNING names.
     """
-    return Spec(load_module(path), target, emulate)
+    return Spec(load_module(path), target, emulate, read_tuned(tuning))
 
 
-def loads(text: str, *, target: str | None = None, emulate: bool | None = None) -> Spec:
+def loads(
+    text: str,
+    *,
+    target: str | None = None,
+    emulate: bool | None = None,
+    tuning: str | os.PathLike[str] | None = None,
+) -> Spec:
     """Like `load`, from a spec's text."""
-    return Spec(module_from_text(text), target, emulate)
+    return Spec(module_from_text(text), target, emulate, read_tuned(tuning))

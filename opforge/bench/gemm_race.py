@@ -1,8 +1,6 @@
 """Times an FP8 op beside its peers: graph replays in shuffled order, on arrays out of L2."""
 
-import random
 import statistics
-from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -11,13 +9,13 @@ import numpy as np
 from opforge.api.gemm import GemmOp
 from opforge.bench import gemm_peers
 from opforge.bench.gemm_peers import Call
-from opforge.bench.timing import copy_rate
+from opforge.bench.timing import copy_rate, recorded, shuffled_ms
 from opforge.dsl.dtypes import E4M3
 from opforge.errors import DeviceError
 
 _ROTATED_BYTES = 200_000_000  # Four times an H100's L2.
 _MOST_COPIES = 256
-_ROUNDS, _WARM_ROUNDS = 25, 5
+_ROUNDS, _WARM_ROUNDS = 20, 5
 _DRAWN = 16_777_259  # A prime number of random codes, repeated, so that no two rows are alike.
 _PEAK_FLOPS_PER_MS = {"sm_90": 1979e9}  # Dense FP8, from the data sheet of the H100 SXM.
 
@@ -55,40 +53,15 @@ def race(
     ours: Call, peers: dict[str, Call], copies: list[Any]
 ) -> tuple[float, dict[str, float], dict[str, Any]]:
     """Our time for one call, each peer's, and a result's `refused` entry if there is one."""
-    import cupy
-
-    cupy.cuda.Device().synchronize()
-    with cupy.cuda.Stream(non_blocking=True) as stream:
-        stream.begin_capture()
-        for copy in copies:
-            ours(copy)
-        graph = stream.end_capture()
-    replays: dict[str, Callable[[], object]] = {"opforge": graph.launch}
+    replays = {"opforge": recorded(lambda: [ours(copy) for copy in copies])}
     refused = {}
     for peer, call in peers.items():
         try:
             replays[peer] = gemm_peers.record(call, copies)
         except (RuntimeError, ValueError) as refusal:
             refused[peer] = str(refusal).partition("\n")[0]
-    times = {who: ms / len(copies) for who, ms in _medians(replays).items()}
-    return times.pop("opforge"), times, {"refused": refused} if refused else {}
-
-
-def _medians(replays: dict[str, Callable[[], object]]) -> dict[str, float]:
-    """Clocks follow the power that the last kernel drew, so the order varies."""
-    import cupy
-
-    marks: dict[str, list[Any]] = {who: [] for who in replays}
-    cupy.cuda.Device().synchronize()
-    for _ in range(_ROUNDS):
-        for who in random.sample(list(replays), len(replays)):
-            start, end = cupy.cuda.Event(), cupy.cuda.Event()
-            start.record()
-            replays[who]()
-            end.record()
-            marks[who].append((start, end))
-    cupy.cuda.Device().synchronize()
-    return {
-        who: statistics.median(cupy.cuda.get_elapsed_time(*pair) for pair in pairs[_WARM_ROUNDS:])
-        for who, pairs in marks.items()
+    samples = shuffled_ms(list(replays.values()), _ROUNDS, _WARM_ROUNDS)
+    times = {
+        who: statistics.median(ms) / len(copies) for who, ms in zip(replays, samples, strict=True)
     }
+    return times.pop("opforge"), times, {"refused": refused} if refused else {}

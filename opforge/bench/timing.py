@@ -1,9 +1,11 @@
 """Clocks for GPU work."""
 
+import random
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
+from typing import Any
 
 from opforge.runtime.choose import choose_device
 
@@ -42,3 +44,37 @@ def copy_rate() -> float:
     device = choose_device(emulate=False)
     source, target = device.scratch(2**30), device.scratch(2**30)
     return 2 * source.nbytes / elapsed_ms(lambda _: device.copy(target.pointer, source))
+
+
+def recorded(work: Callable[[], object]) -> Callable[[], object]:
+    """What replays a warm piece of work, as a CUDA graph."""
+    import cupy
+
+    cupy.cuda.Device().synchronize()
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        stream.begin_capture()
+        try:
+            work()
+        finally:
+            graph = stream.end_capture()
+    replay: Callable[[], object] = graph.launch
+    return replay
+
+
+def shuffled_ms(
+    replays: Sequence[Callable[[], object]], rounds: int, warm: int
+) -> list[list[float]]:
+    """The times of each. Clocks follow the power that the last kernel drew, so the order varies."""
+    import cupy
+
+    marks: list[list[Any]] = [[] for _ in replays]
+    cupy.cuda.Device().synchronize()
+    for _ in range(warm + rounds):
+        for which in random.sample(range(len(replays)), len(replays)):
+            start, end = cupy.cuda.Event(), cupy.cuda.Event()
+            start.record()
+            replays[which]()
+            end.record()
+            marks[which].append((start, end))
+    cupy.cuda.Device().synchronize()
+    return [[cupy.cuda.get_elapsed_time(*pair) for pair in pairs[warm:]] for pairs in marks]

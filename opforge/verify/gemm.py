@@ -1,7 +1,8 @@
 """Runs a GEMM once, and holds each output against the float64 reference."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -28,21 +29,36 @@ def verify(
     op: GemmOp, arrays: Mapping[str, Array] | None, parameters: Mapping[str, float], seed: int
 ) -> list[Comparison]:
     """With no `arrays`, the inputs are random. FP8 and bf16 may come as raw bytes or as floats."""
-    gemm, rng = op._ir, np.random.default_rng(seed)
+    return checker(op._ir, arrays, parameters, seed)(op)
+
+
+def checker(
+    gemm: ir.Gemm, arrays: Mapping[str, Array] | None, parameters: Mapping[str, float], seed: int
+) -> Callable[[GemmOp], list[Comparison]]:
+    """Computes the reference once, for any number of ops that differ only in their schedules."""
+    rng = np.random.default_rng(seed)
     inputs = {
         t.name: _random(t, rng) if arrays is None else given_tensor(t, arrays) for t in gemm.inputs
     }
-    named = {op._keywords.get(name, name): value for name, value in parameters.items()}
-    results = op(*inputs.values(), **named)
-    exact = reference.gemm(gemm, inputs, parameters)
-    allowed = _allowed(gemm, inputs, parameters, exact, rng)
-    rows: Any = ...
-    if gemm.group_sizes:  # Rows past the last group have no value.
-        rows = slice(sum(max(int(size), 0) for size in inputs[gemm.group_sizes.name]))
-    return [
-        compare(t.name, got[rows], exact[t.name][rows], t.dtype, allowed[t.name][rows])
-        for t, got in zip(gemm.outputs, results if gemm.outputs[1:] else [results], strict=True)
-    ]
+
+    @cache  # Not before the first call, whose checks of the arguments have the better messages.
+    def expected() -> tuple[dict[str, Array], dict[str, Array]]:
+        exact = reference.gemm(gemm, inputs, parameters)
+        return exact, _allowed(gemm, inputs, parameters, exact, rng)
+
+    def check(op: GemmOp) -> list[Comparison]:
+        named = {op._keywords.get(name, name): value for name, value in parameters.items()}
+        results = op(*inputs.values(), **named)
+        exact, allowed = expected()
+        rows: Any = ...
+        if gemm.group_sizes:  # Rows past the last group have no value.
+            rows = slice(sum(max(int(size), 0) for size in inputs[gemm.group_sizes.name]))
+        return [
+            compare(t.name, got[rows], exact[t.name][rows], t.dtype, allowed[t.name][rows])
+            for t, got in zip(gemm.outputs, results if gemm.outputs[1:] else [results], strict=True)
+        ]
+
+    return check
 
 
 def _random(tensor: ir.Tensor, rng: np.random.Generator) -> Array:

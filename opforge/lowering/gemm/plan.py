@@ -76,19 +76,7 @@ def plan(
 
     With `portable`, a wgmma target's tiles and stages are kept, and run on the mma.sync kernel.
     """
-    for fused_block in (*fusable_blocks(op), None):
-        passes = split(op, fused_block)
-        choices = [candidates(work, op.schedule, target, aligned) for work in passes.tiles]
-        if all(choices):
-            break
-    else:
-        reasons = [constraint.reason for constraint in op.schedule.constraints]
-        raise VariantError(
-            f"the schedule of {op.name} allows no tiling that fits the registers and the "
-            f"{target.smem_limit} bytes of shared memory of {target.name}"
-            + "".join(f", and it requires: {reason}" for reason in reasons)
-            + "; allow smaller tiles or fewer stages"
-        )
+    passes, choices = legal_layouts(op, target, aligned)
     layouts = [
         min(layouts, key=lambda layout: cost.cycles(layout, sizes, target.processors))
         for layouts in choices
@@ -101,7 +89,31 @@ def plan(
     return Plan(op, target, passes, tuple(layouts))
 
 
-@lru_cache(maxsize=64)
+def aligned_rows(op: ir.Gemm, n: int) -> bool:
+    """Whether each row of every [m, n] output is a multiple of 16 bytes."""
+    sizes = [tensor.dtype.size for tensor in op.outputs if tensor.indices == (ir.M, ir.N)]
+    return n * min(sizes, default=4) % 16 == 0
+
+
+def legal_layouts(
+    op: ir.Gemm, target: Target, aligned: bool
+) -> tuple[Passes, list[tuple[Layout, ...]]]:
+    """The passes that fuse the most, and the choices for each tile pass."""
+    for fused_block in (*fusable_blocks(op), None):
+        passes = split(op, fused_block)
+        choices = [candidates(work, op.schedule, target, aligned) for work in passes.tiles]
+        if all(choices):
+            return passes, choices
+    reasons = [constraint.reason for constraint in op.schedule.constraints]
+    raise VariantError(
+        f"the schedule of {op.name} allows no tiling that fits the registers and the "
+        f"{target.smem_limit} bytes of shared memory of {target.name}"
+        + "".join(f", and it requires: {reason}" for reason in reasons)
+        + "; allow smaller tiles or fewer stages"
+    )
+
+
+@lru_cache(maxsize=256)
 def candidates(
     work: TilePass, schedule: ir.Schedule, target: Target, aligned: bool
 ) -> tuple[Layout, ...]:

@@ -1,0 +1,1 @@
+"""The tuner: times the schedules that a spec allows, and records the best for each shape."""

@@ -1,0 +1,128 @@
+"""Trials of a GEMM."""
+
+import math
+from collections.abc import Callable
+from dataclasses import asdict, replace
+from functools import cache, cached_property
+
+import numpy as np
+
+from opforge.api.gemm import GemmOp
+from opforge.dsl import ir
+from opforge.dsl.dtypes import DType
+from opforge.lowering.gemm import cost
+from opforge.lowering.gemm.plan import aligned_rows, legal_layouts
+from opforge.lowering.gemm.sizes import Sizes, size_class
+from opforge.lowering.tunable import narrowed
+from opforge.runtime.views import View
+from opforge.tune.trials import UNSET_PARAMETER, Array, Knobs, Shape, Trial, Trials, WrongResult
+from opforge.verify.gemm import checker
+
+_ROTATED_BYTES, _MOST_COPIES = 200_000_000, 64  # Of the weights, to keep them out of L2.
+_DRAWN = 1_048_573  # A prime number of random values, repeated, so that no two rows are alike.
+_SAMPLES, _SAMPLE = 16, 4096  # The stretches of each output that are compared, and their length.
+_HOPELESS = 1.6  # Times the best predicted time.
+
+
+def gemm_trials(op: GemmOp) -> Callable[[Shape], Trials]:
+    """Each schedule is held against the float64 reference once, for all shapes."""
+    parameters = {
+        p.name: UNSET_PARAMETER if p.default is None else p.default for p in op._ir.params
+    }
+    check = checker(op._ir, None, parameters, seed=0)
+
+    @cache
+    def checked(knobs: tuple[tuple[str, int], ...]) -> GemmOp:
+        pinned = narrowed(op._ir, dict(knobs))
+        candidate = GemmOp(lambda _: pinned, op._target, op._emulate)
+        if wrong := [result.name for result in check(candidate) if not result.ok]:
+            raise WrongResult(f"{wrong[0]} does not match the reference")
+        return candidate
+
+    # Each trial gets a copy of its op, so that its scratch memory goes when it does.
+    return lambda shape: _GemmTrials(
+        op, Sizes(**shape), parameters, lambda knobs: replace(checked(tuple(knobs.items())))
+    )
+
+
+class _GemmTrials(Trials):
+    at_once = 12
+
+    def __init__(
+        self, op: GemmOp, sizes: Sizes, parameters: dict[str, float], pin: Callable[[Knobs], GemmOp]
+    ) -> None:
+        self._op, self._device = op._ir, op._device
+        self._sizes, self._parameters, self._pin = sizes, parameters, pin
+
+    def candidates(self) -> list[Knobs]:
+        """By the cost model, with a handicap for each further schedule of one tile."""
+        op, target = self._op, self._device.target
+        sizes = size_class(op.schedule, self._sizes)
+        layouts = legal_layouts(op, target, aligned_rows(op, self._sizes.n))[1][0]
+        costs = {layout.tiling: cost.cycles(layout, sizes, target.processors) for layout in layouts}
+        ranked, least = sorted(costs, key=costs.__getitem__), min(costs.values())
+        weighted, seen = {}, list[tuple[int, int]]()
+        for tiling in ranked:
+            if costs[tiling] < _HOPELESS * least:
+                tile = (tiling.tile_m, tiling.tile_n)
+                weighted[tiling] = costs[tiling] * (1 + 0.03 * seen.count(tile))
+                seen.append(tile)
+        return [asdict(tiling) for tiling in sorted(weighted, key=weighted.__getitem__)]
+
+    def prepare(self, knobs: Knobs) -> Trial:
+        runner, device = self._pin(knobs)._runner, self._device
+        calls = [
+            self._parameters | {name: view.pointer for name, view in views.items()}
+            for views in self._arrays
+        ]
+
+        def work(count: int = len(calls)) -> None:
+            with device.on() as stream:
+                for arguments in calls[:count]:
+                    runner.run(self._sizes, arguments, stream)
+
+        outputs = [self._arrays[0][tensor.name] for tensor in self._op.outputs]
+        with device.on():
+            for view in outputs:
+                device.zero(view.pointer, view.nbytes)
+            work(1)
+            self._agree([sample for view in outputs for sample in self._samples(view)])
+        return Trial(knobs, work, len(calls))
+
+    @cached_property
+    def _arrays(self) -> list[dict[str, View]]:
+        """For each call of a trial. They differ only in their copies of the weights."""
+        op, rights = self._op, {product.right for product in self._op.products}
+        with self._device.on():
+            shared = {t.name: self._filled(t) for t in op.inputs + op.outputs}
+            count = _ROTATED_BYTES // sum(shared[name].nbytes for name in rights)
+            weights = [tensor for tensor in op.inputs if tensor.name in rights]
+            more = range(min(max(count, 2), _MOST_COPIES) - 1)
+            return [shared, *(shared | {t.name: self._filled(t) for t in weights} for _ in more)]
+
+    def _filled(self, tensor: ir.Tensor) -> View:
+        device, size, (m, _, _, g) = self._device, tensor.dtype.size, self._sizes
+        if tensor == self._op.group_sizes:
+            return device.upload(
+                tensor.dtype.round(np.random.default_rng(0).multinomial(m, [1 / g] * g))
+            )
+        count = math.prod(self._sizes.of(tensor))
+        view = device.scratch(count * size)._replace(shape=(count,), dtype=tensor.dtype.numpy)
+        drawn = device.upload(_drawn(tensor.dtype, ir.K in tensor.indices)[:count])
+        for first in range(0, count, _DRAWN):
+            device.copy(
+                view.pointer + first * size, drawn._replace(shape=(min(_DRAWN, count - first),))
+            )
+        return view
+
+    def _samples(self, view: View) -> list[Array]:
+        length = min(_SAMPLE, view.shape[0])
+        starts = {at * (view.shape[0] - length) // (_SAMPLES - 1) for at in range(_SAMPLES)}
+        pointers = [view.pointer + start * view.dtype.itemsize for start in sorted(starts)]
+        return [self._device.download(view._replace(pointer=p, shape=(length,))) for p in pointers]
+
+
+@cache
+def _drawn(dtype: DType, operand: bool) -> Array:
+    rng = np.random.default_rng(0)
+    return dtype.round(rng.standard_normal(_DRAWN) if operand else rng.uniform(0.1, 0.4, _DRAWN))

@@ -1,0 +1,151 @@
+"""Tunes an op at several shapes, within a budget, saving each result as it comes."""
+
+import contextlib
+import math
+import numbers
+import os
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal
+
+from opforge.api.embedding import EmbeddingOp
+from opforge.api.gemm import GemmOp
+from opforge.api.tuned import Tuned, spell, staleness
+from opforge.bench.timing import recorded, shuffled_ms
+from opforge.errors import ArgumentError, DeviceError, OpforgeError, VariantError
+from opforge.lowering.gemm.sizes import Sizes, size_class
+from opforge.lowering.tunable import kernel_hash, narrowed, size_names, sources_at
+from opforge.runtime.setting import setting_of
+from opforge.runtime.tuning_file import Entry, add_entries, read_entries
+from opforge.tune.embedding import EmbeddingTrials
+from opforge.tune.gemm import gemm_trials
+from opforge.tune.search import Clock, search
+from opforge.tune.shapes import shapes_from
+from opforge.tune.trials import Knobs, Shape, Trial, Trials
+
+
+@dataclass(frozen=True)
+class TuningResult:
+    """What became of one shape. `old` is its entry's schedule, or else the untuned one.
+
+    Both times come from one race, and are None if the shape was `known` or `skipped`.
+    """
+
+    shape: Shape
+    status: Literal["tuned", "replaced", "kept", "known", "skipped"]
+    schedule: Knobs | None = None
+    ms: float | None = None
+    old_schedule: Knobs | None = None
+    old_ms: float | None = None
+    notes: tuple[str, ...] = ()
+
+
+def _race(trials: Sequence[Trial], rounds: int) -> list[list[float]]:
+    samples = shuffled_ms([recorded(trial.work) for trial in trials], rounds, warm=2)
+    return [[ms / t.calls for ms in times] for t, times in zip(trials, samples, strict=True)]
+
+
+class Session:
+    """`clock` stands in for the GPU's."""
+
+    def __init__(self, op: Any, shapes: Any, path: Path, clock: Clock | None = None) -> None:
+        if not isinstance(op, GemmOp | EmbeddingOp):
+            raise ArgumentError(f"{op!r:.60} has no schedule to tune; give a GEMM or an embedding")
+        self._op, self._path = op, path
+        given = shapes_from(shapes, size_names(op._described))
+        self.shapes = [dict(items) for items in dict.fromkeys(tuple(s.items()) for s in given)]
+        if clock is None and op._device.gpu is None:
+            raise DeviceError("tuning needs a GPU, and this op runs on the emulator")
+        self._clock = clock or Clock(time.monotonic, _race)
+        self._trials: Callable[[Shape], Trials] = (
+            gemm_trials(op) if isinstance(op, GemmOp) else partial(EmbeddingTrials, op)
+        )
+
+    def run(self, budget: float, retune: bool) -> Iterator[TuningResult]:
+        """Each shape gets an equal share of the seconds that are left."""
+        if not isinstance(budget, numbers.Real) or not 0 < float(budget) < math.inf:
+            raise ArgumentError(f"budget is {budget!r:.60}; expected a positive number of seconds")
+        end = self._clock.now() + float(budget)
+        add_entries(self._path, ())  # A file that cannot be read or written fails now.
+        waiting = [shape for shape in self.shapes if retune or not self._entry(shape)]
+        done = []
+        for shape in self.shapes:
+            entry, notes = self._entry(shape), list[str]()
+            try:
+                if entry and (changed := staleness(entry, self._op._ir, self._op._device)):
+                    notes.append(f"its entry was stale: {changed}")
+            except VariantError as refusal:
+                notes.append(f"its entry was no longer legal: {refusal}")
+                entry = None
+            waiting, now = [other for other in waiting if other != shape], self._clock.now()
+            own = entry and entry.card == self._op._device.name
+            if entry and own and (not retune or self._class(shape) in done):
+                notes += [f"it shares the entry of {spell(entry.shape)}"] * (entry.shape != shape)
+                yield TuningResult(shape, "known", entry.schedule, notes=tuple(notes))
+            elif now >= end:
+                yield TuningResult(shape, "skipped", notes=(*notes, "the budget is spent"))
+            else:
+                yield self._tune(shape, entry, now + (end - now) / (len(waiting) + 1), notes)
+                done.append(self._class(shape))
+
+    def _class(self, shape: Shape) -> object:
+        """Shapes of one class share an entry."""
+        if isinstance(self._op, GemmOp):
+            return size_class(self._op._ir.schedule, Sizes(**shape))
+        return shape["tables"] * shape["rows"], shape["dim"]
+
+    def _entry(self, shape: Shape) -> Entry | None:
+        entries = Tuned(self._path, read_entries(self._path)).of(self._op._ir, self._op._device)
+        return next((e for e in entries if self._class(e.shape) == self._class(shape)), None)
+
+    def _tune(
+        self, shape: Shape, entry: Entry | None, deadline: float, notes: list[str]
+    ) -> TuningResult:
+        op, device, trials = self._op._ir, self._op._device, self._trials(shape)
+        candidates = trials.candidates()
+        if entry:
+            candidates = [entry.schedule, *(c for c in candidates if c != entry.schedule)]
+        found = search(trials, candidates, partial(self._build, shape), self._clock, deadline)
+        kernel = kernel_hash(sources_at(narrowed(op, found.best), device.target, shape))
+        new = Entry(
+            op=op.name,
+            variant=dict(op.variant.values),
+            target=device.target.name,
+            shape=shape,
+            schedule=found.best,
+            ms=float(f"{found.best_ms:.3g}"),
+            kernel=kernel,
+            **setting_of(device),
+        )
+        add_entries(self._path, [new], lambda old: self._supersedes(new, old))
+        notes += [f"dropped {spell(knobs)}: {reason}" for knobs, reason in found.dropped]
+        notes.append(f"timed {found.timed} of {len(candidates)} schedules")
+        return TuningResult(
+            shape,
+            "tuned" if not entry else "kept" if found.best == entry.schedule else "replaced",
+            found.best,
+            found.best_ms,
+            found.first,
+            found.first_ms,
+            tuple(notes),
+        )
+
+    def _supersedes(self, new: Entry, old: Entry) -> bool:
+        alike = old.key[:-1] == new.key[:-1] and set(old.shape) == set(new.shape)
+        return alike and self._class(old.shape) == self._class(new.shape)
+
+    def _build(self, shape: Shape, batch: Sequence[Knobs]) -> None:
+        """Fills the cache. A candidate that fails here is dropped when it fails to run."""
+        device = self._op._device
+
+        def build(knobs: Knobs) -> None:
+            with contextlib.suppress(OpforgeError):
+                for source in sources_at(narrowed(self._op._ir, knobs), device.target, shape):
+                    device.compile(source)
+
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            list(pool.map(build, batch))

@@ -1,0 +1,182 @@
+"""Tuning from end to end. On the emulator, real kernels run and the clock is made up."""
+
+import itertools
+import json
+
+import numpy as np
+import pytest
+
+from opforge import ArgumentError, DeviceError, OpforgeWarning, autotune, load, loads
+from opforge.api.gemm_runner import Runner
+from opforge.cli import main
+from opforge.lowering.gemm.sizes import Sizes
+from opforge.tune import gemm, progress
+from opforge.tune.search import Clock
+from opforge.tune.session import Session
+from tests.gemm.support import product, whole
+
+SPEC = """gemm g {
+  input a[m, k], w[n, k]: e4m3
+  output y[m, n]: f32
+  y[m, n] = sum(k: a[m, k] * w[n, k])
+}
+schedule g { tune tile_m in {64}; tune tile_n in {16, 32}; tune stages in {2} }"""
+SHAPE = (40, 48, 64)
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "tuning.json"
+
+
+def op(text=SPEC, **options):
+    return loads(text, target="sm_89", emulate=True, **options).op()
+
+
+def tune(path, ms, shapes=(SHAPE,), retune=False, budget=1000, tuned=None):
+    """`ms` gives a schedule's time. A second passes at each look at the clock."""
+
+    def race(trials, rounds):
+        return [[ms(**trial.knobs)] * rounds for trial in trials]
+
+    session = Session(tuned or op(), shapes, path, Clock(itertools.count().__next__, race))
+    return progress.run(session, budget, retune, stderr=False)
+
+
+def wide_wins(tile_n, **_):
+    return 1 if tile_n == 32 else 2
+
+
+def narrow_wins(tile_n, **_):
+    return 1 if tile_n == 16 else 2
+
+
+def width(op, sizes=SHAPE):
+    return op._runner.plan(Sizes(*sizes)).layouts[0].tiling.tile_n
+
+
+def edit(path, **changes):
+    data = json.loads(path.read_text())
+    data["entries"][0] |= changes
+    path.write_text(json.dumps(data))
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_winner_is_saved_and_used_for_its_bucket(path, monkeypatch):
+    assert width(op()) == 16
+    (result,) = tune(path, wide_wins)
+    assert (result.status, result.old_ms, result.ms) == ("tuned", 2, 1)
+    tuned, a, w = (
+        op("# A new comment.\n" + SPEC, tuning=path),
+        whole(0, (60, 64)),
+        whole(1, (48, 64)),
+    )
+    assert (width(tuned, (60, 48, 64)), width(tuned, (65, 48, 64))) == (32, 16)
+    np.testing.assert_array_equal(tuned(a, w), product(a, w))
+    monkeypatch.setenv("OPFORGE_TUNING", str(path))
+    assert width(op()) == 32
+
+
+def test_retune_replaces_only_a_clear_loser(path, capsys):
+    tune(path, wide_wins)
+    saved = path.read_text()
+    assert tune(path, narrow_wins)[0].status == "known" and path.read_text() == saved
+    assert tune(path, lambda tile_n, **_: 1 + tile_n / 1e4, retune=True)[0].status == "kept"
+    assert tune(path, narrow_wins, [(50, 48, 64)], retune=True)[0].status == "replaced"
+    assert "old 2.0000 ms  tile_m=64 tile_n=32" in capsys.readouterr().out
+    assert width(op(tuning=path)) == 16 and len(path.read_text().splitlines()) == 3
+
+
+@pytest.mark.parametrize("what", ["card", "driver", "compiler", "kernel"])
+def test_a_stale_entry_is_used_and_reported(path, what):
+    tune(path, wide_wins)
+    edit(path, **{what: "older"})
+    with pytest.warns(OpforgeWarning, match=f"stale but still used: the {what} was older"):
+        assert width(op(tuning=path)) == 32
+    assert "stale" in tune(path, wide_wins, retune=True)[0].notes[0]
+    assert not tune(path, wide_wins)[0].notes
+
+
+def test_a_changed_spec_is_noticed(path):
+    tune(path, wide_wins)
+    with pytest.warns(OpforgeWarning, match="the kernel was"):
+        assert width(op(SPEC.replace("= sum", "= 2 * sum"), tuning=path)) == 32
+    with pytest.warns(OpforgeWarning, match="no longer legal.*tile_n=32"):
+        assert width(op(SPEC.replace("16, 32", "16"), tuning=path)) == 16
+
+
+def test_an_interrupt_or_a_spent_budget_keeps_finished_shapes(path):
+    def interrupted(**knobs):
+        if "shape" in path.read_text():
+            raise KeyboardInterrupt
+        return wide_wins(**knobs)
+
+    shapes = [SHAPE, (40, 48, 32), (40, 48, 16)]
+    with pytest.raises(KeyboardInterrupt):
+        tune(path, interrupted, shapes)
+    statuses = [result.status for result in tune(path, wide_wins, shapes, budget=2.5)]
+    assert statuses == ["known", "tuned", "skipped"]
+
+
+@pytest.mark.parametrize(("m", "reason"), [(150, "match the reference"), (40, "at full size")])
+def test_a_wrong_candidate_cannot_win(path, monkeypatch, m, reason):
+    def run(self, sizes, *rest, run=Runner.run):
+        if sizes.m != m or self.plan(sizes).layouts[0].tiling.tile_n != 32:
+            run(self, sizes, *rest)
+
+    monkeypatch.setattr(Runner, "run", run)
+    (result,) = tune(path, wide_wins)
+    assert result.schedule["tile_n"] == 16 and reason in result.notes[0]
+
+
+@pytest.mark.filterwarnings("error")
+def test_embeddings(path):
+    text = """optimizer o(lr) { w'[d] = w[d] - lr * g[d] }
+    schedule o { tune threads in {128}; tune per_lane in {8}; tune unroll in {2, 4} }"""
+    (result,) = tune(path, lambda unroll, **_: unroll, [(2, 100, 16, 8, 3)], tuned=op(text))
+    assert (result.old_schedule["unroll"], result.schedule["unroll"]) == (4, 2)
+    assert op(text, tuning=path).tables([(90, 16)] * 2, lr=1)._plan.tuning.unroll == 2
+
+
+def test_mistakes(path, capsys):
+    with pytest.raises(DeviceError, match="needs a GPU"):
+        autotune(op(), [SHAPE], path)
+    with pytest.raises(ArgumentError, match="cannot read the tuning file"):
+        op(tuning=path)
+    with pytest.raises(ArgumentError, match="budget is -1"):
+        tune(path, wide_wins, budget=-1)
+    tune(path, wide_wins)
+    edit(path, schedule={"tile_n": "wide"})
+    with pytest.raises(ArgumentError, match='entry 1 has no valid "schedule"'):
+        op(tuning=path)
+    path.write_text(newer := '{"format": 2, "entries": []}')
+    with pytest.raises(ArgumentError, match="has format 2"):
+        tune(path, wide_wins)
+    assert path.read_text() == newer
+    assert main(["tune", "std.quantize_row", "--shapes", str(path)]) == 1
+    assert "no schedule to tune" in capsys.readouterr().err
+
+
+def test_the_first_candidate_is_the_untuned_schedule():
+    grouped, sizes = load("std.gemm_grouped", emulate=True).op(), Sizes(3000, 4096, 1024, 8)
+    first = gemm.gemm_trials(grouped)(sizes._asdict()).candidates()[0]
+    untuned = Runner(grouped._ir, grouped._device, portable=False).plan(sizes)
+    assert first == vars(untuned.layouts[0].tiling)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("spec", "shapes"),
+    [
+        ("std.gemm_grouped", "m,n,k,g\n500,1024,1024,4"),
+        ("std.sgd", "tables,rows,dim,batch,bag\n4,100000,64,1024,10"),
+    ],
+    ids=["gemm", "embedding"],
+)
+def test_the_command_on_a_gpu(path, tmp_path, capsys, spec, shapes):
+    (listed := tmp_path / "shapes.csv").write_text(shapes)
+    assert main(["tune", spec, "--shapes", str(listed), "--budget", "0.5", "-o", str(path)]) == 0
+    out = capsys.readouterr().out
+    assert ": tuned" in out and "dropped" not in out
+    (result,) = autotune(load(spec).op(), listed, path)
+    assert (result.status, result.notes) == ("known", ())
