@@ -2,18 +2,21 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeVar
+
+import numpy as np
 
 from opforge.api.op import Op
 from opforge.dsl import ir
 from opforge.errors import ArgumentError
 from opforge.runtime.arguments import Arguments, real_number
-from opforge.runtime.views import View
+from opforge.runtime.views import View, view_of
 
 _LARGEST_SIZE = 2**31 - 2**17  # Kernels count m, n and k in 32 bits, and a block past the end.
+_MOST_ACCEPTED = 4096
 
 IR = TypeVar("IR", ir.Gemm, ir.Quantizer)
 
@@ -27,26 +30,79 @@ class TensorOp(Op[IR]):
         the spec calls `out` or `stream` takes a trailing underscore. `out` is the array to fill, or
         a tuple with an array or None for each output.
         """
-        op, device = self._ir, self._device
         arrays: list[Any]
         arrays, values = self._bind(inputs, named)
         given: tuple[Any, ...] = self._outputs(out)
-        with device.on(stream, (*arrays, *given)) as handle:
-            arguments = Arguments(device, handle)
-            views, sizes = self._views(arguments, arrays)
-            results: list[Any] = []
-            for tensor, array in zip(op.outputs, given, strict=True):
-                label = "out" if len(given) == 1 else f"out[{len(results)}] ({tensor.name})"
-                view, result = arguments.output(label, array, tensor.dtype, tensor.shape(sizes))
-                if array is not None:
-                    _refuse_overlap(label, view, views)
-                views[tensor.name] = view
-                results.append(result)
-            for name, view in views.items():
-                values[name] = view.pointer
-            self._run(sizes, values, handle)
-            arguments.finish()
+        with self._device.on(stream, (*arrays, *given)) as handle:
+            if out is not None and self._repeat([*arrays, *given], values, handle):
+                results = list(given)
+            else:
+                results = self._check_and_run(arrays, given, values, handle)
         return results[0] if len(results) == 1 else tuple(results)
+
+    def _check_and_run(
+        self, arrays: list[Any], given: tuple[Any, ...], values: dict[str, float], stream: int
+    ) -> list[Any]:
+        op, arguments = self._ir, Arguments(self._device, stream)
+        views, sizes = self._views(arguments, arrays)
+        results: list[Any] = []
+        for tensor, array in zip(op.outputs, given, strict=True):
+            label = "out" if len(given) == 1 else f"out[{len(results)}] ({tensor.name})"
+            view, result = arguments.output(label, array, tensor.dtype, tensor.shape(sizes))
+            if array is not None:
+                _refuse_overlap(label, view, views)
+            views[tensor.name] = view
+            results.append(result)
+        for name, view in views.items():
+            values[name] = view.pointer
+        self._run(sizes, values, stream)
+        arguments.finish()
+        if len(self._accepted) == _MOST_ACCEPTED:
+            self._accepted.clear()
+        if given[0] is not None and (seen := self._look_at([*arrays, *given], stream)):
+            self._accepted[seen[0]] = sizes, [view.nbytes for view in seen[1]]
+        return results
+
+    def _repeat(self, arrays: list[Any], values: dict[str, float], stream: int) -> bool:
+        """Runs a call if its arrays are like those of an accepted one, and tells whether it did.
+
+        Only the addresses are left to check, which saves much of the host's time.
+        """
+        seen = self._look_at(arrays, stream) if self._accepted else None
+        if seen is None or (accepted := self._accepted.get(seen[0])) is None:
+            return False
+        (sizes, lengths), starts = accepted, [view.pointer for view in seen[1]]
+        for at, start in enumerate(starts):
+            if start % seen[1][at].dtype.itemsize:
+                return False
+        for at in range(len(self._ir.inputs), len(starts)):
+            start, end = starts[at], starts[at] + lengths[at]
+            for other in range(at):
+                if starts[other] < end and start < starts[other] + lengths[other]:
+                    return False
+        values.update(zip(self._names, starts, strict=True))
+        self._run(sizes, values, stream)
+        return True
+
+    def _look_at(self, arrays: list[Any], stream: int) -> tuple[Hashable, list[View]] | None:
+        """All that the checks see but addresses, if every array is given and on the op's device."""
+        gpu, views = self._device.gpu, []
+        for name, array in zip(self._names, arrays, strict=True):
+            if array is None or (isinstance(array, np.ndarray) and not array.flags.writeable):
+                return None
+            views.append(view := view_of(name, array, stream))
+            if view.gpu != gpu:
+                return None
+        return tuple([view[1:4] for view in views]), views
+
+    @cached_property
+    def _accepted(self) -> dict[Hashable, tuple[dict[str, int], list[int]]]:
+        """The sizes of the indices, and the bytes of each array."""
+        return {}
+
+    @cached_property
+    def _names(self) -> list[str]:
+        return [tensor.name for tensor in self._ir.inputs + self._ir.outputs]
 
     @abstractmethod
     def _run(self, sizes: Mapping[str, int], arguments: Mapping[str, float], stream: int) -> None:

@@ -7,6 +7,7 @@ import json
 import os
 import re
 from collections.abc import Iterable, Mapping
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from opforge.runtime.arguments import whole_number
 from opforge.tune.trials import Shape
 
 _LARGEST = 2**31 - 2**17
+_SUMMARIES = {"total", "totals", "subtotal", "grand total", "sum", "average"}
 _DELIMITERS = ",;\t| "
 
 
@@ -71,7 +73,7 @@ def _decode(data: bytes) -> str:
 
 
 def _table(text: str, names: tuple[str, ...], path: Path) -> list[Shape]:
-    """Rows above the header, empty rows and other columns are passed over."""
+    """Rows above the header, empty rows, totals and other columns are passed over."""
     tables = {delimiter: _rows(text, delimiter) for delimiter in _DELIMITERS}
     for delimiter, rows in tables.items():
         for at, (line, header) in enumerate(rows):
@@ -108,7 +110,7 @@ def _body(
         if any(row[width:]):
             raise ArgumentError(f"{path}:{line}: this row has more than the {width} columns above")
         cells = {name: row[at] if at < len(row) else "" for name, at in columns.items()}
-        if any(cells.values()):
+        if any(cells.values()) and not _SUMMARIES & {cell.lower().rstrip(":") for cell in row}:
             sizes = {n: _size(cell, delimiter, f"{path}:{line}: {n}") for n, cell in cells.items()}
             shapes.append(_shape(sizes, tuple(columns), f"{path}:{line}"))
     return shapes
@@ -127,4 +129,7 @@ def _size(cell: str, delimiter: str, where: str) -> int:
         return int(re.sub(r"\D", "", cell.removesuffix(grouped["zeros"] or "")))
     if plain:
         return int(plain[1])
+    exponential = re.fullmatch(r"\d([.,]\d+)?[eE]\+?\d\d?", cell)
+    if exponential and (size := Decimal(cell.replace(",", "."))) == int(size):
+        return int(size)
     raise ArgumentError(f"{where} is {cell!r:.60}; expected a whole number")

@@ -121,3 +121,19 @@ def test_torch_tensors_in_a_torch_graph():
     y.fill_(np.nan)
     graph.replay()
     np.testing.assert_array_equal(y.cpu().numpy(), product(a, w))
+
+
+def test_a_repeated_call_is_checked_like_the_first():
+    op = gemm(f"input r[m, n]: f32\n{PLAIN} + r[m, n]")
+    r, y = np.ones((2, 9, 24), np.float32)
+    op(A, W, r, out=y)
+    fresh = np.empty_like(y)
+    assert op(A, W, 2 * r, out=fresh) is fresh
+    np.testing.assert_array_equal(fresh, product(A, W) + 2)
+    fresh.flags.writeable = False
+    odd = np.zeros(y.nbytes + 1, np.uint8)[1:].view(np.float32).reshape(y.shape)
+    for out, message in [(r, "shares memory"), (fresh, "read-only"), (odd, "not aligned")]:
+        with pytest.raises(ArgumentError, match=message):
+            op(A, W, r, out=out)
+    with pytest.raises(ArgumentError, match="r has the strides"):
+        op(A, W, np.asfortranarray(r), out=y)

@@ -198,3 +198,16 @@ def test_operands_and_outputs_past_two_to_the_31():
     np.testing.assert_array_equal(op(big, to_gpu(small))[-200:].get(), product(tail, small))
     y = op(to_gpu(small), big)
     np.testing.assert_array_equal(y[-1, -200:].get(), product(small, tail)[-1])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("m", [16, 1024])
+def test_precise_error_is_no_worse_than_that_of_torch(m):
+    """With tensor scales and f32 output, PyTorch runs cuBLASLt."""
+    torch = pytest.importorskip("torch")
+    a, w, one = normal(0, (m, 8192)), normal(1, (512, 8192)), torch.ones((), device="cuda")
+    x, v = (torch.tensor(t.view(np.uint8)).cuda().view(torch.float8_e4m3fn) for t in (a, w))
+    theirs = torch._scaled_mm(x, v.t(), one, one, out_dtype=torch.float32).cpu().numpy()
+    ours = load("std.gemm_tensor", emulate=False).op(y_format="f32")(x, v, one, one).get()
+    exact = product(a, w)
+    assert np.linalg.norm(ours - exact) <= 1.01 * np.linalg.norm(theirs - exact)
