@@ -36,6 +36,12 @@ class Runner:
         aligned = aligned and aligned_rows(self._op, sizes.n)
         return self._plan(size_class(self._op.schedule, sizes), aligned)
 
+    def origin(self, sizes: Sizes) -> str:
+        """Of the schedule for these sizes."""
+        if entry := self._entries.get(size_class(self._op.schedule, sizes)):
+            return self._tuned.describe(entry, self._op, self._device)
+        return "there is no tuning entry, so the cost model chose"
+
     def run(self, sizes: Sizes, arguments: Mapping[str, float], stream: int) -> None:
         """`arguments` holds each tensor's address and each parameter. `stream` is current."""
         ragged = sizes.k % 16 or not sizes.k

@@ -1,54 +1,99 @@
-"""Finds an op's entries in a tuning file, and tells whether they are stale."""
+"""Finds an op's entries in the user's and the shipped tuning files, and tells which are stale."""
 
 import os
 import warnings
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cache
 from pathlib import Path
 
-from opforge.errors import OpforgeWarning, VariantError
+from opforge.dsl import ir
+from opforge.dsl.loader import load_module
+from opforge.dsl.resolve import resolve
+from opforge.errors import OpforgeWarning, SpecError, VariantError
 from opforge.lowering.tunable import OP, Tunable, kernel_hash, narrowed, size_names, sources_at
 from opforge.runtime.device import Device
 from opforge.runtime.setting import setting_of
 from opforge.runtime.tuning_file import Entry, read_entries
 
 VARIABLE = "OPFORGE_TUNING"
+SHIPPED = Path(__file__).parents[1] / "specs" / "tuning"  # A file for each target.
 
 
 @dataclass(frozen=True)
 class Tuned:
+    """The user's file, if there is one, over the shipped ones."""
+
     path: Path | None = None
     entries: tuple[Entry, ...] = field(default=(), compare=False, repr=False)
 
     def of(self, op: Tunable, device: Device) -> list[Entry]:
-        """This card's first. An entry older than one of the op's axes holds for all its values."""
-        values = dict(op.variant.values)
-        found = [
-            entry
-            for entry in self.entries
-            if (entry.op, entry.target) == (op.name, device.target.name)
-            and entry.variant.items() <= values.items()
-            and set(entry.shape) == set(size_names(op))
-        ]
-        return sorted(found, key=lambda entry: (entry.card != device.name, -len(entry.variant)))
+        """The user's entries, then the shipped ones."""
+        own = _matching(self.entries, op, device)
+        shipped = _matching(_shipped(SHIPPED / f"{device.target.name}.json"), op, device)
+        if isinstance(op, ir.Embedding):  # Any entry for a dim applies to it.
+            shipped = [e for e in shipped if all(e.shape["dim"] != o.shape["dim"] for o in own)]
+        return own + shipped if shipped and _is_standard(op, device.target.name) else own
 
     def apply(self, entry: Entry, op: OP, device: Device) -> OP:
-        """The op with the entry's schedule if that is still legal. Warns if it is stale."""
+        """The op with the entry's schedule if that is still legal. Warns if the user's is stale."""
         try:
-            if changed := staleness(entry, op, device):
-                self._warn(entry, f"is stale but still used: {changed}")
-            return narrowed(op, entry.schedule)
+            changed = staleness(entry, op, device)
         except VariantError as refusal:
             self._warn(entry, f"is no longer legal and is ignored: {refusal}")
             return op
+        if changed:
+            self._warn(entry, f"is stale but still used: {changed}")
+        return narrowed(op, entry.schedule)
+
+    def describe(self, entry: Entry, op: Tunable, device: Device) -> str:
+        """Where an entry comes from, and how far it can be trusted."""
+        name = f"the entry in {self.path}" if entry in self.entries else "the shipped entry"
+        name += f" for {spell(entry.shape)}"
+        try:
+            changed = staleness(entry, op, device)
+        except VariantError as refusal:
+            return f"{name} is no longer legal and is ignored: {refusal}"
+        if entry.unmeasured:
+            return f"{name} was not measured: {entry.unmeasured}"
+        return f"{name} is stale: {changed}" if changed else f"{name} took {entry.ms} ms"
 
     def _warn(self, entry: Entry, problem: str) -> None:
-        warnings.warn(
-            f"{self.path}: the entry for {entry.op} at {spell(entry.shape)} {problem}. "
-            "`opforge tune --retune` measures it again",
-            OpforgeWarning,
-            stacklevel=1,
-        )
+        """Shipped entries are stale on most machines, through no fault of the user's."""
+        if entry in self.entries:
+            warnings.warn(
+                f"{self.path}: the entry for {entry.op} at {spell(entry.shape)} {problem}. "
+                "`opforge tune --retune` measures it again",
+                OpforgeWarning,
+                stacklevel=1,
+            )
+
+
+def _matching(entries: Iterable[Entry], op: Tunable, device: Device) -> list[Entry]:
+    """This card's first. An entry that leaves out one of the op's axes holds for all its values."""
+    values = dict(op.variant.values)
+    found = [
+        entry
+        for entry in entries
+        if (entry.op, entry.target) == (op.name, device.target.name)
+        and entry.variant.items() <= values.items()
+        and set(entry.shape) == set(size_names(op))
+    ]
+    return sorted(found, key=lambda entry: (entry.card != device.name, -len(entry.variant)))
+
+
+@cache
+def _shipped(path: Path) -> tuple[Entry, ...]:
+    return read_entries(path) if path.exists() else ()
+
+
+def _is_standard(op: Tunable, target: str) -> bool:
+    """Whether it computes what the standard op of its name does, under the same schedule."""
+    try:
+        standard = resolve(load_module(f"std.{op.name}"), op.name, target, dict(op.variant.values))
+    except (SpecError, VariantError):
+        return False
+    return replace(standard, variant=op.variant) == op
 
 
 def read_tuned(path: str | os.PathLike[str] | None) -> Tuned:
@@ -65,6 +110,8 @@ def read_tuned(path: str | os.PathLike[str] | None) -> Tuned:
 def staleness(entry: Entry, op: Tunable, device: Device) -> str:
     """What has changed since it was measured. Raises `VariantError` if it is illegal."""
     kernel = kernel_hash(sources_at(narrowed(op, entry.schedule), device.target, entry.shape))
+    if entry.unmeasured:
+        return ""
     return "; ".join(
         f"the {name} was {getattr(entry, name)} and is {now}"
         for name, now in (setting_of(device) | {"kernel": kernel}).items()

@@ -10,11 +10,15 @@ from typing import Any, get_args
 from opforge.errors import ArgumentError
 
 FORMAT_VERSION = 1
+_MEASUREMENT = ("card", "ms", "driver", "compiler", "kernel")
 
 
 @dataclass(frozen=True)
 class Entry:
-    """The best schedule for one shape. `kernel` is a hash of the source that was timed."""
+    """The best schedule for one shape. `kernel` is a hash of the source that was timed.
+
+    One that was never timed says in `unmeasured` where it comes from, and has no measurement.
+    """
 
     op: str
     variant: dict[str, str]
@@ -26,6 +30,7 @@ class Entry:
     driver: str
     compiler: str
     kernel: str
+    unmeasured: str = ""
 
     @property
     def key(self) -> tuple[Any, ...]:
@@ -49,8 +54,11 @@ def read_entries(path: Path) -> tuple[Entry, ...]:
 
 
 def _entry(raw: Any, where: str) -> Entry:
+    raw = {"unmeasured": ""} | (raw if isinstance(raw, dict) else {})
+    if raw["unmeasured"]:
+        raw |= dict.fromkeys(_MEASUREMENT, "") | {"ms": 0}
     for field in fields(Entry):
-        value = raw.get(field.name) if isinstance(raw, dict) else None
+        value = raw.get(field.name)
         if kinds := get_args(field.type):
             valid = isinstance(value, dict) and all(type(x) is kinds[1] for x in value.values())
         else:
@@ -62,13 +70,18 @@ def _entry(raw: Any, where: str) -> Entry:
     return Entry(**{field.name: raw[field.name] for field in fields(Entry)})
 
 
+def _line(entry: Entry) -> str:
+    absent = _MEASUREMENT if entry.unmeasured else ("unmeasured",)
+    return json.dumps({key: value for key, value in asdict(entry).items() if key not in absent})
+
+
 def add_entries(
     path: Path, new: Iterable[Entry], drop: Callable[[Entry], bool] = lambda _: False
 ) -> None:
     """Old entries go if `drop` says so. A reader sees the whole of the old file or of the new."""
     kept = [entry for entry in read_entries(path) if not drop(entry)] if path.exists() else []
     entries = {entry.key: entry for entry in (*kept, *new)}
-    lines = ",\n".join(json.dumps(asdict(entries[key])) for key in sorted(entries))
+    lines = ",\n".join(_line(entries[key]) for key in sorted(entries))
     path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{os.urandom(8).hex()}.draft")

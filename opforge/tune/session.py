@@ -71,19 +71,21 @@ class Session:
             raise ArgumentError(f"budget is {budget!r:.60}; expected a positive number of seconds")
         end = self._clock.now() + float(budget)
         add_entries(self._path, ())  # A file that cannot be read or written fails now.
-        waiting = [shape for shape in self.shapes if retune or not self._entry(shape)]
+        waiting = [shape for shape in self.shapes if retune or not self._is_own(self._entry(shape))]
         done = []
         for shape in self.shapes:
             entry, notes = self._entry(shape), list[str]()
-            try:
-                if entry and (changed := staleness(entry, self._op._ir, self._op._device)):
-                    notes.append(f"its entry was stale: {changed}")
-            except VariantError as refusal:
-                notes.append(f"its entry was no longer legal: {refusal}")
-                entry = None
+            if entry:
+                tuned, op, device = self._tuned(), self._op._ir, self._op._device
+                try:
+                    doubtful, legal = bool(staleness(entry, op, device) or entry.unmeasured), True
+                except VariantError:
+                    doubtful, legal = True, False
+                if doubtful or entry not in tuned.entries:
+                    notes.append(tuned.describe(entry, op, device))
+                entry = entry if legal else None
             waiting, now = [other for other in waiting if other != shape], self._clock.now()
-            own = entry and entry.card == self._op._device.name
-            if entry and own and (not retune or self._class(shape) in done):
+            if entry and self._is_own(entry) and (not retune or self._class(shape) in done):
                 notes += [f"it shares the entry of {spell(entry.shape)}"] * (entry.shape != shape)
                 yield TuningResult(shape, "known", entry.schedule, notes=tuple(notes))
             elif now >= end:
@@ -98,8 +100,15 @@ class Session:
             return size_class(self._op._ir.schedule, Sizes(**shape))
         return shape["tables"] * shape["rows"], shape["dim"]
 
+    def _is_own(self, entry: Entry | None) -> bool:
+        """Whether it was measured on this kind of card."""
+        return entry is not None and entry.card == self._op._device.name
+
+    def _tuned(self) -> Tuned:
+        return Tuned(self._path, read_entries(self._path))
+
     def _entry(self, shape: Shape) -> Entry | None:
-        entries = Tuned(self._path, read_entries(self._path)).of(self._op._ir, self._op._device)
+        entries = self._tuned().of(self._op._ir, self._op._device)
         return next((e for e in entries if self._class(e.shape) == self._class(shape)), None)
 
     def _tune(

@@ -2,14 +2,18 @@
 
 import itertools
 import json
+from importlib.resources import files
 
 import numpy as np
 import pytest
 
 from opforge import ArgumentError, DeviceError, OpforgeWarning, autotune, load, loads
 from opforge.api.gemm_runner import Runner
+from opforge.api.tuned import SHIPPED
 from opforge.cli import main
 from opforge.lowering.gemm.sizes import Sizes
+from opforge.lowering.tunable import narrowed, sources_at
+from opforge.runtime.tuning_file import read_entries
 from opforge.tune import gemm, progress
 from opforge.tune.search import Clock
 from opforge.tune.session import Session
@@ -95,6 +99,54 @@ def test_a_stale_entry_is_used_and_reported(path, what):
         assert width(op(tuning=path)) == 32
     assert "stale" in tune(path, wide_wins, retune=True)[0].notes[0]
     assert not tune(path, wide_wins)[0].notes
+
+
+@pytest.fixture
+def shipped(tmp_path, monkeypatch):
+    """A shipped entry for std.gemm with a tile that the cost model would not pick."""
+    monkeypatch.setattr("opforge.api.tuned.SHIPPED", tmp_path)
+    entry = {"op": "gemm", "variant": {}, "target": "sm_89", "card": op()._device.name, "ms": 1}
+    entry |= {"shape": dict(zip("mnk", SHAPE, strict=True)), "driver": "older", "compiler": ""}
+    entry |= {"schedule": {"tile_m": 64, "tile_n": 80, "stages": 2}, "kernel": ""}
+    (file := tmp_path / "sm_89.json").write_text(json.dumps({"format": 1, "entries": [entry]}))
+    return file
+
+
+def standard(**options):
+    return load("std.gemm", target="sm_89", emulate=True, **options).op()
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_shipped_entry_applies_quietly_and_only_to_the_standard_op(shipped):
+    assert width(standard()) == 80
+    assert "shipped entry for m=40 n=48 k=64 is stale" in standard().schedule(*SHAPE)
+    assert "cost model" in standard().schedule(40, 48, 65)
+    text = (files("opforge") / "specs" / "gemm.op").read_text()
+    assert width(op(text)) == 80
+    assert width(op(text.replace("+ bias[n] else", "+ bias[n] else 2 *"))) != 80
+    assert width(op(SPEC.replace(" g ", " gemm ").replace("16, 32", "16, 80"))) == 16
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("unmeasured", ["", "from a table"])
+def test_retune_puts_a_users_entry_over_a_shipped_one(shipped, path, monkeypatch, unmeasured):
+    edit(shipped, unmeasured=unmeasured)
+    before, narrow = shipped.read_text(), {"tile_m": 64, "tile_n": 16, "stages": 2}
+    monkeypatch.setattr(gemm._GemmTrials, "candidates", lambda _: [narrow])
+    if not unmeasured:
+        assert tune(path, narrow_wins, tuned=standard())[0].status == "known"
+    (result,) = tune(path, narrow_wins, retune=True, tuned=standard())
+    assert (result.status, result.old_schedule["tile_n"]) == ("replaced", 80)
+    assert "shipped" in result.notes[0] and (unmeasured or "stale") in result.notes[0]
+    assert width(standard(tuning=path)) == 16 and shipped.read_text() == before
+
+
+@pytest.mark.parametrize("file", sorted(SHIPPED.glob("*.json")), ids=lambda file: file.stem)
+def test_shipped_entries_are_legal(file):
+    for entry in read_entries(file):
+        chosen = load(f"std.{entry.op}", target=file.stem, emulate=True).op(**entry.variant)
+        assert entry in chosen._tuned.of(chosen._ir, chosen._device)
+        assert sources_at(narrowed(chosen._ir, entry.schedule), chosen._device.target, entry.shape)
 
 
 def test_a_changed_spec_is_noticed(path):
