@@ -33,3 +33,23 @@ def pytest_runtest_setup(item):
 def emulate(request):
     """Runs a test on the emulator, and again on the GPU."""
     return request.param
+
+
+@pytest.fixture(scope="session", params=["gfx942", "gfx950"])
+def amd(request):
+    """Runs a test for both AMD targets that have FP8: `load(..., target=amd, emulate=True)`."""
+    return request.param
+
+
+@pytest.fixture(
+    scope="session",
+    params=[
+        pytest.param({"emulate": True}, id="emulator"),
+        pytest.param({"emulate": True, "target": "gfx942"}, id="gfx942"),
+        pytest.param({"emulate": True, "target": "gfx950"}, id="gfx950"),
+        pytest.param({"emulate": False}, id="gpu", marks=pytest.mark.gpu),
+    ],
+)
+def where(request):
+    """Like `emulate`, with the emulated AMD targets too: `load(..., **where)`."""
+    return request.param

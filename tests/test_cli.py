@@ -12,6 +12,7 @@ from opforge.errors import ArgumentError
 from opforge.lowering.source import Source
 from opforge.lowering.targets import TARGETS
 from opforge.runtime import nvrtc
+from tests.hip.machine_code import need_clang
 
 EXAMPLES = sorted((Path(__file__).parents[1] / "examples").glob("*.op"))
 
@@ -71,12 +72,16 @@ def test_emitted_source_cites_the_spec_and_compiles_as_one_file(cli, spec):
 
 
 @pytest.mark.parametrize("target", TARGETS)
-def test_build_writes_sources_and_cubins(cli, tmp_path, target):
+def test_build_writes_sources_and_binaries(cli, tmp_path, target):
     folder = tmp_path / "new" / "folder"
-    assert cli("build", "std.lamb", "--set", "wt=fp8", "--target", target, "-o", folder)[0] == 0
+    source, binary = (".hip", ".hsaco") if target.startswith("gfx") else (".cu", ".cubin")
+    if binary == ".hsaco":
+        need_clang()
+    wt = "wt=bf16" if target == "gfx942" else "wt=fp8"
+    assert cli("build", "std.lamb", "--set", wt, "--target", target, "-o", folder)[0] == 0
     names = ["lamb_forward", "lamb_update", "sort"]
-    assert sorted(path.stem for path in folder.glob("*.cu")) == names
-    assert all((folder / f"{name}.cubin").read_bytes()[:4] == b"\x7fELF" for name in names)
+    assert sorted(path.stem for path in folder.glob(f"*{source}")) == names
+    assert all((folder / f"{name}{binary}").read_bytes()[:4] == b"\x7fELF" for name in names)
 
 
 def test_run_reads_inputs_and_fails_on_a_mismatch(cli, tmp_path, monkeypatch):

@@ -11,8 +11,8 @@ from opforge.api.tuned import Tuned
 from opforge.dsl import ir
 from opforge.lowering.source import Source, combined
 from opforge.lowering.targets import DEFAULT_TARGET, Target, target_named
-from opforge.runtime import nvrtc
 from opforge.runtime.choose import choose_device
+from opforge.runtime.compilers import compile_source
 from opforge.runtime.device import Device
 
 IR = TypeVar("IR", ir.Embedding, ir.Gemm, ir.Quantizer)
@@ -77,7 +77,7 @@ class Op(ABC, Generic[IR]):
         for source in self._sources(self._resolve(picked.name), picked):
             stem = Path(directory, source.name)
             files[stem.with_suffix(picked.source_suffix)] = source.text.encode()
-            binary = nvrtc.compile_source(source)
+            binary = compile_source(source)
             files[stem.with_suffix(picked.binary_suffix)] = binary.path.read_bytes()
         Path(directory).mkdir(parents=True, exist_ok=True)
         for path, data in files.items():

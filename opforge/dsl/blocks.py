@@ -150,13 +150,9 @@ class Body:
                 self.report.add(param.loc, f"a parameter cannot be `{param.name}`", "rename it")
             self.declare(param.name, param.loc, Symbol("parameter", "real"))
         for param in self.block.params:
-            default = param.default and self.static(param.default, "real", "a default", axes=False)
-            if default is not None and not isinstance(default, ir.Const):
-                self.report.add(
-                    param.loc, "a default cannot depend on the platform", "use a number"
-                )
-            value = float(default.value) if isinstance(default, ir.Const) else None
-            params.append(checked.Param(param.name, value, param.loc))
+            written = param.default
+            default = self.static(written, "real", "a default", axes=False) if written else None
+            params.append(checked.Param(param.name, default, param.loc))
         return tuple(params)
 
     def axes(self) -> tuple[Axis, ...]:

@@ -78,7 +78,7 @@ class Rule:
 @dataclass(frozen=True)
 class Param:
     name: str
-    default: float | None
+    default: Expr | None  # A constant, once the architecture is known.
     loc: Loc = field(repr=False)
 
 

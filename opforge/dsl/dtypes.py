@@ -67,3 +67,5 @@ I32 = DType("i32", np.dtype(np.int32))
 I64 = DType("i64", np.dtype(np.int64))
 
 DTYPES = {t.name: t for t in (F32, F16, BF16, E4M3, E5M2, E4M3FNUZ, E5M2FNUZ, I8, I16, I32, I64)}
+FNUZ_OF = {E4M3: E4M3FNUZ, E5M2: E5M2FNUZ}  # From each OCP format.
+OCP_OF = {fnuz: ocp for ocp, fnuz in FNUZ_OF.items()}

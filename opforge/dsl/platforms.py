@@ -1,4 +1,6 @@
-"""The names that `on` takes."""
+"""The names that `on` takes, and the FP8 formats of each architecture."""
+
+from opforge.dsl.dtypes import FNUZ_OF, DType
 
 VENDOR_OF = {
     "sm_80": "cuda",
@@ -10,3 +12,9 @@ VENDOR_OF = {
     "gfx942": "hip",
     "gfx950": "hip",
 }
+FNUZ_ARCH = "gfx942"
+
+
+def native(dtype: DType, arch: str) -> DType:
+    """What a spec's `dtype` means on `arch`: an OCP format gives way to FNUZ where that is used."""
+    return FNUZ_OF.get(dtype, dtype) if arch == FNUZ_ARCH else dtype

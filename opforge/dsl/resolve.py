@@ -5,14 +5,13 @@ from dataclasses import replace
 
 from opforge.dsl import checked, ir
 from opforge.dsl.diagnostics import Problem, Report, closest
+from opforge.dsl.dtypes import OCP_OF
 from opforge.dsl.folding import Folder
 from opforge.dsl.loader import Module
-from opforge.dsl.platforms import VENDOR_OF
+from opforge.dsl.platforms import FNUZ_ARCH, VENDOR_OF
 from opforge.dsl.specialize import specialize
 from opforge.dsl.variants import choose
 from opforge.errors import SpecError, VariantError
-
-_FNUZ_ARCH = "gfx942"
 
 
 def resolve(module: Module, op: str | None, arch: str, choices: Mapping[str, object]) -> ir.Op:
@@ -46,9 +45,7 @@ def _pick(module: Module, name: str | None) -> checked.Op:
 def _check_dtypes(folder: Folder, arch: str) -> None:
     report = Report()
     for use, meaning in folder.types_used:
-        name = meaning.dtype.name
-        if meaning.dtype.is_fp8 and name.endswith("fnuz") != (arch == _FNUZ_ARCH):
-            plain = name.removesuffix("fnuz")
-            alias = f"`type fp8 = {plain}` and `on {_FNUZ_ARCH} type fp8 = {plain}fnuz`"
-            report.add(use.loc, f"{arch} has no {name}", f"use an alias: {alias}")
+        if meaning.dtype in OCP_OF and arch != FNUZ_ARCH:
+            fix = f"write `{OCP_OF[meaning.dtype]}`, which is {meaning.dtype} on {FNUZ_ARCH}"
+            report.add(use.loc, f"{arch} has no {meaning.dtype}", fix)
     report.raise_any()

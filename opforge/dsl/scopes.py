@@ -7,9 +7,9 @@ from typing import TypeVar
 from opforge.dsl import checked, syntax
 from opforge.dsl.checked import Axis, Meaning, TypeUse
 from opforge.dsl.diagnostics import Problem, Report, suggest
-from opforge.dsl.dtypes import DTYPES
+from opforge.dsl.dtypes import DTYPES, DType
 from opforge.dsl.ir import Index, Kind, Loc
-from opforge.dsl.platforms import VENDOR_OF
+from opforge.dsl.platforms import VENDOR_OF, native
 
 T = TypeVar("T")
 
@@ -42,11 +42,17 @@ class FileScope:
 
     def meanings(self, name: str, loc: Loc) -> tuple[Meaning, ...] | None:
         if name in DTYPES:
-            return tuple(Meaning(arch, DTYPES[name]) for arch in VENDOR_OF)
+            return tuple(_meaning(DTYPES[name], arch) for arch in VENDOR_OF)
         if name in self.types or name in self.broken:
             return self.types.get(name)
         fix = suggest(_DTYPE_SPELLINGS.get(name.lower(), name), [*DTYPES, *self.types])
         raise Problem(loc, f"`{name}` is not a dtype", fix)
+
+
+def _meaning(written: DType, arch: str) -> Meaning:
+    dtype = native(written, arch)
+    reason = f"on {arch} {written} is {dtype}: its FP8 formats are FNUZ"
+    return Meaning(arch, dtype, () if dtype == written else (reason,))
 
 
 @dataclass(frozen=True)

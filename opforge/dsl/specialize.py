@@ -75,8 +75,11 @@ def _storage(storage: checked.Storage, folder: Folder) -> ir.Storage:
     return ir.Storage(storage.name, dtype, storage.per_element, stochastic, initial)
 
 
-def _params(interface: checked.Interface, used: set[str]) -> tuple[ir.Param, ...]:
-    return tuple(ir.Param(p.name, p.default, p.name in used) for p in interface.params)
+def _params(interface: checked.Interface, used: set[str], folder: Folder) -> tuple[ir.Param, ...]:
+    return tuple(
+        ir.Param(p.name, float(folder.constant(p.default)) if p.default else None, p.name in used)
+        for p in interface.params
+    )
 
 
 def _embedding(
@@ -102,7 +105,7 @@ def _embedding(
     return ir.Embedding(
         name=op.name,
         variant=variant,
-        params=_params(op.interface, used),
+        params=_params(op.interface, used, folder),
         table=table,
         output=output,
         pooled=pooled,
@@ -133,7 +136,7 @@ def _gemm(op: checked.Gemm, variant: ir.Variant, schedule: ir.Schedule, folder: 
     return ir.Gemm(
         name=op.name,
         variant=variant,
-        params=_params(op.interface, used),
+        params=_params(op.interface, used, folder),
         inputs=inputs,
         outputs=_tensors(op.outputs, folder),
         products=products,
@@ -155,7 +158,7 @@ def _quantizer(op: checked.Quantizer, variant: ir.Variant, folder: Folder) -> ir
     return ir.Quantizer(
         name=op.name,
         variant=variant,
-        params=_params(op.interface, used),
+        params=_params(op.interface, used, folder),
         inputs=inputs,
         outputs=_tensors(op.outputs, folder),
         equations=equations,

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from opforge.dsl.dtypes import E4M3, E5M2, DType
+from opforge.dsl.platforms import VENDOR_OF, native
 from opforge.errors import VariantError
 
 
@@ -10,13 +12,43 @@ class Target:
     name: str
     compiler_arch: str
     processors: int  # Of the usual card. It shapes schedules; launches use the real count.
-    smem_limit: int
-    has_fp8: bool = True
+    smem_limit: int  # Bytes of shared memory (LDS) that one block can have.
+    has_fp8: bool = True  # Instructions for it. Without them, conversions are done in software.
     has_wgmma: bool = False
     wave: int = 32
+    xcds: int = 1  # Dies with an L2 cache each. Blocks are dealt to them in turn.
+    cdna: int = 0  # The generation of AMD's instruction set; 0 for others.
+    mfma_k: int = 0  # The k of the FP8 matrix instruction for 16 x 16 tiles; 0 if there is none.
     prelude: str = "prelude/cuda.j2"
     source_suffix: str = ".cu"
     binary_suffix: str = ".cubin"
+
+    @property
+    def vendor(self) -> str:
+        """As `on` names it: `cuda` or `hip`."""
+        return VENDOR_OF[self.name]
+
+    @property
+    def fp8(self) -> tuple[DType, DType]:
+        """Its two FP8 formats: with four bits of exponent, and with five."""
+        return native(E4M3, self.name), native(E5M2, self.name)
+
+
+def _amd(name: str, cdna: int, units: int, xcds: int, lds: int, mfma_k: int) -> Target:
+    return Target(
+        name,
+        name,
+        units,
+        lds,
+        has_fp8=mfma_k > 0,
+        wave=64,
+        xcds=xcds,
+        cdna=cdna,
+        mfma_k=mfma_k,
+        prelude="prelude/hip.j2",
+        source_suffix=".hip",
+        binary_suffix=".hsaco",
+    )
 
 
 TARGETS = {
@@ -27,6 +59,9 @@ TARGETS = {
         Target("sm_90", "sm_90a", 132, 232448, has_wgmma=True),
         Target("sm_100", "sm_100", 148, 232448),
         Target("sm_120", "sm_120", 170, 101376),
+        _amd("gfx90a", cdna=2, units=110, xcds=1, lds=65536, mfma_k=0),  # One die of an MI250X.
+        _amd("gfx942", cdna=3, units=304, xcds=8, lds=65536, mfma_k=32),
+        _amd("gfx950", cdna=4, units=256, xcds=8, lds=163840, mfma_k=128),
     )
 }
 DEFAULT_TARGET = TARGETS["sm_90"]

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from opforge.dsl.dtypes import F32, DType
+from opforge.dsl.dtypes import F32, FNUZ_OF, OCP_OF, DType
 from opforge.errors import ArgumentError
 from opforge.runtime.device import Array, Device
 from opforge.runtime.views import View, view_of
@@ -30,6 +30,17 @@ def whole_number(name: str, value: Any, least: int, most: int) -> int:
             f"{name} is {value!r:.60}; expected an integer from {least} to {most:,}"
         )
     return int(value)
+
+
+def refuse_other_fp8(name: str, given: np.dtype[Any], dtypes: Sequence[DType]) -> None:
+    """Raises if `given` is OCP where FNUZ is expected, or the other way around."""
+    for dtype in dtypes:
+        twin = FNUZ_OF.get(dtype) or OCP_OF.get(dtype)
+        if twin and given == twin.numpy:
+            raise ArgumentError(
+                f"{name} has dtype {given}; expected {dtype.numpy}, in which the same bytes have "
+                f'other values. Convert it with opforge.convert_fp8(array, "{twin}", "{dtype}")'
+            )
 
 
 class Arguments:
@@ -82,6 +93,7 @@ class Arguments:
                 view = view._replace(dtype=dtype.numpy)
                 break
         else:
+            refuse_other_fp8(name, view.dtype, dtypes)
             expected = " or ".join(dtype.numpy.name for dtype in dtypes)
             raise ArgumentError(f"{name} has dtype {view.dtype}; expected {expected}")
         if view.shape != shape and (

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from opforge.errors import DeviceError
 from opforge.lowering.source import Kernel, Source
 from opforge.lowering.targets import Target
 from opforge.runtime.cache import Binary
@@ -16,6 +17,15 @@ from opforge.runtime.views import View, view_of
 Array = Any  # A CuPy array on a GPU, and a NumPy array in the emulator.
 Grid = tuple[int, ...]
 Launcher = Callable[[Grid, bytes], None]  # Takes the grid and the packed arguments.
+
+
+def check_launch(target: Target, kernel: Kernel, grid: Grid) -> None:
+    """AMD's dispatch packet counts the threads, not the blocks, along each axis in 32 bits."""
+    if target.cdna and grid[0] * kernel.threads >= 2**32:
+        raise DeviceError(
+            f"{kernel.name} would need {grid[0]:,} blocks of {kernel.threads} threads, and "
+            f"{target.name} launches fewer than 2^32 threads; split the call"
+        )
 
 
 class Device(ABC):

@@ -162,8 +162,22 @@ def test_dtypes_follow_the_platform():
     assert op.outputs[0].dtype.name == "e4m3fnuz"
     assert "/ 240.0" in format_op(op)
     assert "its matrix cores use FNUZ" in op.variant.reasons[0]
-    with pytest.raises(SpecError, match=r"t.op:2:25: error: gfx942 has no e4m3"):
-        op_of(gemm("y[m, n] = sum(k: a[m, k] * b[n, k])"), "gfx942")
+
+
+def test_fp8_is_fnuz_on_gfx942_only_and_the_user_is_told():
+    text = gemm("y[m, n] = sum(k: a[m, k] * b[n, k]) / largest(e4m3)")
+    fnuz, ocp = op_of(text, "gfx942"), op_of(text, "gfx950")
+    assert (fnuz.inputs[0].dtype.name, ocp.inputs[0].dtype.name) == ("e4m3fnuz", "e4m3")
+    assert "/ 240.0" in format_op(fnuz) and "/ 448.0" in format_op(ocp)
+    assert "on gfx942 e4m3 is e4m3fnuz" in fnuz.variant.reasons[0] and not ocp.variant.reasons
+    with pytest.raises(SpecError, match=r"t.op:2:25: error: gfx950 has no e4m3fnuz"):
+        op_of(text.replace("e4m3", "e4m3fnuz"), "gfx950")
+
+
+def test_a_default_follows_the_platform():
+    text = "optimizer o(top = largest(e4m3) / 2) { w'[d] = min(w[d], top) }"
+    tops = [op_of(text, arch).params[-1] for arch in ("sm_90", "gfx942")]
+    assert [(top.name, top.default) for top in tops] == [("top", 224), ("top", 120)]
 
 
 def test_gemm_roles_products_and_inputs():

@@ -16,7 +16,10 @@ from opforge.lowering.source import Source
 from opforge.runtime.cache import Binary, Key, fetch
 
 STACK_BYTES = 128 * 1024
-_HEADERS = ("lanes.h", "cuda.h", "formats.h", "mma.h")
+_HEADERS = {
+    "cuda": ("lanes.h", "dialect.h", "formats.h", "cuda.h", "mma.h"),
+    "hip": ("lanes.h", "dialect.h", "formats.h", "amdgcn.h", "mfma.h"),
+}
 _OPTIONS = ("-std=c++17", "-O1", "-shared", "-fPIC", "-fvisibility=hidden", "-w")
 _SEMANTICS = ("-fno-strict-aliasing", "-fwrapv", "-ffp-contract=off", "-fno-exceptions")
 _SANITIZE = ("-g", "-fsanitize=address,alignment", "-fno-sanitize-recover=all")
@@ -40,21 +43,23 @@ def _compiler() -> tuple[tuple[str, ...], str]:
 
 
 @cache
-def _simulator() -> str:
+def _simulator(vendor: str) -> str:
     folder = Path(__file__).parent
-    return "".join(f'#line 1 "{name}"\n{(folder / name).read_text()}' for name in _HEADERS)
+    return "".join(f'#line 1 "{name}"\n{(folder / name).read_text()}' for name in _HEADERS[vendor])
 
 
 def compile_source(source: Source) -> Binary:
     entries = [f"OF_EMU_ENTRY({k.name}, {k.arguments.name})\n" for _, k in source.kernels]
     name = source.name + source.target.source_suffix
-    text = f'{_simulator()}#line 1 "{name}"\n{source.text}\n{"".join(entries)}'
+    simulator = _simulator(source.target.vendor)
+    text = f'{simulator}#line 1 "{name}"\n{source.text}\n{"".join(entries)}'
     options = (
         *_OPTIONS,
         *_SEMANTICS,
         *(_SANITIZE if os.environ.get("OPFORGE_SANITIZE") == "1" else ()),
         "-DOPFORGE_EMULATE",
         f"-DOPFORGE_WAVE={source.target.wave}",
+        f"-DOPFORGE_CDNA={source.target.cdna}",
         f"-DOPFORGE_STACK_BYTES={STACK_BYTES}",
     )
     key = Key(text, options, _compiler()[1], source.target.name)

@@ -1,42 +1,7 @@
-// CUDA's keywords and intrinsics on the host.
-
-#define __global__
-#define __device__
-#define __forceinline__ inline
-#define __noinline__
-#define __grid_constant__
-#define __shared__ static
-#define __launch_bounds__(...)
-#define __align__(bytes) __attribute__((aligned(bytes)))
-#define threadIdx of_emu::thread
-#define blockIdx of_emu::block
-#define blockDim of_emu::block_size
-#define gridDim of_emu::grid_size
-#define OF_DYNAMIC_SHARED(name) unsigned char* const name = of_emu::dynamic_shared
-
-struct alignas(8) uint2 { unsigned x, y; };
-struct alignas(16) uint4 { unsigned x, y, z, w; };
-struct alignas(8) float2 { float x, y; };
-struct alignas(16) float4 { float x, y, z, w; };
-
-// Declared here because <math.h> would triple the time to compile.
-extern "C" {
-float fabsf(float), floorf(float), ceilf(float), rintf(float), sqrtf(float), cbrtf(float);
-float expf(float), exp2f(float), logf(float), log2f(float), log1pf(float), tanhf(float);
-float erff(float), powf(float, float), fmodf(float, float), fmaxf(float, float);
-float fminf(float, float), copysignf(float, float), ldexpf(float, int), fmaf(float, float, float);
-}
-inline float rsqrtf(float x) { return 1.0f / sqrtf(x); }
-
-inline float __uint_as_float(unsigned x) { return __builtin_bit_cast(float, x); }
-inline unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
-inline int __popc(unsigned x) { return __builtin_popcount(x); }
-inline int __clz(unsigned x) { return x ? __builtin_clz(x) : 32; }
+// CUDA's intrinsics, and the prelude's PTX, on the host.
 
 inline void __syncthreads() { of_emu::wait(of_emu::AT_BLOCK); }
 inline void __syncwarp() { of_emu::wait(of_emu::AT_WAVE); }
-inline void __threadfence() {}
-inline void __threadfence_system() {}
 inline int __syncthreads_or(int vote) {
   static int any;
   any = 0;
@@ -48,7 +13,6 @@ inline int __syncthreads_or(int vote) {
   return result;
 }
 
-inline int of_emu_lane() { return threadIdx.x % of_emu::WAVE; }
 template <class T> T __shfl_sync(unsigned, T x, int lane) {
   return of_emu::exchange(x)[lane % of_emu::WAVE];
 }
@@ -66,11 +30,6 @@ inline unsigned __ballot_sync(unsigned, bool vote) {
 }
 inline unsigned of_lanes_agreeing(int x) { return __ballot_sync(~0u, x) ^ (x ? 0 : ~0u); }
 
-// A GPU faults on a misaligned access, so the emulator must not let one pass.
-template <class T> T* of_emu_aligned(T* p) {
-  if (reinterpret_cast<unsigned long>(p) % sizeof(T)) __builtin_trap();
-  return p;
-}
 template <class T> T __ldg(const T* p) { return *of_emu_aligned(p); }
 template <class T> T __ldcs(const T* p) { return *of_emu_aligned(p); }
 template <class T> T __ldcg(const T* p) { return *of_emu_aligned(p); }
@@ -80,12 +39,6 @@ template <class T> T* of_advance(T* p, unsigned index, unsigned stride) {
 }
 inline float of_exact_fma(float a, float b, float c) { return fmaf(a, b, c); }
 inline void of_prefetch(const void*) {}
-
-template <class T, class U> T atomicExch(T* p, U x) { const T old = *p; *p = x; return old; }
-template <class T, class U> T atomicAdd(T* p, U x) { return atomicExch(p, *p + x); }
-template <class T, class U> T atomicOr(T* p, U x) { return atomicExch(p, *p | x); }
-template <class T, class U> T atomicMax(T* p, U x) { return atomicExch(p, *p > T(x) ? *p : T(x)); }
-template <class T, class U> T atomicMin(T* p, U x) { return atomicExch(p, *p < T(x) ? *p : T(x)); }
 
 inline float of_quick_div(float a, float b) { return a / b; }
 inline float of_quick_sqrt(float a) { return sqrtf(a); }

@@ -14,7 +14,7 @@ from opforge.errors import DeviceError
 from opforge.lowering.source import Kernel, Source
 from opforge.lowering.targets import Target
 from opforge.runtime.cache import Binary
-from opforge.runtime.device import Array, Device, Grid, Launcher
+from opforge.runtime.device import Array, Device, Grid, Launcher, check_launch
 from opforge.runtime.emulator import compiler
 from opforge.runtime.views import View
 
@@ -46,6 +46,7 @@ class Emulator(Device):
         def launch(grid: Grid, arguments: bytes) -> None:
             if min(grid) < 1 or max(grid[1:], default=1) > 65535:
                 raise DeviceError(f"no GPU would launch {kernel.name} on a grid of {grid}")
+            check_launch(self.target, kernel, grid)
             shared = self.scratch(kernel.shared_bytes)
             sizes = (ctypes.c_uint * 3)(*(*grid, 1, 1)[:3])
             with _ONE_LAUNCH_AT_A_TIME:

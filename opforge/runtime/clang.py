@@ -1,0 +1,55 @@
+"""HIP source to a code object, with the clang in the ziglang package. It needs no ROCm."""
+
+import subprocess
+import tempfile
+from functools import cache
+from importlib import metadata
+from importlib.util import find_spec
+from pathlib import Path
+
+from opforge.errors import CompileError
+from opforge.lowering.source import Source
+from opforge.runtime.cache import Binary, Key, fetch
+
+_OPTIONS = (
+    *("-x", "hip", "--cuda-device-only", "--no-gpu-bundle-output", "-nogpulib", "-nogpuinc"),
+    *("-std=c++17", "-O3", "-mcode-object-version=5", "-cuid=opforge"),
+)
+
+
+@cache
+def _zig() -> tuple[Path, str]:
+    package = find_spec("ziglang")
+    if package is None or package.origin is None:
+        raise CompileError("building for AMD needs clang; install opforge with its hip extra")
+    return Path(package.origin).with_name("zig"), f"clang of ziglang {metadata.version('ziglang')}"
+
+
+def identity() -> str:
+    return _zig()[1]
+
+
+def compile_source(source: Source) -> Binary:
+    """The binary's log is its assembly, whose comments tell each kernel's resources."""
+    options = (*_OPTIONS, f"--offload-arch={source.target.compiler_arch}")
+    key = Key(source.text, options, identity(), source.target.name)
+    return fetch(key, source.target.binary_suffix, lambda: _compile(source, options))
+
+
+def _compile(source: Source, options: tuple[str, ...]) -> tuple[bytes, str]:
+    name, arch = source.name + source.target.source_suffix, source.target.compiler_arch
+    steps = (  # This clang cannot call its own linker.
+        ("clang", *options, "-S", f"./{name}", "-o", "k.s"),
+        ("clang", "-target", "amdgcn-amd-amdhsa", f"-mcpu={arch}", "-c", "k.s", "-o", "k.o"),
+        ("ld.lld", "-shared", "k.o", "-o", "k.hsaco"),
+    )
+    with tempfile.TemporaryDirectory(prefix="opforge-") as folder:
+        Path(folder, name).write_text(source.text)
+        for step in steps:
+            done = subprocess.run([_zig()[0], *step], cwd=folder, capture_output=True, text=True)
+            if done.returncode:
+                raise CompileError(
+                    f"{identity()} refused {name}. This is a bug in opforge; please report it "
+                    f"with the spec.\n{done.stderr}"
+                )
+        return Path(folder, "k.hsaco").read_bytes(), Path(folder, "k.s").read_text()

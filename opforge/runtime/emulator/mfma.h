@@ -1,0 +1,1 @@
+// The matrix instructions of CDNA, in software.

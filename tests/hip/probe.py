@@ -1,0 +1,38 @@
+"""Small kernels over the generated prelude."""
+
+import numpy as np
+
+from opforge.lowering.records import Field, Record
+from opforge.lowering.source import Kernel, Source, render
+from opforge.lowering.targets import TARGETS
+
+AMD = ("gfx90a", "gfx942", "gfx950")
+THREADS = 128
+ARGUMENTS = Record("Probe", (Field("const void*", "x"), Field("void*", "y"), Field("int", "n")))
+
+
+def probe(target, given, results, **bodies):
+    """A kernel for each body. Thread `i` of `n` has `x`, an array of `given`, and fills `y`."""
+    text = f"{render('prelude/all.j2', 'probe', TARGETS[target], {})}\n{ARGUMENTS.declaration}\n"
+    for name, body in bodies.items():
+        text += f"""
+extern "C" __global__ void __launch_bounds__({THREADS}) {name}(const __grid_constant__ Probe a) {{
+  const int i = blockIdx.x * blockDim.x + threadIdx.x, n = a.n;
+  const auto* x = static_cast<const {given}*>(a.x);
+  auto* y = static_cast<{results}*>(a.y);
+  {body}
+}}
+"""
+    kernels = tuple((name, Kernel(name, ARGUMENTS, THREADS)) for name in bodies)
+    return Source("probe", TARGETS[target], kernels, text)
+
+
+def launch(device, source, name, x, dtype, rows=1):
+    """`y`, as `rows` rows that are as long as the last axis of `x`."""
+    n = x.shape[-1]
+    assert n % THREADS == 0
+    with device.on():
+        (kernels,) = device.load(source)
+        given, y = device.upload(x), device.upload(np.zeros((rows, n), dtype))
+        kernels[name]((n // THREADS,), ARGUMENTS.pack({"x": given.pointer, "y": y.pointer, "n": n}))
+        return device.download(y)
