@@ -5,6 +5,7 @@ The names exported here are the whole public API; every submodule is private.
 
 from opforge._version import __version__
 from opforge.api.embedding import EmbeddingOp, Table
+from opforge.api.fp8 import convert_fp8
 from opforge.api.gemm import GemmOp
 from opforge.api.quantizer import QuantizerOp
 from opforge.api.spec import Spec, load, loads
@@ -41,6 +42,7 @@ __all__ = [
     "VariantError",
     "__version__",
     "autotune",
+    "convert_fp8",
     "load",
     "loads",
 ]

@@ -41,9 +41,10 @@ def _say(text: str, style: str | None = None, stderr: bool = False) -> None:
 
 
 def _op(arguments: argparse.Namespace, emulate: bool | None = None) -> Any:
+    """With `emulate`, the machine's GPU has no say in the variant."""
     spec = load(arguments.spec, target=arguments.target, emulate=emulate)
     op = spec.op(arguments.op, **dict(arguments.set))
-    for reason in op._described.variant.reasons:
+    for reason in op._expected.variant.reasons:
         _say(f"note: {reason}", "dim", stderr=True)
     return op
 
@@ -63,7 +64,7 @@ def _check(arguments: argparse.Namespace) -> int:
 
 
 def _emit(arguments: argparse.Namespace) -> int:
-    source = _op(arguments).source()
+    source = _op(arguments, emulate=True).source()
     if sys.stdout.isatty():
         _console().print(Syntax(source, "cuda", theme="ansi_dark", word_wrap=True))
     else:
@@ -72,7 +73,7 @@ def _emit(arguments: argparse.Namespace) -> int:
 
 
 def _build(arguments: argparse.Namespace) -> int:
-    for path in _op(arguments).build(arguments.output):
+    for path in _op(arguments, emulate=True).build(arguments.output):
         _say(f"{path} ({path.stat().st_size:,} bytes)")
     return 0
 
@@ -87,7 +88,7 @@ def _run(arguments: argparse.Namespace) -> int:
             _say(f"note: using {name}=0.1; --param sets it", "dim", stderr=True)
     results = _VERIFIERS[type(op)](op, arrays, parameters, arguments.seed)
     variant = "".join(f" {axis}={value}" for axis, value in op.variant.items())
-    _say(f"{op.name}{variant} on {op._device.name}", "bold")
+    _say(f"{op.name}{variant} on {op._device.name} ({op._device.target.name})", "bold")
     for result in results:
         verdict = "ok" if result.ok else f"MISMATCH in {result.wrong} of {result.size} values"
         line = f"  {result.name:<32} largest difference {result.error:8.1e}  {verdict}"

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-from opforge.runtime.choose import why_no_gpu
+from opforge.runtime.choose import choose_device, why_no_gpu
 
 os.environ.setdefault("OPFORGE_CACHE_DIR", str(Path(tempfile.gettempdir(), "opforge-test-cache")))
 settings.register_profile(
@@ -21,6 +21,10 @@ settings.load_profile("seeded")
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and (reason := why_no_gpu()):
         pytest.skip(reason)
+    if item.get_closest_marker("nvidia") and (
+        why_no_gpu() or choose_device().target.vendor != "cuda"
+    ):
+        pytest.skip("needs an NVIDIA GPU")
 
 
 @pytest.fixture(

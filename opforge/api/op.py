@@ -11,7 +11,7 @@ from opforge.api.tuned import Tuned
 from opforge.dsl import ir
 from opforge.lowering.source import Source, combined
 from opforge.lowering.targets import DEFAULT_TARGET, Target, target_named
-from opforge.runtime.choose import choose_device
+from opforge.runtime.choose import choose_device, expected_target
 from opforge.runtime.compilers import compile_source
 from opforge.runtime.device import Device
 
@@ -41,19 +41,24 @@ class Op(ABC, Generic[IR]):
         """For the target that was asked for, without looking for a device."""
         return self._resolve(self._pick(None).name)
 
+    @cached_property
+    def _expected(self) -> IR:
+        """The same, but on ROCm the GPU stands in for a target that was not named."""
+        return self._resolve(expected_target(self._target, self._emulate).name)
+
     @property
     def name(self) -> str:
-        return self._described.name
+        return self._expected.name
 
     @property
     def variant(self) -> Mapping[str, str]:
         """The value of every axis."""
-        return dict(self._described.variant.values)
+        return dict(self._expected.variant.values)
 
     @property
     def parameters(self) -> Mapping[str, float | None]:
         """The run-time parameters that this variant reads, with their defaults."""
-        return {param.name: param.default for param in self._described.params if param.used}
+        return {param.name: param.default for param in self._expected.params if param.used}
 
     def __repr__(self) -> str:
         variant = "".join(f" {axis}={value}" for axis, value in self.variant.items())

@@ -12,7 +12,7 @@ from opforge.api.quantizer import QuantizerOp
 from opforge.api.tuned import Tuned, read_tuned
 from opforge.dsl.loader import Module, load_module, module_from_text
 from opforge.dsl.resolve import resolve
-from opforge.lowering.targets import DEFAULT_TARGET, target_named
+from opforge.runtime.choose import expected_target
 
 _FAMILIES: dict[str, Any] = {"Embedding": EmbeddingOp, "Gemm": GemmOp, "Quantizer": QuantizerOp}
 
@@ -34,7 +34,7 @@ class Spec:
     def op(self, name: str | None = None, /, **variant: object) -> Any:
         """An `EmbeddingOp`, `GemmOp` or `QuantizerOp`. A file with one op needs no `name`."""
         for_target = cache(lambda arch: resolve(self._module, name, arch, variant))
-        checked = for_target(target_named(self._target or DEFAULT_TARGET.name).name)
+        checked = for_target(expected_target(self._target, self._emulate).name)
         return _FAMILIES[type(checked).__name__](
             for_target, self._target, self._emulate, self._tuned
         )

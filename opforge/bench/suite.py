@@ -12,7 +12,6 @@ from opforge.bench.result import Result
 from opforge.bench.timing import copy_rate
 from opforge.bench.workloads import Workloads
 from opforge.errors import ArgumentError
-from opforge.runtime import nvrtc
 from opforge.runtime.choose import choose_device
 
 FORMAT_VERSION = 1
@@ -65,14 +64,7 @@ def jobs(
 def setting() -> dict[str, Any]:
     """All of a report but its results."""
     device = choose_device(emulate=False)
-    import cupy
-
-    versions = {
-        "opforge": __version__,
-        "python": platform.python_version(),
-        "compiler": nvrtc.identity(),
-        "driver": str(cupy.cuda.runtime.driverGetVersion()),
-    }
+    versions = {"opforge": __version__, "python": platform.python_version()} | device.versions()
     owners = metadata.packages_distributions()
     versions |= {name: metadata.version(owners[name][0]) for name in _PACKAGES if name in owners}
     return {

@@ -1,15 +1,19 @@
 """Clocks for GPU work."""
 
+import math
 import random
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from opforge.runtime.choose import choose_device
 
 Work = Callable[[int], object]  # Takes the number of the repeat.
+
+_COPIED_BYTES = 2**30
+_FILL_BYTES = 2**29  # Filling so many takes a GPU far longer than asking for it takes the host.
 
 
 def elapsed_ms(work: Work, repeats: int = 20, rounds: int = 5) -> float:
@@ -42,12 +46,14 @@ def kernel_ms(work: Work, repeats: int = 8) -> dict[str, float]:
 def copy_rate() -> float:
     """Bytes read plus bytes written in a millisecond, by a large copy on the device."""
     device = choose_device(emulate=False)
-    source, target = device.scratch(2**30), device.scratch(2**30)
+    source, target = device.scratch(_COPIED_BYTES), device.scratch(_COPIED_BYTES)
     return 2 * source.nbytes / elapsed_ms(lambda _: device.copy(target.pointer, source))
 
 
 def recorded(work: Callable[[], object]) -> Callable[[], object]:
-    """What replays a warm piece of work, as a CUDA graph."""
+    """What replays a warm piece of work: a graph, or where there are none, the work itself."""
+    if not choose_device(emulate=False).has_graphs:
+        return work
     import cupy
 
     cupy.cuda.Device().synchronize()
@@ -68,13 +74,40 @@ def shuffled_ms(
     import cupy
 
     marks: list[list[Any]] = [[] for _ in replays]
+    head_starts = _head_starts(replays)
     cupy.cuda.Device().synchronize()
     for _ in range(warm + rounds):
         for which in random.sample(range(len(replays)), len(replays)):
             start, end = cupy.cuda.Event(), cupy.cuda.Event()
+            head_starts[which]()
             start.record()
             replays[which]()
             end.record()
             marks[which].append((start, end))
     cupy.cuda.Device().synchronize()
     return [[cupy.cuda.get_elapsed_time(*pair) for pair in pairs[warm:]] for pairs in marks]
+
+
+def _head_starts(replays: Sequence[Callable[[], object]]) -> list[Callable[[], None]]:
+    """For each replay, fills that occupy the GPU twice as long as the host takes to queue it.
+
+    With neither these nor a graph, short kernels would be timed at the pace of Python.
+    """
+    device = choose_device(emulate=False)
+    if device.has_graphs:
+        return [lambda: None] * len(replays)
+    filled = device.scratch(_FILL_BYTES)
+
+    def fill(times: int) -> None:
+        for _ in range(times):
+            device.zero(filled.pointer, filled.nbytes)
+
+    def queueing_ms(replay: Callable[[], object]) -> float:
+        device.wait()
+        start = time.perf_counter()
+        replay()
+        return (time.perf_counter() - start) * 1e3
+
+    fill_ms = elapsed_ms(lambda _: fill(1), rounds=3)
+    counts = [2 * min(queueing_ms(replay) for _ in range(2)) / fill_ms for replay in replays]
+    return [partial(fill, math.ceil(count)) for count in counts]

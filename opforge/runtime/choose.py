@@ -1,6 +1,8 @@
 """Which device an op runs on."""
 
+import os
 import sys
+from contextlib import suppress
 from functools import cache
 from importlib.util import find_spec
 
@@ -29,16 +31,37 @@ def choose_device(target: str | None = None, emulate: bool | None = None) -> Dev
     return _emulator(wanted or DEFAULT_TARGET)
 
 
+def expected_target(target: str | None, emulate: bool | None) -> Target:
+    """What stands for an op's device until it has one. Only an AMD GPU is looked for."""
+    if target:
+        return target_named(target)
+    if not emulate and _has_rocm() and why_no_gpu() is None:
+        with suppress(DeviceError):  # An op says so when it is run.
+            return _current_gpu().target
+    return DEFAULT_TARGET
+
+
+def _has_rocm() -> bool:
+    """Elsewhere, this neither imports CuPy nor starts CUDA."""
+    if "cupy" not in sys.modules and not os.path.exists("/dev/kfd"):
+        return False
+    try:
+        import cupy
+    except ImportError:
+        return False
+    return bool(cupy.cuda.runtime.is_hip)
+
+
 @cache
 def why_no_gpu() -> str | None:
     if find_spec("cupy") is None:
-        return "CuPy is not installed (see the cuda13 and cuda12 extras)"
+        return "CuPy is not installed (see the cuda13, cuda12 and rocm extras)"
     try:
         import cupy
 
-        return None if cupy.cuda.runtime.getDeviceCount() else "CUDA found no device"
+        return None if cupy.cuda.runtime.getDeviceCount() else "CuPy found no device"
     except (ImportError, RuntimeError) as error:
-        return f"CUDA found no usable device ({str(error).strip().splitlines()[0]})"
+        return f"CuPy found no usable device ({str(error).strip().splitlines()[0]})"
 
 
 @cache
@@ -59,6 +82,12 @@ def _current_gpu() -> Device:
 
 @cache
 def _gpu(index: int) -> Device:
-    from opforge.runtime.gpu import Gpu
+    import cupy
 
-    return Gpu(index)
+    if cupy.cuda.runtime.is_hip:
+        from opforge.runtime.rocm import RocmGpu
+
+        return RocmGpu(index)
+    from opforge.runtime.nvidia import NvidiaGpu
+
+    return NvidiaGpu(index)

@@ -15,6 +15,9 @@ _OPTIONS = (
     *("-x", "hip", "--cuda-device-only", "--no-gpu-bundle-output", "-nogpulib", "-nogpuinc"),
     *("-std=c++17", "-O3", "-mcode-object-version=5", "-cuid=opforge"),
 )
+# For the clang inside hipRTC. CuPy ends these with an option that flushes subnormals, which
+# stochastic rounding needs. What follows -Xclang skips the compiler's driver, and so outranks it.
+HIPRTC_OPTIONS = ("--std=c++17", "-O3", "-Xclang", "-fdenormal-fp-math-f32=ieee")
 
 
 @cache

@@ -11,7 +11,6 @@ import numpy as np
 from opforge.errors import DeviceError
 from opforge.lowering.source import Kernel, Source
 from opforge.lowering.targets import Target
-from opforge.runtime.cache import Binary
 from opforge.runtime.views import View, view_of
 
 Array = Any  # A CuPy array on a GPU, and a NumPy array in the emulator.
@@ -35,6 +34,7 @@ class Device(ABC):
     name: str
     processors: int
     gpu: int | None  # None for the emulator.
+    has_graphs = False  # Whether work on a stream can be recorded and replayed.
 
     def __init__(self) -> None:
         self._modules: dict[Source, dict[str, Launcher]] = {}
@@ -59,10 +59,15 @@ class Device(ABC):
         return view_of("scratch", self.empty((nbytes,), np.dtype(np.uint8)))
 
     @abstractmethod
-    def compile(self, source: Source) -> Binary: ...
+    def versions(self) -> dict[str, str]:
+        """Of the `driver` and the `compiler`."""
 
     @abstractmethod
-    def _open(self, binary: Binary, kernels: dict[str, Kernel]) -> dict[str, Launcher]: ...
+    def compile(self, source: Source) -> Any:
+        """Something for `_open`. Any thread may call this, and a second call is cheap."""
+
+    @abstractmethod
+    def _open(self, binary: Any, /, kernels: dict[str, Kernel]) -> dict[str, Launcher]: ...
 
     @abstractmethod
     def on(self, stream: Any = None, arrays: Sequence[Any] = ()) -> AbstractContextManager[int]:

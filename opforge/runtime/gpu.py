@@ -1,6 +1,7 @@
-"""An NVIDIA GPU, through CuPy. No CuPy kernel is used, only its memory, streams and RawModule."""
+"""Any GPU, through CuPy: its memory, streams and RawModule, but none of its kernels."""
 
 import sys
+from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -10,10 +11,8 @@ import numpy as np
 from cupy.cuda import runtime
 
 from opforge.errors import ArgumentError, DeviceError
-from opforge.lowering.source import Kernel, Source
-from opforge.lowering.targets import TARGETS
-from opforge.runtime import driver, nvrtc
-from opforge.runtime.cache import Binary
+from opforge.lowering.source import Kernel
+from opforge.lowering.targets import Target
 from opforge.runtime.device import Array, Device, Grid, Launcher
 from opforge.runtime.views import View
 
@@ -57,9 +56,7 @@ def _handle_of(stream: Any) -> int:
             return int(getattr(stream, attribute))
     if hasattr(stream, "__cuda_stream__"):
         return int(stream.__cuda_stream__()[1])
-    raise ArgumentError(
-        f"stream is a {type(stream).__name__}; expected a CUDA stream or its handle"
-    )
+    raise ArgumentError(f"stream is a {type(stream).__name__}; expected a GPU stream or its handle")
 
 
 class Gpu(Device):
@@ -70,30 +67,13 @@ class Gpu(Device):
         properties = runtime.getDeviceProperties(index)
         self.gpu, self.name = index, properties["name"].decode()
         self.processors = properties["multiProcessorCount"]
-        # A cubin also runs on later minor versions of its architecture.
-        major, minor = properties["major"], properties["minor"]
-        fitting = [f"sm_{major}{older}" for older in range(minor, -1, -1)]
-        arch = next((name for name in fitting if name in TARGETS), None)
-        if arch is None:
-            raise DeviceError(f"{self.name} is {fitting[0]}; opforge runs on {', '.join(TARGETS)}")
-        self.target = TARGETS[arch]
+        self.target = self._target_of(properties)
         self._side: Any = None
 
-    def compile(self, source: Source) -> Binary:
-        return nvrtc.compile_source(source)
+    @abstractmethod
+    def _target_of(self, properties: dict[str, Any]) -> Target: ...
 
-    def _open(self, binary: Binary, kernels: dict[str, Kernel]) -> dict[str, Launcher]:
-        module = cupy.RawModule(path=str(binary.path))
-        return {role: self._launcher(module, kernel) for role, kernel in kernels.items()}
-
-    def _launcher(self, module: Any, kernel: Kernel) -> Launcher:
-        function = module.get_function(kernel.name)
-        if kernel.shared_bytes:
-            function.max_dynamic_shared_size_bytes = kernel.shared_bytes
-        if kernel.overlaps:
-            return driver.overlapping_launcher(
-                function.kernel.ptr, kernel, lambda: cupy.cuda.get_current_stream().ptr
-            )
+    def _launcher(self, function: Any, kernel: Kernel) -> Launcher:
         block, shared, frombuffer = (kernel.threads,), kernel.shared_bytes, np.frombuffer
         by_value = np.dtype(f"V{kernel.arguments.size}")  # CuPy passes one element by value.
 
@@ -101,6 +81,12 @@ class Gpu(Device):
             function(grid, block, (frombuffer(arguments, by_value),), shared_mem=shared)
 
         return launch
+
+    def _launchers(self, module: Any, kernels: dict[str, Kernel]) -> dict[str, Launcher]:
+        return {
+            role: self._launcher(module.get_function(kernel.name), kernel)
+            for role, kernel in kernels.items()
+        }
 
     def on(self, stream: Any = None, arrays: Sequence[Any] = ()) -> AbstractContextManager[int]:
         if stream is not None:
@@ -148,10 +134,6 @@ class Gpu(Device):
 
     def wait(self) -> None:
         cupy.cuda.get_current_stream().synchronize()
-
-    def capturing(self) -> bool:
-        stream = cupy.cuda.get_current_stream()
-        return bool(stream.ptr and stream.is_capturing())
 
     def fork(self, work: Callable[[], None]) -> Callable[[], None]:
         if self._side is None:

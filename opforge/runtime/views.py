@@ -49,7 +49,7 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
 _HOST_DEVICES, _GPU_DEVICES = (1, 3, 11), (2, 10, 13)
-_LEGACY_STREAM = 1
+_ROCM, _CUDA_DEFAULT_STREAM = 10, 1  # On ROCm, DLPack calls the default stream 0.
 _DLPACK_DTYPES: dict[tuple[int, int], Any] = {
     **{(0, bits): f"int{bits}" for bits in (8, 16, 32, 64)},
     **{(1, bits): f"uint{bits}" for bits in (8, 16, 32, 64)},
@@ -90,7 +90,9 @@ def _from_dlpack(name: str, array: Any, stream: int) -> View:
     on_gpu = device_type in _GPU_DEVICES
     if not on_gpu and device_type not in _HOST_DEVICES:
         raise ArgumentError(f"{name} is on a device of DLPack type {device_type}, not a GPU or CPU")
-    capsule = array.__dlpack__(stream=stream or _LEGACY_STREAM) if on_gpu else array.__dlpack__()
+    if not stream and device_type != _ROCM:
+        stream = _CUDA_DEFAULT_STREAM
+    capsule = array.__dlpack__(stream=stream) if on_gpu else array.__dlpack__()
     tensor = _DLTensor.from_address(_capsule_pointer(capsule, b"dltensor"))
     dtype = _DLPACK_DTYPES.get((tensor.code, tensor.bits))
     if dtype is None or tensor.lanes != 1:

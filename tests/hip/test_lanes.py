@@ -60,26 +60,28 @@ def test_every_lane_of_a_group_gets_the_same_sum_added_neighbours_first(device):
         np.testing.assert_array_equal(row, want, text)
 
 
+def instructions(target):
+    return probe(
+        target,
+        "float",
+        "float",
+        whole="y[i] = of_reduce<64>(x[i], of_plus());",
+        halves="y[i] = of_reduce<32>(x[i], of_plus());",
+        near=rows(f"of_swap<{m}>(x[i])" for m in (1, 2, 4, 8)),
+        far=rows(f"of_swap<{m}>(x[i])" for m in (16, 32)),
+        scalar="y[i] = of_read(of_uniform(x + i / 64)) + of_lanes_before(of_ballot(x[i] > 0));",
+        wide="""of_store<OF_ONCE>(y + 4 * i, of_load<4, OF_ONCE>(of_advance(x, i, n)));
+                    of_store(y + n + 4 * i, of_load<4, OF_CONSTANT>(x + 4 * i));""",
+    )
+
+
 @pytest.mark.parametrize("target", AMD)
 def test_the_instructions(target):
-    code = machine_code(
-        probe(
-            target,
-            "float",
-            "float",
-            whole="y[i] = of_reduce<64>(x[i], of_plus());",
-            half="y[i] = of_reduce<32>(x[i], of_plus());",
-            near=rows(f"of_swap<{m}>(x[i])" for m in (1, 2, 4, 8)),
-            far=rows(f"of_swap<{m}>(x[i])" for m in (16, 32)),
-            scalar="y[i] = of_read(of_uniform(x + i / 64)) + of_lanes_before(of_ballot(x[i] > 0));",
-            wide="""of_store<OF_ONCE>(y + 4 * i, of_load<4, OF_ONCE>(of_advance(x, i, n)));
-                    of_store(y + n + 4 * i, of_load<4, OF_CONSTANT>(x + 4 * i));""",
-        )
-    )
+    code = machine_code(instructions(target))
     swaps = target == "gfx950"
     assert all(kernel.lds == kernel.scratch == 0 for kernel in code.values())
     assert code["whole"].count("v_add_f32_dpp") == 6 and not code["whole"].count("ds_")
-    assert code["half"].count("v_permlane16_swap" if swaps else "ds_swizzle") == 1
+    assert code["halves"].count("v_permlane16_swap" if swaps else "ds_swizzle") == 1
     assert code["near"].count("v_mov_b32_dpp") == 5 and not code["near"].count("ds_")
     assert code["far"].count("v_permlane" if swaps else "ds_swizzle|ds_bpermute") == 2
     assert code["scalar"].count("v_readfirstlane") and code["scalar"].count("v_mbcnt") == 2

@@ -33,6 +33,9 @@ class Emulator(Device):
         super().__init__()
         self.target, self.name, self.processors, self.gpu = target, "CPU emulator", 2, None
 
+    def versions(self) -> dict[str, str]:
+        return {"driver": "none", "compiler": "host"}
+
     def compile(self, source: Source) -> Binary:
         return compiler.compile_source(source)
 

@@ -1,0 +1,57 @@
+"""An NVIDIA GPU: cubins from NVRTC, overlapping launches, and graphs."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import cupy
+
+from opforge.errors import DeviceError
+from opforge.lowering.source import Kernel, Source
+from opforge.lowering.targets import TARGETS, Target
+from opforge.runtime import driver, nvrtc
+from opforge.runtime.cache import Binary
+from opforge.runtime.device import Launcher
+from opforge.runtime.gpu import Gpu
+
+
+class NvidiaGpu(Gpu):
+    has_graphs = True
+
+    def _target_of(self, properties: dict[str, Any]) -> Target:
+        # A cubin also runs on later minor versions of its architecture.
+        major, minor = properties["major"], properties["minor"]
+        fitting = [f"sm_{major}{older}" for older in range(minor, -1, -1)]
+        arch = next((name for name in fitting if name in TARGETS), None)
+        if arch is None:
+            raise DeviceError(f"{self.name} is {fitting[0]}; opforge runs on {', '.join(TARGETS)}")
+        return TARGETS[arch]
+
+    def versions(self) -> dict[str, str]:
+        """CUDA tells only its interface's version. Linux also tells the driver's own."""
+        major, minor = divmod(cupy.cuda.runtime.driverGetVersion() // 10, 100)
+        try:
+            found = re.search(r"\b\d{3,}\.[\d.]+", Path("/proc/driver/nvidia/version").read_text())
+        except OSError:
+            found = None
+        release = f" ({found[0]})" if found else ""
+        return {"driver": f"CUDA {major}.{minor}{release}", "compiler": nvrtc.identity()}
+
+    def compile(self, source: Source) -> Binary:
+        return nvrtc.compile_source(source)
+
+    def _open(self, binary: Binary, kernels: dict[str, Kernel]) -> dict[str, Launcher]:
+        return self._launchers(cupy.RawModule(path=str(binary.path)), kernels)
+
+    def _launcher(self, function: Any, kernel: Kernel) -> Launcher:
+        if kernel.shared_bytes:
+            function.max_dynamic_shared_size_bytes = kernel.shared_bytes
+        if kernel.overlaps:
+            return driver.overlapping_launcher(
+                function.kernel.ptr, kernel, lambda: cupy.cuda.get_current_stream().ptr
+            )
+        return super()._launcher(function, kernel)
+
+    def capturing(self) -> bool:
+        stream = cupy.cuda.get_current_stream()
+        return bool(stream.ptr and stream.is_capturing())

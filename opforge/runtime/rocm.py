@@ -1,0 +1,75 @@
+"""An AMD GPU, through CuPy's build for ROCm."""
+
+import os
+from typing import Any
+
+import cupy
+
+from opforge.errors import ArgumentError, CompileError, DeviceError
+from opforge.lowering.source import Kernel, Source
+from opforge.lowering.targets import TARGETS, Target
+from opforge.runtime import clang
+from opforge.runtime.device import Grid, Launcher, check_launch
+from opforge.runtime.gpu import Gpu
+
+VARIABLE = "OPFORGE_HIP_COMPILER"
+
+
+class RocmGpu(Gpu):
+    def __init__(self, index: int) -> None:
+        super().__init__(index)
+        self._compiler = os.environ.get(VARIABLE) or "hiprtc"
+        if self._compiler not in ("hiprtc", "clang"):
+            raise ArgumentError(f"{VARIABLE} is {self._compiler!r}; expected hiprtc or clang")
+
+    def _target_of(self, properties: dict[str, Any]) -> Target:
+        # As in gfx942:sramecc+:xnack-. By its major and minor numbers, gfx90a would be sm_90.
+        arch = properties["gcnArchName"].decode().partition(":")[0]
+        if arch not in TARGETS:
+            known = ", ".join(name for name, target in TARGETS.items() if target.cdna)
+            raise DeviceError(f"{self.name} is {arch}; of AMD's chips, opforge runs on {known}")
+        return TARGETS[arch]
+
+    def versions(self) -> dict[str, str]:
+        major, rest = divmod(cupy.cuda.runtime.runtimeGetVersion(), 10**7)
+        release = f"{major}.{rest // 10**5}.{rest % 10**5}"
+        compiler = clang.identity() if self._compiler == "clang" else f"hipRTC {release}"
+        return {"driver": f"HIP {release}", "compiler": compiler}
+
+    def compile(self, source: Source) -> Any:
+        """A RawModule. What hipRTC makes is kept in CuPy's cache."""
+        if self._compiler == "clang":
+            return cupy.RawModule(path=str(clang.compile_source(source).path))
+        name = source.name + source.target.source_suffix
+        module = cupy.RawModule(code=source.text, options=clang.HIPRTC_OPTIONS, backend="nvrtc")
+        other = f"{VARIABLE}=clang builds with opforge's hip extra instead"
+        try:
+            with self.on():  # hipRTC builds for this thread's device.
+                module.compile()
+        except cupy.cuda.compiler.CompileException as error:
+            raise CompileError(
+                f"hipRTC refused {name}. Unless it is too old for {self.target.name}, this is a "
+                f"bug in opforge; please report it with the spec. {other}.\n{error}"
+            ) from None
+        except (OSError, RuntimeError) as error:
+            raise CompileError(
+                f"CuPy could not use hipRTC for {name} ({error}). It needs ROCM_HOME set and "
+                f"hipcc on PATH; {other}"
+            ) from None
+        return module
+
+    def _open(self, module: Any, kernels: dict[str, Kernel]) -> dict[str, Launcher]:
+        return self._launchers(module, kernels)
+
+    def _launcher(self, function: Any, kernel: Kernel) -> Launcher:
+        """Dynamic LDS needs no attribute, and CuPy raises if one is set."""
+        plain = super()._launcher(function, kernel)
+
+        def launch(grid: Grid, arguments: bytes) -> None:
+            check_launch(self.target, kernel, grid)
+            plain(grid, arguments)
+
+        return launch
+
+    def capturing(self) -> bool:
+        return False  # CuPy supports no capture on ROCm.

@@ -1,0 +1,91 @@
+"""ROCm's own compiler on the generated source, with the options that CuPy gives it."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import opforge
+from opforge.dsl.dtypes import E4M3, E4M3FNUZ
+from opforge.dsl.recoding import recoding
+from opforge.lowering import recode
+from opforge.lowering.targets import TARGETS
+from opforge.runtime.clang import HIPRTC_OPTIONS
+from tests.hip.code_object import kernels_of
+from tests.hip.machine_code import need
+from tests.hip.test_formats import conversions
+from tests.hip.test_functions import functions
+from tests.hip.test_lanes import instructions
+
+ROCM = os.environ.get("ROCM_HOME") or "/opt/rocm"
+LIBRARY = Path(os.environ.get("HIPRTC_LIBRARY") or f"{ROCM}/lib/libhiprtc.so")
+GFX942 = TARGETS["gfx942"]
+# A process of its own, since hipRTC brings another LLVM, and crashes on what it does not know.
+PROGRAM = """
+import ctypes, sys
+rtc, program, size = ctypes.CDLL(sys.argv[1]), ctypes.c_void_p(), ctypes.c_size_t()
+rtc.hiprtcCreateProgram(ctypes.byref(program), sys.stdin.buffer.read(), b"k.cu", 0, None, None)
+options = (ctypes.c_char_p * len(sys.argv[2:]))(*map(str.encode, sys.argv[2:]))
+failed = rtc.hiprtcCompileProgram(program, len(options), options)
+what = "hiprtcGetProgramLog" if failed else "hiprtcGetCode"
+rtc[what + "Size"](program, ctypes.byref(size))
+data = ctypes.create_string_buffer(size.value)
+rtc[what](program, data)
+(sys.stderr if failed else sys.stdout).buffer.write(data.raw)
+sys.exit(failed)
+"""
+
+
+def compiled(source, options=HIPRTC_OPTIONS):
+    need(LIBRARY.exists(), "hipRTC: set HIPRTC_LIBRARY to libhiprtc.so")
+    options = (*options, "-fcuda-flush-denormals-to-zero", f"--offload-arch={source.target.name}")
+    command = [sys.executable, "-S", "-c", PROGRAM, LIBRARY, *options]
+    done = subprocess.run(command, input=source.text.encode(), capture_output=True)
+    assert done.returncode == 0, done.stderr.decode(errors="replace")
+    return kernels_of(done.stdout)
+
+
+def check(source):
+    found = compiled(source)
+    assert set(found) == {kernel.name for _, kernel in source.kernels}
+    for _, kernel in source.kernels:
+        said = found[kernel.name]
+        assert said["target"] == source.target.name and said["keeps_subnormals"]
+        assert said["args"][0][".size"] == kernel.arguments.size
+        assert said["max_flat_workgroup_size"] == kernel.threads
+        assert said["group_segment_fixed_size"] + kernel.shared_bytes <= source.target.smem_limit
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        lambda: functions("gfx942"),
+        lambda: instructions("gfx942"),
+        lambda: conversions(GFX942),
+        lambda: conversions(TARGETS["gfx90a"]),
+        lambda: recode.source(recoding(E4M3, E4M3FNUZ).codes, GFX942),
+    ],
+    ids=["functions", "lanes", "formats", "gfx90a", "converter"],
+)
+def test_the_prelude(source):
+    check(source())
+
+
+@pytest.mark.parametrize(
+    ("spec", "variant"),
+    [
+        ("std.adam", {"wt": "f16", "weighted": True}),
+        ("std.quantize_row", {}),
+        ("std.quantize_tensor", {"q_format": "e5m2"}),
+    ],
+)
+def test_each_family(spec, variant):
+    op = opforge.load(spec, target="gfx942").op(**variant)
+    for source in op._sources(op._described, GFX942):
+        check(source)
+
+
+def test_without_our_options_cupy_would_flush_subnormals():
+    assert not compiled(functions("gfx942"), ["--std=c++17"])["functions"]["keeps_subnormals"]

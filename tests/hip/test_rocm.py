@@ -1,0 +1,141 @@
+"""The path that runs on an AMD GPU, with a stand-in for CuPy."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import opforge
+from opforge import ArgumentError, CompileError, DeviceError, cli
+from opforge.bench import timing
+from opforge.lowering.records import Field, Record
+from opforge.runtime import views
+from opforge.runtime.choose import choose_device
+from opforge.runtime.clang import HIPRTC_OPTIONS
+from tests.hip.probe import ARGUMENTS, THREADS, launch, probe
+from tests.hip.stand_in import CompileException, installed
+
+X = np.arange(THREADS, dtype=np.float32)
+
+
+@pytest.fixture
+def cupy():
+    with installed("gfx942") as cupy:
+        yield cupy
+
+
+def reverse(**changes):
+    body = """OF_DYNAMIC_SHARED(shared); ((float*)shared)[i] = x[i]; __syncthreads();
+              y[i] = ((float*)shared)[n - 1 - i];"""
+    source = probe("gfx942", "float", "float", reverse=body)
+    kernel = replace(source.kernels[0][1], **{"shared_bytes": 65536} | changes)
+    return replace(source, kernels=(("reverse", kernel),))
+
+
+@pytest.mark.parametrize(
+    ("arch", "arguments"),
+    [
+        ("gfx942", ["std.rowwise_adagrad"]),
+        ("gfx90a", ["std.quantize_tensor"]),
+        ("gfx950", ["std.quantize_1x128"]),
+    ],
+)
+def test_run_finds_the_gpu_and_every_launch_fits_its_code_object(arch, arguments, capsys):
+    with installed(arch) as cupy:
+        assert cli.main(["run", *arguments]) == 0
+    assert f"on AMD stand-in ({arch})" in capsys.readouterr().out
+    assert cupy.modules and all(m.code and m.options == HIPRTC_OPTIONS for m in cupy.modules)
+
+
+def test_a_built_object_is_loaded_by_path(cupy, monkeypatch):
+    monkeypatch.setenv("OPFORGE_HIP_COMPILER", "clang")
+    device = choose_device()
+    np.testing.assert_array_equal(launch(device, reverse(), "reverse", X, np.float32)[0], X[::-1])
+    assert cupy.modules[0].path.endswith(".hsaco") and "clang" in device.versions()["compiler"]
+
+
+@pytest.mark.parametrize(
+    ("changes", "complaint"),
+    [
+        ({"shared_bytes": 65537}, "LDS"),
+        ({"threads": 2 * THREADS}, "threads"),
+        ({"arguments": Record("Probe", (*ARGUMENTS.fields, Field("of_i64", "more")))}, "arguments"),
+    ],
+)
+def test_the_stand_in_catches_a_launch_that_does_not_fit(cupy, changes, complaint):
+    source = reverse(**changes)
+    (kernels,) = choose_device().load(source)
+    with pytest.raises(AssertionError, match=complaint):
+        kernels["reverse"]((1,), bytes(source.kernels[0][1].arguments.size))
+
+
+@pytest.mark.parametrize("emulate", [False, True])
+def test_a_launch_of_two_to_the_32_threads_is_refused(cupy, emulate):
+    (kernels,) = choose_device("gfx942", emulate).load(reverse())
+    with pytest.raises(DeviceError, match=r"fewer than 2\^32 threads"):
+        kernels["reverse"]((2**32 // THREADS,), bytes(ARGUMENTS.size))
+
+
+def test_the_variant_is_that_of_the_gpu(cupy):
+    text = """embedding e { variant wt in {f32, f16, e4m3fnuz}; table w[d]: wt
+                            on hip prefer wt == f16 because "it is smaller" }"""
+    assert opforge.loads(text).op().variant == {"wt": "f16"}
+    assert opforge.loads(text).op(wt="e4m3fnuz").name == "e"
+    assert opforge.loads(text, emulate=True).op().variant == {"wt": "f32"}
+
+
+def test_device_arrays_stay_there_and_work_goes_to_the_stream(cupy):
+    op, stream = opforge.load("std.quantize_row").op(x_format="f32"), cupy.cuda.Stream()
+    q, s = op(cupy.asarray(X.reshape(2, -1)), stream=stream)
+    np.testing.assert_allclose(s.get(), [63 / 240, 127 / 240], rtol=1e-6)
+    assert q.get()[:, -1].tolist() == [0x7F, 0x7F] and {on for _, on in cupy.log} == {stream.ptr}
+
+
+@pytest.mark.parametrize(("device_type", "default_stream"), [(10, 0), (2, 1)])
+def test_dlpack_numbers_the_default_stream_by_vendor(device_type, default_stream):
+    class Tensor:
+        def __dlpack_device__(self):
+            return device_type, 0
+
+        def __dlpack__(self, stream):
+            self.stream = stream
+            return X.__dlpack__()
+
+    view = views.view_of("x", tensor := Tensor())
+    assert (view.gpu, view.pointer, tensor.stream) == (0, X.ctypes.data, default_stream)
+    assert views.view_of("x", tensor, 77).shape == X.shape and tensor.stream == 77
+
+
+def test_what_cannot_run_is_named(monkeypatch):
+    with installed("gfx1100"):
+        op = opforge.load("std.sgd").op()
+        with pytest.raises(DeviceError, match=r"is gfx1100; .* gfx90a, gfx942, gfx950"):
+            op.tables([(4, 4)], parameters={"lr": 1})
+    with installed("gfx90a"), pytest.raises(DeviceError, match="is gfx90a and cannot run sm_90"):
+        choose_device("sm_90")
+    monkeypatch.setenv("OPFORGE_HIP_COMPILER", "nvcc")
+    with installed("gfx942"), pytest.raises(ArgumentError, match="expected hiprtc or clang"):
+        choose_device()
+
+
+@pytest.mark.parametrize(
+    ("failure", "message"),
+    [
+        (FileNotFoundError("hipcc"), "hipcc on PATH; OPFORGE_HIP_COMPILER=clang"),
+        (CompileException("line 7"), r"(?s)hipRTC refused probe.hip.*line 7"),
+    ],
+)
+def test_a_failure_of_hiprtc_is_explained(cupy, failure, message):
+    cupy.compiler_failure = failure
+    with pytest.raises(CompileError, match=message):
+        choose_device().load(reverse())
+
+
+def test_timing_needs_no_graph_and_keeps_its_head_start_off_the_clock(cupy):
+    def work(count):
+        return timing.recorded(lambda: cupy.log.extend([("kernel", 0)] * count))
+
+    assert timing.shuffled_ms([work(1), work(5)], rounds=2, warm=1) == [[2, 2], [6, 6]]
+    names = [name for name, _ in cupy.log]
+    starts = [at for at, name in enumerate(names) if name == "event"][::2]
+    assert [names[at - 1] for at in starts] == ["fill"] * 6
