@@ -16,6 +16,7 @@ def conversions(target):
         loop = f"if (i % 4) return; typedef of_{dtype} T; of_vector<T, 4> v;"
         bodies[f"widen_{dtype}"] = f"""{loop} v = of_load<4>((const T*)x + i);
             for (int j = 0; j < 4; ++j) y[i + j] = of_element(v, j);"""
+        bodies[f"widen_one_{dtype}"] = f"y[i] = of_widen(((const of_{dtype}*)x)[i]);"
         bodies[f"narrow_{dtype}"] = f"{loop} of_store((T*)y + i, of_round<T, 4>(x + i));"
         if not dtype.is_fp8:
             bodies[f"truncate_{dtype}"] = (
@@ -41,7 +42,8 @@ def test_every_code_widens_and_every_midpoint_rounds(device, which):
     dtype, source = (F16, BF16, *device.target.fp8)[which], conversions(device.target)
     codes = every_code(dtype)
     values = codes.astype(np.float32)
-    assert_same(launch(device, source, f"widen_{dtype}", codes, np.float32)[0], values)
+    for kernel in (f"widen_{dtype}", f"widen_one_{dtype}"):
+        assert_same(launch(device, source, kernel, codes, np.float32)[0], values)
     for part in (0, 0.49, 0.5, 0.51):
         x = (values + np.copysign(part * dtype.spacing(values), values)).astype(np.float32)
         x = np.where(np.isinf(values), values, x)
@@ -72,4 +74,4 @@ def test_the_instructions(target):
     assert code["narrow_bf16"].count("v_cvt_pk_bf16_f32") == (2 if target.name == "gfx950" else 0)
     for dtype, name in zip(target.fp8, ("fp8", "bf8"), strict=True):
         assert code[f"narrow_{dtype}"].count(f"v_cvt_pk_{name}_f32") == 2 * target.has_fp8
-        assert code[f"widen_{dtype}"].count(f"v_cvt_f32_{name}") == 4 * target.has_fp8
+        assert code[f"widen_{dtype}"].count(f"v_cvt_pk_f32_{name}") == 2 * target.has_fp8

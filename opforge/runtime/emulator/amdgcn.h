@@ -61,14 +61,16 @@ inline int dpp_source(int control, int lane) {
   __builtin_trap();
 }
 
-struct Swapped {
-  unsigned word[2];
-  unsigned operator[](int i) const { return word[i]; }
+template <class T> struct Two {
+  T element[2];
+  T operator[](int i) const { return element[i]; }
 };
+
 // The upper `width` lanes of each group of the first trade places with the lower of the second.
-inline Swapped trade(unsigned first, unsigned second, int width) {
+inline Two<unsigned> trade(unsigned first, unsigned second, int width) {
   const uint2 other = exchange(uint2{first, second})[of_emu_lane() ^ width];
-  return of_emu_lane() & width ? Swapped{{other.y, second}} : Swapped{{first, other.x}};
+  if (of_emu_lane() & width) return {{other.y, second}};
+  return {{first, other.x}};
 }
 
 }  // namespace of_emu
@@ -132,6 +134,9 @@ constexpr Format FP8 = format(static_cast<of_e4m3fnuz*>(nullptr)), BF8 = format(
 constexpr Format FP8 = format(static_cast<of_e4m3*>(nullptr)), BF8 = format(static_cast<of_e5m2*>(nullptr));
 #endif
 
+inline Two<float> unpack(Format f, unsigned x, bool high) {
+  return {{decode(f, x >> 16 * high), decode(f, x >> (16 * high + 8))}};
+}
 inline int pack(Format f, float a, float b, unsigned old, bool high) {
   f.saturates = false;
   const unsigned pair = encode2(f, a, b, true);
@@ -142,6 +147,8 @@ inline int pack(Format f, float a, float b, unsigned old, bool high) {
 
 inline float __builtin_amdgcn_cvt_f32_fp8(unsigned x, int byte) { return of_emu::decode(of_emu::FP8, x >> 8 * byte); }
 inline float __builtin_amdgcn_cvt_f32_bf8(unsigned x, int byte) { return of_emu::decode(of_emu::BF8, x >> 8 * byte); }
+inline auto __builtin_amdgcn_cvt_pk_f32_fp8(unsigned x, bool high) { return of_emu::unpack(of_emu::FP8, x, high); }
+inline auto __builtin_amdgcn_cvt_pk_f32_bf8(unsigned x, bool high) { return of_emu::unpack(of_emu::BF8, x, high); }
 inline int __builtin_amdgcn_cvt_pk_fp8_f32(float a, float b, int old, bool high) {
   return of_emu::pack(of_emu::FP8, a, b, old, high);
 }
