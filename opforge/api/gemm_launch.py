@@ -6,16 +6,20 @@ from dataclasses import replace
 from typing import Any
 
 from opforge.dsl import ir
+from opforge.errors import ArgumentError
 from opforge.lowering.gemm import emit
+from opforge.lowering.gemm.mfma import MOST_K, MfmaLayout
 from opforge.lowering.gemm.passes import Sweep
-from opforge.lowering.gemm.plan import Plan
+from opforge.lowering.gemm.plan import AnyLayout, Plan
 from opforge.lowering.gemm.sizes import Sizes
-from opforge.lowering.gemm.tiling import TILE_K, Layout
+from opforge.lowering.gemm.tiling import TILE_K
 from opforge.lowering.source import Kernel
 from opforge.runtime.device import Device, Grid, Launcher
 from opforge.runtime.tensor_map import tensor_map
 
 _BAND_ROWS = 2048  # Makes the tiles that run together cover about a square.
+_XCD_BAND = 6  # Tiles: the same, for the compute units of one XCD.
+_GROUPED_SHARE = 8  # Few, since the last workgroups of a grouped GEMM may find no tile.
 _MOST_GRID_ROWS = 65535
 
 Step = tuple[Launcher, Kernel]
@@ -39,6 +43,8 @@ class Launch:
 
     def __init__(self, loaded: Loaded, sizes: Sizes, unaligned: frozenset[str]) -> None:
         plan, spelling, device = loaded.plan, loaded.spelling, loaded.device
+        if plan.target.mfma_k and plan.layouts and sizes.k > MOST_K:
+            raise ArgumentError(f"k is {sizes.k}; the most on {plan.target.name} is {MOST_K}")
         self._loaded, self._sizes = loaded, sizes
         self._fields = {t.name: spelling.field(t) for t in plan.op.inputs + plan.op.outputs}
         self._fields |= {param.name: spelling[param.name] for param in plan.op.params}
@@ -89,19 +95,24 @@ class Launch:
         self.scratch_bytes += nbytes + -nbytes % 256
         return offset
 
-    def _tiles(self, layout: Layout) -> tuple[Grid, dict[str, int], list[Any]]:
+    def _tiles(self, layout: AnyLayout) -> tuple[Grid, dict[str, int], list[Any]]:
         """The grid, the constant arguments, and each tensor map's field, pointer and shape."""
         (m, n, k, g), tiling, loaded = self._sizes, layout.tiling, self._loaded
         height = tiling.tile_m * tiling.cluster_m
         tiles_m, tiles_n = -(-m // height), -(-n // (tiling.tile_n * tiling.cluster_n))
-        bands = max(1, round(tiles_m * height / _BAND_ROWS))
+        band_rows = _XCD_BAND * height if isinstance(layout, MfmaLayout) else _BAND_ROWS
+        bands = max(1, round(tiles_m * height / band_rows))
         # Fast accumulation starts its sums by multiplying, so with no k it multiplies zeros.
-        steps = max(-(-k // (TILE_K * tiling.split_k)), int(not layout.work.promoted))
+        steps = max(-(-k // (TILE_K * tiling.split_k)), int(not layout.precise))
         constants = {"m": m, "n": n, "k": k, "g": g, "steps": steps, "tiles_m": tiles_m}
         constants |= {"tiles_n": tiles_n, "band": -(-tiles_m // bands), "stage_bytes": 0}
         # Groups have at most this many tiles along m, whatever their sizes.
         down = min(m, (m + g * (height - 1)) // height) if layout.work.group_sizes else g * tiles_m
         clusters, maps = down * tiles_n, list[Any]()
+        if isinstance(layout, MfmaLayout):
+            share = max(1, clusters // loaded.plan.target.xcds)
+            share = min(share, _GROUPED_SHARE) if layout.work.group_sizes else share
+            return (clusters,), constants | {"pitch": self._pitch, "share": share}, maps
         if layout.wgmma and tiling.split_k == 1:
             clusters = min(clusters, loaded.device.processors // tiling.cluster)
         for operand in emit.operands(loaded.plan, layout, loaded.spelling).values():
@@ -124,7 +135,9 @@ class Launch:
 
     def _sweep(self, sweep: Sweep) -> tuple[Grid, dict[str, int], list[Any]]:
         down, across = (1, 1, *self._sizes.of(replace(sweep.writes[0], stacked=False)))[-2:]
-        blocks = -(-across * emit.sweep_lanes(sweep) // emit.SWEEP_THREADS)
+        blocks = -(
+            -across * emit.sweep_lanes(sweep, self._loaded.plan.target) // emit.SWEEP_THREADS
+        )
         rows = min(down, _MOST_GRID_ROWS, 1 + 32 * self._loaded.device.processors // max(blocks, 1))
         matrices = min(self._sizes.g, _MOST_GRID_ROWS) if self._loaded.plan.op.batched else 1
         return (blocks, rows, matrices), self._sizes._asdict(), []

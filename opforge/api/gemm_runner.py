@@ -14,7 +14,7 @@ from opforge.runtime.device import Device
 
 
 class Runner:
-    """`portable` runs the mma.sync kernel, which is the only one that the emulator can run."""
+    """`portable` runs the mma.sync kernel, in place of the wgmma kernel, which no emulator runs."""
 
     def __init__(
         self, op: ir.Gemm, device: Device, portable: bool, tuned: Tuned | None = None

@@ -10,15 +10,15 @@ import numpy as np
 from opforge.api.gemm import GemmOp
 from opforge.dsl import ir
 from opforge.dsl.dtypes import DType
-from opforge.lowering.gemm import cost
-from opforge.lowering.gemm.plan import aligned_rows, legal_layouts
+from opforge.lowering.gemm.plan import aligned_rows, cycles, legal_layouts
 from opforge.lowering.gemm.sizes import Sizes, size_class
 from opforge.lowering.tunable import narrowed
 from opforge.runtime.views import View
 from opforge.tune.trials import UNSET_PARAMETER, Array, Knobs, Shape, Trial, Trials, WrongResult
 from opforge.verify.gemm import checker
 
-_ROTATED_BYTES, _MOST_COPIES = 200_000_000, 64  # Of the weights, to keep them out of L2.
+# Of the weights, to keep them out of the last cache, which on AMD has 256 MiB.
+_ROTATED_BYTES, _MOST_COPIES = {"cuda": 200_000_000, "hip": 800_000_000}, 64
 _DRAWN = 1_048_573  # A prime number of random values, repeated, so that no two rows are alike.
 _SAMPLES, _SAMPLE = 16, 4096  # The stretches of each output that are compared, and their length.
 _HOPELESS = 1.6  # Times the best predicted time.
@@ -59,7 +59,7 @@ class _GemmTrials(Trials):
         op, target = self._op, self._device.target
         sizes = size_class(op.schedule, self._sizes)
         layouts = legal_layouts(op, target, aligned_rows(op, self._sizes.n))[1][0]
-        costs = {layout.tiling: cost.cycles(layout, sizes, target.processors) for layout in layouts}
+        costs = {layout.tiling: cycles(layout, sizes, target) for layout in layouts}
         ranked, least = sorted(costs, key=costs.__getitem__), min(costs.values())
         weighted, seen = {}, list[tuple[int, int]]()
         for tiling in ranked:
@@ -95,7 +95,8 @@ class _GemmTrials(Trials):
         op, rights = self._op, {product.right for product in self._op.products}
         with self._device.on():
             shared = {t.name: self._filled(t) for t in op.inputs + op.outputs}
-            count = _ROTATED_BYTES // sum(shared[name].nbytes for name in rights)
+            rotated = _ROTATED_BYTES[self._device.target.vendor]
+            count = rotated // sum(shared[name].nbytes for name in rights)
             weights = [tensor for tensor in op.inputs if tensor.name in rights]
             more = range(min(max(count, 2), _MOST_COPIES) - 1)
             return [shared, *(shared | {t.name: self._filled(t) for t in weights} for _ in more)]

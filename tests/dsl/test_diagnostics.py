@@ -113,7 +113,7 @@ MISTAKES = [
     (gemm("accumulate $fats" + Y), "did you mean `fast`"),
     (gemm(Y) + "schedule $h {\n}", "not an op"),
     (gemm(Y) + "schedule g { tune $stage in {3} }", "did you mean `stages`"),
-    (gemm(Y) + "schedule g { tune tile_m in {64, $100} }", "use 16, 32, 64, 128, 256"),
+    (gemm(Y) + "schedule g { tune tile_m in {64, $100} }", "use 16, 32, 64, 128, 224, 256"),
     (gemm(Y) + "schedule g { key m, $j }", "unknown size"),
 ]
 

@@ -6,8 +6,10 @@ import ml_dtypes
 import numpy as np
 
 from opforge.api.spec import loads
+from opforge.runtime.choose import choose_device
 
 E4M3, E5M2, BF16 = ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2, ml_dtypes.bfloat16
+FNUZ = {np.dtype(E4M3): ml_dtypes.float8_e4m3fnuz, np.dtype(E5M2): ml_dtypes.float8_e5m2fnuz}
 # A product's error, as a share of the sum of its terms' magnitudes.
 BOUND = {"precise": 2.0**-11, "fast": 2.0**-9}
 
@@ -50,11 +52,12 @@ def gemm(body, emulate=True, target=None, params="", **knobs):
     return loads(text, emulate=emulate, target=target).op()
 
 
-def pinned(spec, knobs, emulate=False, **variant):
+def pinned(spec, knobs, emulate=False, target=None, **variant):
     """A standard spec with a schedule that allows only `knobs`."""
     text = (files("opforge") / "specs" / f"{spec.removeprefix('std.')}.op").read_text()
     tunes = "".join(f"tune {knob} in {{{value}}}\n" for knob, value in knobs.items())
-    return loads(text.replace("  require", f"{tunes}require"), emulate=emulate).op(**variant)
+    text = text.replace("  require", f"{tunes}require")
+    return loads(text, emulate=emulate, target=target).op(**variant)
 
 
 def normal(seed, shape, dtype=E4M3):
@@ -86,15 +89,43 @@ def spread(blocks, sizes, shape):
     return blocks[: shape[0], : shape[1]].astype(np.float64)
 
 
+def format_on(device, dtype):
+    return FNUZ.get(np.dtype(dtype), dtype) if device.target.name == "gfx942" else dtype
+
+
+def largest(op, dtype=E4M3):
+    return float(ml_dtypes.finfo(format_on(op._device, dtype)).max)
+
+
+def native(device, array):
+    """The same values in the device's formats. Those of the tests fit either."""
+    dtype = format_on(device, array.dtype)
+    return array if dtype == array.dtype else array.astype(np.float32).astype(dtype)
+
+
+def call(op, *arrays, **named):
+    return op(*(native(op._device, array) for array in arrays), **named)
+
+
 def to_gpu(array):
     import cupy
 
+    array = native(choose_device(emulate=False), array)
     return cupy.asarray(array.view(np.uint8) if array.itemsize == 1 else array)
+
+
+def to_torch(op, fp8):
+    import torch
+
+    fp8 = native(op._device, fp8)
+    return torch.tensor(fp8.view(np.uint8)).cuda().view(getattr(torch, fp8.dtype.name))
 
 
 def run(op, inputs, outputs, **params):
     """`outputs` holds shapes and dtypes. Each lies between guards, and starts as NaN."""
     on_gpu, guard = op._device.gpu is not None, 64
+    outputs = [(shape, format_on(op._device, dtype)) for shape, dtype in outputs]
+    inputs = [native(op._device, array) for array in inputs]
     buffers = [np.full(int(np.prod(shape)) + 2 * guard, np.nan, dtype) for shape, dtype in outputs]
     placed = [to_gpu(buffer) for buffer in buffers] if on_gpu else buffers
     out = [p[guard:-guard].reshape(shape) for p, (shape, _) in zip(placed, outputs, strict=True)]

@@ -6,7 +6,19 @@ import pytest
 from opforge.api.spec import load, loads
 from opforge.errors import ArgumentError
 
-from .support import BF16, E5M2, SWIGLU, gemm, product, scales, to_gpu, whole
+from .support import (
+    BF16,
+    E5M2,
+    SWIGLU,
+    call,
+    gemm,
+    native,
+    product,
+    scales,
+    to_gpu,
+    to_torch,
+    whole,
+)
 
 A, W, SA, SW = whole(0, (9, 32)), whole(1, (24, 32)), scales(2, 9), scales(3, 24)
 PLAIN = "output y[m, n]: f32\ny[m, n] = sum(k: a[m, k] * w[n, k])"
@@ -45,13 +57,15 @@ def test_parameters_and_overlap_are_checked():
         op(A, W, r, alpha=1, out=r)
 
 
-def test_misaligned_pointers(emulate):
+def test_misaligned_pointers(where):
+    op, emulate = gemm(PLAIN, **where), where["emulate"]
+
     def shifted(array):
-        flat = np.concatenate([array.ravel()[:1], array.ravel()])
+        flat = native(op._device, np.concatenate([array.ravel()[:1], array.ravel()]))
         return (flat if emulate else to_gpu(flat))[1:].reshape(array.shape)
 
     a, y = whole(0, (70, 32)), shifted(np.full((70, 24), np.nan, np.float32))
-    assert gemm(PLAIN, emulate)(w=shifted(W), a=shifted(a), out=y) is y
+    assert op(w=shifted(W), a=shifted(a), out=y) is y
     np.testing.assert_array_equal(y if emulate else y.get(), product(a, W))
 
 
@@ -81,11 +95,11 @@ def test_graph_replay_with_scratch():
     stream.begin_capture()
     op(*arrays, out=out, stream=stream)
     graph = stream.end_capture()
-    op(*inputs(20, 900), stream=stream)
+    call(op, *inputs(20, 900), stream=stream)
     fresh = inputs(10, 70)
-    arrays[0].set(fresh[0].view(np.uint8))
+    arrays[0].set(native(op._device, fresh[0]).view(np.uint8))
     graph.launch()
-    want = op(fresh[0], *inputs(0, 70)[1:])
+    want = call(op, fresh[0], *inputs(0, 70)[1:])
     np.testing.assert_array_equal(out[0].get(), want[0].view(np.uint8))
     np.testing.assert_array_equal(out[1].get(), want[1])
 
@@ -106,14 +120,14 @@ def test_a_chain_of_calls_sees_each_result():
             op(x, shift, out=y)
             op(y, shift, out=x)
         stream.end_capture().launch()
-    np.testing.assert_array_equal(x.get(), np.roll(start, 100, 1).view(np.uint8))
+    np.testing.assert_array_equal(x.get(), to_gpu(np.roll(start, 100, 1)).get())
 
 
 @pytest.mark.gpu
 def test_torch_tensors_in_a_torch_graph():
     torch = pytest.importorskip("torch")
     op, a, w = gemm(PLAIN, False), whole(0, (70, 40)), whole(1, (24, 40))
-    x, v = (torch.tensor(t.view(np.uint8)).cuda().view(torch.float8_e4m3fn) for t in (a, w))
+    x, v = (to_torch(op, t) for t in (a, w))
     y, graph = torch.empty(70, 24, device="cuda"), torch.cuda.CUDAGraph()
     op(x, v, out=y)
     with torch.cuda.graph(graph):

@@ -14,7 +14,9 @@ from .support import (
     E5M2,
     SWIGLU,
     assert_close,
+    call,
     gemm,
+    largest,
     normal,
     product,
     run,
@@ -33,22 +35,22 @@ def per_block(function, values, block, axis):
 
 
 @pytest.mark.parametrize("block", [None, 128])
-def test_swiglu_with_fp8_output(emulate, block):
+def test_swiglu_with_fp8_output(where, block):
     m, n, k = 70, 272, 144
-    op = loads(BLOCK_SWIGLU if block else SWIGLU, emulate=emulate).op()
+    op = loads(BLOCK_SWIGLU if block else SWIGLU, **where).op()
     a, wg, wu = whole(0, (m, k)), whole(1, (n, k)), whole(2, (n, k))
     rest = [scales(3, m), scales(4, n), scales(5, n), normal(6, n, BF16), normal(7, n, BF16)]
     y, sy = run(op, [a, wg, wu, *rest], [((m, n), E4M3), ((m, 3) if block else (m,), F32)])
     sa, sg, su, bg, bu = wide(*rest)
     gate, up = product(a, wg) * np.outer(sa, sg) + bg, product(a, wu) * np.outer(sa, su) + bu
     z = gate / (1 + np.exp(-gate)) * up
-    want = per_block(np.max, abs(z), block or n, 1) / 448
+    want = per_block(np.max, abs(z), block or n, 1) / largest(op)
     assert_close(sy.reshape(m, -1), want, slack=1e-7)
     assert_close(y, z / spread(want, (1, block or n), z.shape), E4M3, slack=1e-3)
 
 
 @pytest.mark.parametrize(("m", "n"), [(5, 37), (150, 208)])
-def test_every_kind_of_input_and_output(emulate, m, n):
+def test_every_kind_of_input_and_output(where, m, n):
     op = gemm(
         """input r[m, n]: bf16
         input t[n, m], c[n // 48], g[m // 32], one: f32
@@ -63,8 +65,8 @@ def test_every_kind_of_input_and_output(emulate, m, n):
         half[m, n] = if p[m, n] > 0 then y[m, n] else int(p[m, n]) % 3
         again[m, n] = p[m, n]
         edge[n] = 2 * c[n // 48]""",
-        emulate,
         params="(alpha = 1)",
+        **where,
     )
     a, w = whole(0, (m, 48)), whole(1, (n, 48))
     rest = [normal(2, (m, n), BF16), normal(3, (n, m), F32), scales(4, -(-n // 48))]
@@ -81,7 +83,7 @@ def test_every_kind_of_input_and_output(emulate, m, n):
     assert_close(edge, 2 * np.repeat(c, 48)[:n])
 
 
-def test_reductions_along_both_indices(emulate):
+def test_reductions_along_both_indices(where):
     op = gemm(
         """output soft[m, n], low[n], total, tiles[m // 16, n // 50]: f32
         output raw[m, n]: bf16
@@ -91,7 +93,7 @@ def test_reductions_along_both_indices(emulate):
         low[n] = min(m: raw[m, n])
         total = sum(m: mean(n: raw[m, n]))
         tiles[m // 16, n // 50] = mean(m: max(n: raw[m, n]))""",
-        emulate,
+        **where,
     )
     for m, n in [(70, 120), (1, 1)]:
         a, w = whole(0, (m, 32)), whole(1, (n, 32))
@@ -105,11 +107,11 @@ def test_reductions_along_both_indices(emulate):
         assert_close(low, p.min(0))
         assert_close(total, p.mean(1).sum(), slack=1e-5)
         assert_close(tiles, per_block(np.mean, per_block(np.max, p, 50, 1), 16, 0), slack=1e-5)
-    _, low, total, _, _ = op(whole(0, (0, 32)), whole(1, (3, 32)))
+    _, low, total, _, _ = call(op, whole(0, (0, 32)), whole(1, (3, 32)))
     assert (low == np.inf).all() and total == 0
 
 
-def test_fused_reductions_feed_each_other_and_a_sweep(emulate):
+def test_fused_reductions_feed_each_other_and_a_sweep(where):
     op = gemm(
         """output y[m, n], spread[m, n // 32], widest[m]: f32
         p[m, n] = sum(k: a[m, k] * w[n, k])
@@ -117,7 +119,7 @@ def test_fused_reductions_feed_each_other_and_a_sweep(emulate):
         y[m, n] = p[m, n] - centre[m, n // 32]
         spread[m, n // 32] = sum(n: y[m, n]^2)
         widest[m] = max(n: spread[m, n // 32])""",
-        emulate,
+        **where,
     )
     a, w = whole(0, (20, 32)), whole(1, (75, 32))
     y, got, widest = run(op, [a, w], [((20, 75), F32), ((20, 3), F32), ((20,), F32)])
@@ -129,16 +131,16 @@ def test_fused_reductions_feed_each_other_and_a_sweep(emulate):
     assert_close(widest, want.max(1), slack=1e-3)
 
 
-def test_more_products_than_one_kernel_holds(emulate):
+def test_more_products_than_one_kernel_holds(where):
     terms = [(left, right) for left in "abc" for right in "wv"]
     sums = " + ".join(f"{i + 1} * sum(k: {x}[m, k] * {y}[n, k])" for i, (x, y) in enumerate(terms))
     body = f"input b[m, k], c[m, k], v[n, k]: e4m3\noutput y[m, n]: f32\ny[m, n] = {sums}"
     arrays = {name: whole(ord(name), (70 if name in "abc" else 24, 150)) for name in "awbcv"}
-    y = run(gemm(body, emulate), arrays.values(), [((70, 24), F32)])
+    y = run(gemm(body, **where), arrays.values(), [((70, 24), F32)])
     assert_close(y, sum((i + 1) * product(arrays[x], arrays[y]) for i, (x, y) in enumerate(terms)))
 
 
-def test_names_from_cpp_and_from_the_call(emulate):
+def test_names_from_cpp_and_from_the_call(where):
     op = loads(
         """gemm main(stream = 2, new = 1) {
           input float[i, j], __shared__[o, j]: e4m3
@@ -148,18 +150,18 @@ def test_names_from_cpp_and_from_the_call(emulate):
           p[i, o] = sums[i, o] + threadIdx[o] * new
           lane[i] = max(o: p[i, o])
         }""",
-        emulate=emulate,
+        **where,
     ).op()
     a, w, row, column = whole(0, (5, 16)), whole(1, (8, 16)), whole(2, 5, F32), whole(3, 8, F32)
-    p, lane = op(a, w, out_=row, threadIdx=column, stream_=3, new=2)
+    p, lane = call(op, a, w, out_=row, threadIdx=column, stream_=3, new=2)
     np.testing.assert_array_equal(p, product(a, w) * row[:, None] * 3 + 2 * column)
     np.testing.assert_array_equal(lane, p.max(1))
 
 
-def test_verify_passes_a_right_kernel_and_fails_a_wrong_one(emulate):
-    op = loads(SWIGLU, emulate=emulate).op()
+def test_verify_passes_a_right_kernel_and_fails_a_wrong_one(where):
+    op = loads(SWIGLU, **where).op()
     assert [(c.name, c.ok) for c in verify(op, None, {}, 0)] == [("y", True), ("sy", True)]
-    wrong = loads(SWIGLU.replace("+ bu[n]", "+ 1.1 * bu[n]"), emulate=emulate).op()
+    wrong = loads(SWIGLU.replace("+ bu[n]", "+ 1.1 * bu[n]"), **where).op()
     vars(op)["_runner"] = wrong._runner
     assert not any(comparison.ok for comparison in verify(op, None, {}, 0))
 

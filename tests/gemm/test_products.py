@@ -19,6 +19,7 @@ from .support import (
     scales,
     spread,
     to_gpu,
+    to_torch,
     whole,
     wide,
 )
@@ -59,34 +60,34 @@ def check_blocks(op, m, n, k, transposed=False):
     ],
 )
 @pytest.mark.parametrize("m", [9, 150])
-def test_row_scales(emulate, accumulation, a, w, y, biased, m):
+def test_row_scales(where, accumulation, a, w, y, biased, m):
     variant = {"a_format": a, "w_format": w, "y_format": y, "biased": biased}
-    op = load("std.gemm", emulate=emulate).op(accumulation=accumulation, **variant)
+    op = load("std.gemm", **where).op(accumulation=accumulation, **variant)
     check_rows(op, m, 136, 400, accumulation, [FORMATS[name] for name in (a, w, y)], biased)
 
 
 @pytest.mark.parametrize("transposed", [False, True])
-def test_block_scales(emulate, transposed):
-    op = load("std.gemm_block", emulate=emulate).op(transposed_scales=transposed)
+def test_block_scales(where, transposed):
+    op = load("std.gemm_block", **where).op(transposed_scales=transposed)
     check_blocks(op, 150, 136, 400, transposed)
 
 
-def test_tensor_scales(emulate):
+def test_tensor_scales(where):
     a, w = whole(0, (70, 160)), whole(1, (40, 160))
-    op = load("std.gemm_tensor", emulate=emulate).op(y_format="f32")
+    op = load("std.gemm_tensor", **where).op(y_format="f32")
     sa, sw = np.array(0.5, np.float32), np.array([3], np.float32)
     assert_close(run(op, [a, w, sa, sw], [((70, 40), np.float32)]), 1.5 * product(a, w))
 
 
 @pytest.mark.parametrize("mode", ["precise", "fast", "block"])
-def test_empty_tiny_and_ragged_sizes(emulate, mode):
-    spec = load("std.gemm_block" if mode == "block" else "std.gemm", emulate=emulate)
+def test_empty_tiny_and_ragged_sizes(where, mode):
+    spec = load("std.gemm_block" if mode == "block" else "std.gemm", **where)
     op = spec.op() if mode == "block" else spec.op(accumulation=mode)
     for sizes in [(0, 8, 16), (8, 0, 16), (8, 8, 0), (1, 1, 1), (3, 131, 1368), (67, 13, 129)]:
         check_blocks(op, *sizes) if mode == "block" else check_rows(op, *sizes, mode)
 
 
-def test_scales_in_any_layout_and_format(emulate):
+def test_scales_in_any_layout_and_format(where):
     op = gemm(
         """input s[k // 256, m]: bf16
         input t[n, k // 128], u[m // 24, n // 20]: f32
@@ -94,8 +95,8 @@ def test_scales_in_any_layout_and_format(emulate):
         output y[m, n]: f32
         y[m, n] = sum(k: a[m, k] * w[n, k] * max(s[k // 256, m], u[m // 24, n // 20])
                          * t[n, k // 128] / (v[k // 128] + shift))""",
-        emulate,
         params="(shift)",
+        **where,
     )
     a, w = whole(0, (70, 600)), whole(1, (50, 600))
     s, t, u, v = scales(2, (3, 70), BF16), scales(3, (50, 5)), scales(4, (3, 3)), scales(5, 5, E4M3)
@@ -168,10 +169,10 @@ def test_every_fp8_code_without_fp8_instructions():
     np.testing.assert_array_equal(*wide(q5, np.clip(x, -57344, 57344).astype(E5M2)))
 
 
-def test_nan_stays_in_its_row_and_column(emulate):
+def test_nan_stays_in_its_row_and_column(where):
     a, w = whole(0, (9, 144)), whole(1, (136, 144))
     a[3, 140] = w[100, 0] = np.nan
-    op = load("std.gemm", emulate=emulate).op()
+    op = load("std.gemm", **where).op()
     y = run(op, [a, w, np.ones(9, np.float32), np.ones(136, np.float32)], [((9, 136), BF16)])
     np.testing.assert_array_equal(y, product(a, w))
 
@@ -193,7 +194,7 @@ def test_operands_and_outputs_past_two_to_the_31():
     rows, side = 2**21 + 77, 1024
     tail, small = whole(0, (200, side)), whole(1, (side, side))
     big = cupy.zeros((rows, side), np.uint8)
-    big[-200:].set(tail.view(np.uint8))
+    big[-200:].set(to_gpu(tail).get())
     op = gemm("output y[m, n]: f16\ny[m, n] = sum(k: a[m, k] * w[n, k])", False)
     np.testing.assert_array_equal(op(big, to_gpu(small))[-200:].get(), product(tail, small))
     y = op(to_gpu(small), big)
@@ -206,8 +207,9 @@ def test_precise_error_is_no_worse_than_that_of_torch(m):
     """With tensor scales and f32 output, PyTorch runs cuBLASLt."""
     torch = pytest.importorskip("torch")
     a, w, one = normal(0, (m, 8192)), normal(1, (512, 8192)), torch.ones((), device="cuda")
-    x, v = (torch.tensor(t.view(np.uint8)).cuda().view(torch.float8_e4m3fn) for t in (a, w))
+    op = load("std.gemm_tensor", emulate=False).op(y_format="f32")
+    x, v = to_torch(op, a), to_torch(op, w)
     theirs = torch._scaled_mm(x, v.t(), one, one, out_dtype=torch.float32).cpu().numpy()
-    ours = load("std.gemm_tensor", emulate=False).op(y_format="f32")(x, v, one, one).get()
+    ours = op(x, v, one, one).get()
     exact = product(a, w)
     assert np.linalg.norm(ours - exact) <= 1.01 * np.linalg.norm(theirs - exact)

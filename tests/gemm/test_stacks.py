@@ -11,7 +11,19 @@ from opforge.lowering.gemm.sizes import Sizes
 from opforge.lowering.targets import TARGETS
 from opforge.verify.gemm import verify
 
-from .support import BF16, assert_close, normal, pinned, product, run, scales, spread, to_gpu, whole
+from .support import (
+    BF16,
+    assert_close,
+    call,
+    normal,
+    pinned,
+    product,
+    run,
+    scales,
+    spread,
+    to_gpu,
+    whole,
+)
 
 WAYS = [{}, {"cluster_m": 2}, {"cluster_n": 2}, {"split_k": 2}, {"pingpong": 1}]
 WAYS += [{"pingpong": 1, "cluster_m": 2}]
@@ -49,15 +61,15 @@ def check_groups(op, sizes, m, n, k, runs=None):
         assert_close(y[rows], want, BF16)
 
 
-def test_batches(emulate):
-    op = load("std.gemm_batched", emulate=emulate).op()
+def test_batches(where):
+    op = load("std.gemm_batched", **where).op()
     for sizes in [(3, 70, 136, 272), (2, 5, 13, 129), (0, 8, 8, 16), (2, 0, 8, 16), (2, 8, 8, 0)]:
         check_batch(op, *sizes)
 
 
 @pytest.mark.parametrize("spec", ["gemm_grouped", "gemm_grouped_block"])
-def test_groups_of_any_size(emulate, spec):
-    op = load(f"std.{spec}", emulate=emulate).op()
+def test_groups_of_any_size(where, spec):
+    op = load(f"std.{spec}", **where).op()
     check_groups(op, [0, 70, 1, 0, 0, 129, 16, 0], 230, 136, 272)
     check_groups(op, [2, 3], 5, 13, 129)
     for sizes, m in [([0, 0], 5), ([], 5), ([0], 0)]:
@@ -65,8 +77,8 @@ def test_groups_of_any_size(emulate, spec):
 
 
 @pytest.mark.parametrize(("kind", "huge"), [("i32", 2**31 - 1), ("i64", 2**40 + 1)])
-def test_bad_sizes_stay_within_the_output(emulate, kind, huge):
-    op = load("std.gemm_grouped", emulate=emulate).op(sizes_format=kind)
+def test_bad_sizes_stay_within_the_output(where, kind, huge):
+    op = load("std.gemm_grouped", **where).op(sizes_format=kind)
     check_groups(op, [-huge, 30, -1, huge, huge, 7], 100, 64, 32, runs=[0, 30, 0, 70, 0, 0])
 
 
@@ -101,8 +113,8 @@ GROUPED = """gemm experts {
 
 
 @pytest.mark.parametrize("text", [BATCHED, GROUPED], ids=["batched", "grouped"])
-def test_shared_operands_and_reductions(emulate, text):
-    assert all(result.ok for result in verify(loads(text, emulate=emulate).op(), None, {}, 0))
+def test_shared_operands_and_reductions(where, text):
+    assert all(result.ok for result in verify(loads(text, **where).op(), None, {}, 0))
 
 
 def test_run_command_reads_sizes_that_leave_rows_over(tmp_path):
@@ -148,9 +160,9 @@ def test_a_rows_bits_do_not_depend_on_m(mode):
     op = spec.op(batch_invariant=True, y_format="f32", **variant)
     a, w = normal(0, (4100, 2048)), normal(1, (1280, 2048))
     sa, sw = scales(2, 4100 if variant else (4100, 16)), scales(3, 1280 if variant else (10, 16))
-    every = op(a, w, sa, sw)
+    every = call(op, a, w, sa, sw)
     for m in (1, 30, 200, 1000):
-        np.testing.assert_array_equal(op(a[-m:], w, sa[-m:], sw), every[-m:])
+        np.testing.assert_array_equal(call(op, a[-m:], w, sa[-m:], sw), every[-m:])
 
 
 @pytest.mark.gpu

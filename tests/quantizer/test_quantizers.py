@@ -12,14 +12,25 @@ from opforge.lowering.quantizer.plan import plan
 from opforge.lowering.targets import TARGETS
 from opforge.runtime import nvrtc
 from opforge.verify.quantizer import verify
-from tests.gemm.support import BF16, E4M3, E5M2, assert_close, normal, run, scales, to_gpu, wide
+from tests.gemm.support import (
+    BF16,
+    E4M3,
+    E5M2,
+    assert_close,
+    largest,
+    normal,
+    run,
+    scales,
+    to_gpu,
+    wide,
+)
 from tests.gemm.test_builds import machine_code
 
 REGIONS = {"tensor": (None, None), "row": (1, None), "1x128": (1, 128), "128x128": (128, 128)}
 
 
 def check(op, kind, x, fp8=E4M3, **bound):
-    largest, (values,) = 448 if fp8 is E4M3 else 57344, wide(x)
+    limit, (values,) = largest(op, fp8), wide(x)
     cuts = [
         [slice(at, at + step) for at in range(0, size, step)] if step else [slice(None)]
         for size, step in zip(x.shape, REGIONS[kind], strict=True)
@@ -28,8 +39,8 @@ def check(op, kind, x, fp8=E4M3, **bound):
     for i, j in np.ndindex(want_s.shape):
         part = values[cuts[0][i], cuts[1][j]]
         top = min(np.nanmax(abs(part), initial=0), bound.get("bound", np.finfo("f").max))
-        want_s[i, j] = max(float(top), 1e-12) / largest
-        want_q[cuts[0][i], cuts[1][j]] = np.clip(part / want_s[i, j], -largest, largest)
+        want_s[i, j] = max(float(top), 1e-12) / limit
+        want_q[cuts[0][i], cuts[1][j]] = np.clip(part / want_s[i, j], -limit, limit)
     shape = tuple(len(cut) for cut, step in zip(cuts, REGIONS[kind], strict=True) if step)
     q, s = run(op, [x], [(x.shape, fp8), (shape, np.float32)], **bound)
     assert_close(s, want_s.reshape(shape))
@@ -39,34 +50,35 @@ def check(op, kind, x, fp8=E4M3, **bound):
 
 
 @pytest.mark.parametrize("kind", REGIONS)
-def test_zeros_outliers_and_nan(emulate, kind):
-    op = load(f"std.quantize_{kind}", emulate=emulate).op()
+def test_zeros_outliers_and_nan(where, kind):
+    op = load(f"std.quantize_{kind}", **where).op()
     x = normal(0, (131, 328), BF16) * scales(1, (131, 1), BF16)
     x[5], x[7, 300], x[130, 1] = 0, np.nan, -900
     assert not check(op, kind, x)[5].any()
     x[9, 9] = np.inf
     q = check(op, kind, x, bound=0.5)
-    assert (q[130, 1], q[9, 9]) == (-448, 448)
+    assert (q[130, 1], q[9, 9]) == (-largest(op), largest(op))
     assert not check(op, kind, np.zeros_like(x)).any()
 
 
 @pytest.mark.parametrize("kind", REGIONS)
-def test_empty_tiny_and_odd_sizes(emulate, kind):
-    op = load(f"std.quantize_{kind}", emulate=emulate).op(x_format="f32", q_format="e5m2")
+def test_empty_tiny_and_odd_sizes(where, kind):
+    op = load(f"std.quantize_{kind}", **where).op(x_format="f32", q_format="e5m2")
     for shape in [(0, 8), (3, 0), (1, 1), (130, 131)]:
         check(op, kind, normal(0, shape, np.float32), E5M2)
 
 
 @pytest.mark.parametrize("columns", [3584, 20_000, 40_008])
-def test_long_rows(emulate, columns):
-    op = load("std.quantize_row", emulate=emulate).op(x_format="f16")
+def test_long_rows(where, columns):
+    op = load("std.quantize_row", **where).op(x_format="f16")
     x = normal(0, (3, columns), np.float16)
     x[1, -1] = 50
     check(op, "row", x)
 
 
-def test_misaligned_and_wrong_arrays(emulate):
-    op, flat = load("std.quantize_row", emulate=emulate).op(), normal(0, 257, BF16)
+def test_misaligned_and_wrong_arrays(where):
+    op, flat = load("std.quantize_row", **where).op(), normal(0, 257, BF16)
+    emulate = where["emulate"]
     q, _ = op((flat if emulate else to_gpu(flat))[1:].reshape(4, 64))
     want, _ = op(flat[1:].reshape(4, 64).copy())
     np.testing.assert_array_equal(q.view(np.uint8) if emulate else q.get(), want.view(np.uint8))
@@ -82,7 +94,7 @@ def test_misaligned_and_wrong_arrays(emulate):
         ("[n // 128]", "{0}(m: {0}(n: {1}))"),
     ],
 )
-def test_a_users_equations(emulate, cell, over):
+def test_a_users_equations(where, cell, over):
     text = f"""quantizer centred(gain = 2) {{
       input g[n], r[m], c[n // 40, m], t[n, m // 2], x[m, n], one: f32
       input u[m, n]: bf16
@@ -94,12 +106,12 @@ def test_a_users_equations(emulate, cell, over):
       s{cell} = one * gain * {over.format("max", f"abs(kept[m, n] - mid{cell})")} / 100
       q[m, n] = (kept[m, n] - mid{cell}) / s{cell}
     }}"""
-    assert all(result.ok for result in verify(loads(text, emulate=emulate).op(), None, {}, 0))
+    assert all(result.ok for result in verify(loads(text, **where).op(), None, {}, 0))
 
 
-def test_a_given_scale_needs_no_reduction(emulate):
+def test_a_given_scale_needs_no_reduction(where):
     text = "quantizer c { input x[i, j], s: f32; output q[i, j]: e4m3; q[i, j] = x[i, j] / s }"
-    x, op = normal(0, (70, 200), np.float32), loads(text, emulate=emulate).op()
+    x, op = normal(0, (70, 200), np.float32), loads(text, **where).op()
     assert_close(run(op, [x, np.array(0.25, "f")], [(x.shape, E4M3)]), 4.0 * x, E4M3)
 
 
@@ -131,8 +143,9 @@ def test_machine_code(kind):
 
 
 @pytest.mark.parametrize("spec", ["quantize_128x128", "gemm_128x128", "swiglu"])
-def test_run_command(emulate, spec):
-    assert main(["run", f"std.{spec}", *["--emulate"] * emulate]) == 0
+def test_run_command(where, spec):
+    target = ["--target", where["target"]] if "target" in where else []
+    assert main(["run", f"std.{spec}", *target, *["--emulate"] * where["emulate"]]) == 0
 
 
 @pytest.mark.gpu

@@ -209,6 +209,17 @@ def test_mistakes(path, capsys):
     assert "no schedule to tune" in capsys.readouterr().err
 
 
+def test_amds_knobs_are_tuned(path):
+    text = SPEC.replace("16, 32}", "64}; tune waves in {2, 4}; tune split_k in {1}")
+
+    def on_amd(**options):
+        return loads(text, target="gfx942", emulate=True, **options).op()
+
+    (result,) = tune(path, lambda waves, **_: waves, tuned=on_amd())
+    assert (result.old_schedule["waves"], result.schedule["waves"]) == (4, 2)
+    assert "waves=2" in on_amd(tuning=path).schedule(*SHAPE)
+
+
 def test_the_first_candidate_is_the_untuned_schedule():
     grouped, sizes = load("std.gemm_grouped", emulate=True).op(), Sizes(3000, 4096, 1024, 8)
     first = gemm.gemm_trials(grouped)(sizes._asdict()).candidates()[0]

@@ -9,7 +9,8 @@ from opforge.dsl import ir
 from opforge.dsl.knobs import KNOBS
 from opforge.dsl.reference import evaluate
 from opforge.errors import VariantError
-from opforge.lowering.gemm import cost
+from opforge.lowering.gemm import cost, mfma, mfma_cost
+from opforge.lowering.gemm.mfma import MfmaLayout
 from opforge.lowering.gemm.passes import Passes, TilePass, fusable_blocks, split
 from opforge.lowering.gemm.sizes import TYPICAL, Sizes
 from opforge.lowering.gemm.tiling import Layout, Tiling
@@ -19,6 +20,8 @@ from opforge.lowering.targets import Target
 _HOPPER_KNOBS = {"cluster_m": 1, "cluster_n": 1, "split_k": 1, "pingpong": 0}
 _REGISTERS = {True: 208, False: 128}  # For `Layout.registers`, with and without wgmma.
 
+AnyLayout = Layout | MfmaLayout
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -27,7 +30,7 @@ class Plan:
     op: ir.Gemm
     target: Target
     passes: Passes
-    layouts: tuple[Layout, ...]  # One for each tile pass.
+    layouts: tuple[AnyLayout, ...]  # One for each tile pass.
 
     @cached_property
     def spelling(self) -> Spelling:
@@ -42,8 +45,8 @@ class Plan:
             knobs = " ".join(f"{knob}={value}" for knob, value in asdict(layout.tiling).items())
             fused = ", ".join(_spell(equation) for equation in work.equations) or "nothing"
             lines += [
-                f"{'wgmma' if layout.wgmma else 'mma.sync'} kernel: {len(work.products)} "
-                f"product(s), {'precise' if work.promoted else 'fast'} accumulation",
+                f"{layout.instruction} kernel: {len(work.products)} "
+                f"product(s), {'precise' if layout.precise else 'fast'} accumulation",
                 f"  {knobs} smem={layout.smem}",
                 f"  fuses {fused}",
                 f"  writes {self._stored(work.writes)}",
@@ -77,16 +80,21 @@ def plan(
     With `portable`, a wgmma target's tiles and stages are kept, and run on the mma.sync kernel.
     """
     passes, choices = legal_layouts(op, target, aligned)
-    layouts = [
-        min(layouts, key=lambda layout: cost.cycles(layout, sizes, target.processors))
-        for layouts in choices
-    ]
+    layouts = [min(each, key=lambda layout: cycles(layout, sizes, target)) for each in choices]
     if portable:
         layouts = [
             replace(layout, tiling=replace(layout.tiling, **_HOPPER_KNOBS), wgmma=False)
+            if isinstance(layout, Layout)
+            else layout
             for layout in layouts
         ]
     return Plan(op, target, passes, tuple(layouts))
+
+
+def cycles(layout: AnyLayout, sizes: Sizes, target: Target) -> float:
+    if isinstance(layout, MfmaLayout):
+        return mfma_cost.cycles(layout, sizes, target)
+    return cost.cycles(layout, sizes, target.processors)
 
 
 def aligned_rows(op: ir.Gemm, n: int) -> bool:
@@ -97,8 +105,13 @@ def aligned_rows(op: ir.Gemm, n: int) -> bool:
 
 def legal_layouts(
     op: ir.Gemm, target: Target, aligned: bool
-) -> tuple[Passes, list[tuple[Layout, ...]]]:
+) -> tuple[Passes, list[tuple[AnyLayout, ...]]]:
     """The passes that fuse the most, and the choices for each tile pass."""
+    if target.cdna and not target.mfma_k and op.products:
+        raise VariantError(
+            f"{target.name} cannot run the FP8 GEMM {op.name}: its matrix cores have no FP8 "
+            "instructions, which came with gfx942"
+        )
     for fused_block in (*fusable_blocks(op), None):
         passes = split(op, fused_block)
         choices = [candidates(work, op.schedule, target, aligned) for work in passes.tiles]
@@ -115,6 +128,19 @@ def legal_layouts(
 
 @lru_cache(maxsize=256)
 def candidates(
+    work: TilePass, schedule: ir.Schedule, target: Target, aligned: bool
+) -> tuple[AnyLayout, ...]:
+    """The legal layouts that are worth a look."""
+    if not target.mfma_k:
+        return _cuda_candidates(work, schedule, target, aligned)
+    for usual in (True, False):
+        fitting = mfma.layouts(work, schedule, target, aligned, usual)
+        if legal := tuple(x for x in fitting if _meets(x, schedule, target.smem_limit)):
+            return legal
+    return ()
+
+
+def _cuda_candidates(
     work: TilePass, schedule: ir.Schedule, target: Target, aligned: bool
 ) -> tuple[Layout, ...]:
     """Every legal tiling, each with the most stages that are of use."""
@@ -152,24 +178,25 @@ def _cramped(layout: Layout) -> bool:
 def _tilings(work: TilePass, schedule: ir.Schedule, target: Target) -> Iterator[Tiling]:
     allowed = KNOBS["gemm"] | dict(schedule.knobs)
     del allowed["stages"]
+    waves = allowed.pop("waves")
     for values in itertools.product(*allowed.values()):
         knobs = dict(zip(allowed, values, strict=True))
         tiling = Tiling(**knobs)
         plain = target.has_wgmma or _HOPPER_KNOBS.items() <= knobs.items()
         whole = not work.fused_block or not (tiling.swapped or tiling.tile_n % work.fused_block)
-        if tiling.buildable and plain and whole:
+        if tiling.buildable and plain and whole and tiling.waves in waves:
             yield tiling
 
 
 def _fit(layout: Layout, schedule: ir.Schedule) -> Layout | None:
     """`layout`, or else with the least staging, if it fits and meets the schedule's rules."""
     for option in (layout, replace(layout, room=0)):
-        if option.smem <= layout.room and all(
-            evaluate(
-                constraint.condition,
-                vars(option.tiling) | {"smem": option.smem, "smem_limit": layout.room},
-            )
-            for constraint in schedule.constraints
-        ):
+        if option.smem <= layout.room and _meets(option, schedule, layout.room):
             return option
     return None
+
+
+def _meets(layout: AnyLayout, schedule: ir.Schedule, smem_limit: int) -> bool:
+    values = _HOPPER_KNOBS | vars(layout.tiling) | {"waves": layout.tiling.waves}
+    values |= {"smem": layout.smem, "smem_limit": smem_limit}
+    return all(evaluate(constraint.condition, values) for constraint in schedule.constraints)

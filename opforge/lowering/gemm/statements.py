@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from opforge.dsl import ir
 from opforge.lowering.gemm.passes import N, Sweep
-from opforge.lowering.gemm.tiling import Layout
+from opforge.lowering.gemm.plan import AnyLayout
 from opforge.lowering.printer import C_KINDS, REDUCTIONS, cite
 from opforge.lowering.spelling import Spelling
 
@@ -67,8 +67,8 @@ class Epilogue:
     lines: tuple[str, ...]
 
 
-def epilogue(layout: Layout, spelling: Spelling) -> Epilogue:
-    work = layout.work
+def epilogue(layout: AnyLayout, spelling: Spelling) -> Epilogue:
+    work, row = layout.work, layout.holding.row
     reductions = [e for e in work.equations if isinstance(e.expr, ir.Reduce)]
     roots = [ir.names_in(e.expr) for e in reductions] + [{t.name for t in work.writes}]
     left = tuple(equation for equation in work.equations if equation not in reductions)
@@ -83,7 +83,7 @@ def epilogue(layout: Layout, spelling: Spelling) -> Epilogue:
     for at, (equations, used) in enumerate(zip(loops, uses, strict=True)):
         sources = {p.name: f"sums.{spelling[p.name]}[s][i]" for p in work.products}
         sources |= {t.name: f"of_widen({_source(t, layout, spelling)})" for t in work.reads}
-        sources |= {e.name: f"{spelling[e.name]}of[i / 2 % 2][i / SPAN]" for e in reductions[:at]}
+        sources |= {e.name: f"{spelling[e.name]}of[{row}][i / SPAN]" for e in reductions[:at]}
         lines = [f"const float {spelling[n]} = {text};" for n, text in sources.items() if n in used]
         lines += [
             f"const auto {spelling[e.name]} = {spelling[e.name]}kept[i];"
@@ -103,33 +103,34 @@ def epilogue(layout: Layout, spelling: Spelling) -> Epilogue:
     )
 
 
-def _source(tensor: ir.Tensor, layout: Layout, spelling: Spelling) -> str:
+def _source(tensor: ir.Tensor, layout: AnyLayout, spelling: Spelling) -> str:
     name = spelling[tensor.name]
     if tensor in layout.column_inputs:
         return f"columns.{name}[column_of(i)]"
     if tensor in layout.row_inputs:
-        return f"edges.{name}[2 * s + i / 2 % 2]"
+        return f"edges.{name}[{layout.holding.slab_row}]"
     return f"*({spelling.address(tensor, clamp=True)})"
 
 
-def _store(tensor: ir.Tensor, layout: Layout, spelling: Spelling) -> str:
+def _store(tensor: ir.Tensor, layout: AnyLayout, spelling: Spelling) -> str:
     if tensor in layout.staged_outputs:
-        return f"chunk.{spelling.field(tensor)}[i % 8] = {spelling[tensor.name]};"
-    first = "" if N in tensor.indices else " && i % SPAN < 4 && i % 2 == 0 && lane() % 4 == 0"
+        return (
+            f"chunk.{spelling.field(tensor)}[i % {layout.holding.chunk}] = {spelling[tensor.name]};"
+        )
+    first = "" if N in tensor.indices else f" && {layout.holding.leads_block}"
     return f"if (m < corner.end && n < p.n{first}) {spelling.store(tensor)}"
 
 
-def block_scale(product: ir.Product, layout: Layout, spelling: Spelling) -> tuple[list[str], str]:
+def block_scale(
+    product: ir.Product, layout: AnyLayout, spelling: Spelling
+) -> tuple[list[str], str]:
     """Statements and the factor, for element `i` of slab `s`."""
     if product.block_scale is None:
         return [], ""
     lines = []
     for tensor in layout.work.scales:
         if tensor.name in ir.names_in(product.block_scale):
-            rows, columns = layout.scale_counts(tensor)
-            row = "2 * s + i / 2 % 2" if rows > 1 else "0"
-            each = columns == layout.tiling.columns // 4
-            column = "i / 4 * 2 + i % 2" if each else f"i / (HELD / {columns})"
-            name = spelling[tensor.name]
+            row = layout.holding.slab_row if layout.scale_counts(tensor)[0] > 1 else "0"
+            name, column = spelling[tensor.name], layout.scale_column(tensor)
             lines.append(f"const float {name} = scales.{name}[{row}][{column}];")
     return lines, spelling.expression(product.block_scale)

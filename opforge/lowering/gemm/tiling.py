@@ -1,10 +1,12 @@
-"""One point of a GEMM's schedule, and the registers and shared memory that it takes."""
+"""One point of a GEMM's schedule on NVIDIA, and the registers and shared memory that it takes."""
 
 import math
 from dataclasses import dataclass
 from functools import cached_property
+from typing import ClassVar
 
 from opforge.dsl import ir
+from opforge.lowering.gemm.holding import Edges, Holding, block_along
 from opforge.lowering.gemm.passes import M, N, TilePass
 
 TILE_K = 128
@@ -13,7 +15,7 @@ _MOST_STAGED_OUTPUTS = 3
 
 @dataclass(frozen=True)
 class Tiling:
-    """The fields are the knobs of `knobs.KNOBS["gemm"]`."""
+    """The fields are knobs of `knobs.KNOBS["gemm"]`."""
 
     tile_m: int
     tile_n: int
@@ -47,6 +49,10 @@ class Tiling:
         return 1 if self.pingpong or self.rows == 64 else 2
 
     @property
+    def waves(self) -> int:
+        return 4 * self.team
+
+    @property
     def groups(self) -> int:
         return 2 if self.pingpong else self.team
 
@@ -69,12 +75,8 @@ class Tiling:
         )
 
 
-def block_along(tensor: ir.Tensor, axis: str) -> int | None:
-    return next((index.block for index in tensor.indices if index.name == axis), None)
-
-
 @dataclass(frozen=True)
-class Layout:
+class Layout(Edges):
     """Where a pass keeps things under a tiling. `room` is the shared memory that it may use."""
 
     work: TilePass
@@ -83,16 +85,30 @@ class Layout:
     aligned: bool  # Whether the rows of every [m, n] output start at multiples of 16 bytes.
     room: int
 
-    @cached_property
-    def column_inputs(self) -> tuple[ir.Tensor, ...]:
-        """Those that vary only along the columns, which a group shares through shared memory."""
-        column = self.tiling.axes[1]
-        return tuple(t for t in self.work.reads if [i.name for i in t.indices] == [column])
+    holding: ClassVar[Holding] = Holding(
+        lane_rows=2,
+        row="i / 2 % 2",
+        slab_row="2 * s + i / 2 % 2",
+        strides=(1, 2),
+        leads_block="i % SPAN < 4 && i % 2 == 0 && lane() % 4 == 0",
+        chunk=8,
+        sharers=128,
+    )
 
-    @cached_property
-    def row_inputs(self) -> tuple[ir.Tensor, ...]:
-        """Those that do not vary along the columns, which stay in registers."""
-        return tuple(t for t in self.work.reads if not block_along(t, self.tiling.axes[1]))
+    @property
+    def instruction(self) -> str:
+        return "wgmma" if self.wgmma else "mma.sync"
+
+    @property
+    def precise(self) -> bool:
+        return self.work.promoted
+
+    @property
+    def column_axis(self) -> str:
+        return self.tiling.axes[1]
+
+    def stage_rows(self, rows: int) -> int:
+        return rows
 
     @cached_property
     def staged_outputs(self) -> tuple[ir.Tensor, ...]:
@@ -113,6 +129,11 @@ class Layout:
         tiling, (high, wide) = self.tiling, self.scale_grain(tensor)
         rows = 1 if high == tiling.rows else 2 * tiling.slabs
         return rows, tiling.columns // (4 if wide % 8 else wide)
+
+    def scale_column(self, tensor: ir.Tensor) -> str:
+        """Which of those along columns belongs to element `i`."""
+        count = self.scale_counts(tensor)[1]
+        return "i / 4 * 2 + i % 2" if count == self.tiling.columns // 4 else f"i / (HELD / {count})"
 
     @property
     def scale_bytes(self) -> int:

@@ -1,0 +1,232 @@
+"""One point of a GEMM's schedule on AMD's matrix cores, and the registers and LDS that it takes."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, fields
+from functools import cached_property
+from typing import ClassVar
+
+from opforge.dsl import ir
+from opforge.dsl.knobs import KNOBS
+from opforge.lowering.gemm.holding import Edges, Holding, block_along
+from opforge.lowering.gemm.passes import M, N, TilePass
+from opforge.lowering.gemm.tiling import TILE_K
+from opforge.lowering.targets import Target
+
+SIMDS, SIMD_REGISTERS = 4, 512  # Of a compute unit, and for each lane of a SIMD.
+MOST_K = 2**23  # A tile's 256 rows are addressed in 31 bits.
+_MOST_WAVES = 8
+_SPARE_REGISTERS = 30  # For addresses and the like.
+_USUAL = {"tile_n": (16, 32, 64, 128, 224, 256), "stages": (2, 3, 5)}
+
+
+@dataclass(frozen=True)
+class MfmaTiling:
+    """The fields are the knobs that mean something here."""
+
+    tile_m: int
+    tile_n: int
+    stages: int  # One block of k is in LDS, and the others are on their way to registers.
+    split_k: int  # Teams of one workgroup, which take turns along k.
+    waves: int  # In a team.
+
+    axes: ClassVar[tuple[str, str]] = ("m", "n")
+    cluster_m: ClassVar[int] = 1
+    cluster_n: ClassVar[int] = 1
+    cluster: ClassVar[int] = 1
+
+
+@dataclass(frozen=True)
+class MfmaLayout(Edges):
+    """A team's waves lie `waves_n` abreast. Each holds `slabs` times 16 rows of `columns`."""
+
+    work: TilePass
+    tiling: MfmaTiling
+    waves_n: int
+    aligned: bool  # Whether the rows of every [m, n] output start at multiples of 16 bytes.
+    room: int  # The LDS of a compute unit.
+
+    instruction: ClassVar[str] = "MFMA"
+    wgmma: ClassVar[bool] = False
+    precise: ClassVar[bool] = True
+
+    @property
+    def column_axis(self) -> str:
+        return "n"
+
+    @property
+    def promoted(self) -> bool:
+        """Matrix cores add in f32, so only block scales need a sum for each block of k."""
+        return any(product.block_scale for product in self.work.products)
+
+    @property
+    def threads(self) -> int:
+        return 64 * self.tiling.waves * self.tiling.split_k
+
+    @property
+    def slabs(self) -> int:
+        return self.tiling.tile_m * self.waves_n // self.tiling.waves // 16
+
+    @property
+    def late_slabs(self) -> int:
+        """Those that are multiplied while the next block of k is written to LDS."""
+        return min(-(-self.slabs // 2), 2 if self.tiling.waves == 8 else 3)
+
+    @property
+    def columns(self) -> int:
+        return self.tiling.tile_n // self.waves_n
+
+    @cached_property
+    def staged_outputs(self) -> tuple[ir.Tensor, ...]:
+        """Those that are stored a run at a time."""
+        return tuple(t for t in self.work.writes if self.aligned and t.indices == (M, N))
+
+    @cached_property
+    def run(self) -> int:
+        """How many neighbours along n a lane holds: if it can, 16 bytes of every output."""
+        most = 16 // min((tensor.dtype.size for tensor in self.staged_outputs), default=4)
+        return math.gcd(most, self.columns // 4, (self.work.fused_block or 0) // 4)
+
+    @property
+    def holding(self) -> Holding:
+        block = self.work.fused_block or 0
+        block_waves = max(1, block // self.columns)
+        first_wave = f" && corner.n % {block} == 0" * (block_waves > 1)
+        return Holding(
+            lane_rows=1,
+            row="0",
+            slab_row="s",
+            strides=(16, 32),
+            leads_block="i % SPAN == 0 && lane() < 16" + first_wave,
+            chunk=self.run,
+            sharers=64,
+            block_waves=block_waves,
+        )
+
+    def scale_counts(self, tensor: ir.Tensor) -> tuple[int, int]:
+        """How many values of a block scale a lane holds, along m and along n."""
+        wide = math.gcd(block_along(tensor, "n") or 0, self.columns)
+        rows = self.slabs if (block_along(tensor, "m") or 0) % (16 * self.slabs) else 1
+        return rows, self.columns // (4 if wide % (4 * self.run) else wide)
+
+    def scale_column(self, tensor: ir.Tensor) -> str:
+        return f"i / (HELD / {self.scale_counts(tensor)[1]})"
+
+    @property
+    def scale_registers(self) -> int:
+        return sum(rows * columns for rows, columns in map(self.scale_counts, self.work.scales))
+
+    def stage_rows(self, rows: int) -> int:
+        """A wave copies 8 rows at once. Rounding up spares the copy a branch."""
+        return rows + -rows % (8 * self.tiling.waves)
+
+    @cached_property
+    def stage_bytes(self) -> int:
+        work, tiling = self.work, self.tiling
+        left, right = self.stage_rows(tiling.tile_m), self.stage_rows(tiling.tile_n)
+        return TILE_K * (len(work.lefts) * left + len(work.rights) * right)
+
+    @property
+    def loads(self) -> int:
+        """Of 16 bytes, by each lane for each block of k."""
+        return self.stage_bytes // (16 * 64 * self.tiling.waves)
+
+    @cached_property
+    def registers(self) -> int:
+        """Of one lane. An estimate, which the compiler's counts stay under."""
+        work, held = self.work, self.columns // 4
+        sums = len(work.products) * self.slabs * held
+        fragments = 2 * len(work.rights) * held + 8 * len(work.lefts) * (self.late_slabs + 1)
+        ahead = (self.tiling.stages - 1) * (4 * self.loads + self.scale_registers)
+        scaling = 3 * self.scale_registers + 16 * self.promoted
+        edges = len(self.row_inputs) * self.slabs + len(self.column_inputs) * -(-held // 16)
+        return sums + fragments + ahead + scaling + edges + _SPARE_REGISTERS
+
+    def _resident(self, smem: int) -> int:
+        waves = min(_MOST_WAVES, SIMD_REGISTERS // (self.registers + -self.registers % 8))
+        return min(waves * SIMDS * 64 // self.threads, self.room // smem)
+
+    @property
+    def inbox_start(self) -> int:
+        """The epilogue takes over the operands' place in LDS, starting with each wave's columns."""
+        sizes = sum(tensor.dtype.size for tensor in self.column_inputs)
+        return self.tiling.waves * max(16, self.columns * sizes)
+
+    @property
+    def totals_start(self) -> int:
+        tiling, products = self.tiling, len(self.work.products)
+        return (
+            self.inbox_start + (tiling.split_k - 1) * tiling.tile_m * tiling.tile_n * 4 * products
+        )
+
+    def _smem(self, buffers: int) -> int:
+        ending = self.totals_start + self.tiling.waves * 16 * 4
+        return max(buffers * self.tiling.split_k * self.stage_bytes, ending)
+
+    @cached_property
+    def buffers(self) -> int:
+        """A second saves a barrier in each step, and is taken unless it costs a workgroup."""
+        return 2 if self._resident(self._smem(2)) >= max(1, self._resident(self._smem(1))) else 1
+
+    @property
+    def smem(self) -> int:
+        return self._smem(self.buffers)
+
+    @cached_property
+    def resident(self) -> int:
+        """The workgroups that a compute unit holds at once; 0 if not even one fits."""
+        # Arithmetic reaches only the first 256 registers, and matrix cores the others too.
+        return 0 if self.promoted and self.registers > 256 else self._resident(self.smem)
+
+    @property
+    def occupancy(self) -> int:
+        """The waves on each SIMD that the compiler must leave registers for."""
+        return -(-self.resident * self.threads // (64 * SIMDS))
+
+
+def layouts(
+    work: TilePass, schedule: ir.Schedule, target: Target, aligned: bool, usual: bool
+) -> Iterator[MfmaLayout]:
+    """Those that fit the chip. With `usual`, a knob left open takes only its likely values."""
+    allowed = KNOBS["gemm"] | dict(schedule.knobs)
+    if min(allowed["cluster_m"]) > 1 or min(allowed["cluster_n"]) > 1 or min(allowed["pingpong"]):
+        return
+    free = {knob for knob, values in allowed.items() if usual and values == KNOBS["gemm"][knob]}
+    allowed |= {knob: values for knob, values in _USUAL.items() if knob in free}
+    for values in itertools.product(*(allowed[knob.name] for knob in fields(MfmaTiling))):
+        tiling = MfmaTiling(*values)
+        if tiling.waves * tiling.split_k > _MOST_WAVES or free & _unlikely(tiling):
+            continue
+        if waves_n := _abreast(work, tiling):
+            layout = MfmaLayout(work, tiling, waves_n, aligned, target.smem_limit)
+            if layout.resident:
+                yield layout
+
+
+def _unlikely(tiling: MfmaTiling) -> set[str]:
+    """The knobs whose values do not suit the size of the tile."""
+    blocks, waves = tiling.tile_m * tiling.tile_n // 256, tiling.waves * tiling.split_k
+    odd = {
+        "tile_n": not tiling.tile_m <= 4 * tiling.tile_n <= 32 * tiling.tile_m,
+        "stages": tiling.stages > 3 if blocks > 16 else tiling.stages < 3,
+        "split_k": tiling.split_k > 1 and blocks > 16,
+        "waves": waves < min(SIMDS, blocks) or (tiling.waves > SIMDS and blocks < 64),
+    }
+    return {knob for knob, unlikely in odd.items() if unlikely}
+
+
+def _abreast(work: TilePass, tiling: MfmaTiling) -> int | None:
+    """The count of waves along n that reads the least from LDS.
+
+    A wave's columns are a whole number of fused blocks, or the other way round.
+    """
+    block, reads = work.fused_block or 16, {}
+    for across in (8, 4, 2, 1):
+        down, columns = tiling.waves // across, tiling.tile_n // across
+        even = down and not (tiling.tile_m % (16 * down) or tiling.tile_n % (16 * across))
+        if even and not (
+            block % 16 or tiling.tile_n % block or (columns % block and block % columns)
+        ):
+            reads[across] = len(work.lefts) * tiling.tile_m / down + len(work.rights) * columns
+    return min(reads, key=reads.__getitem__, default=None)

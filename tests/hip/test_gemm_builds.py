@@ -1,0 +1,116 @@
+"""The machine code of GEMMs and quantizers for AMD, on a covering set of variants."""
+
+import re
+
+import pytest
+
+from opforge import load, loads
+from opforge.lowering.gemm import emit
+from opforge.lowering.gemm.plan import plan
+from opforge.lowering.gemm.sizes import Sizes
+from opforge.lowering.targets import TARGETS
+from opforge.lowering.tunable import narrowed
+from tests.gemm.support import SWIGLU
+from tests.hip.machine_code import machine_code, need_clang
+
+LARGE, DECODE = Sizes(8192, 8192, 8192), Sizes(16, 1280, 8192)
+FBGEMM = {"tile_m": 224, "tile_n": 256, "stages": 2, "split_k": 1}
+# The spec, its variant, the sizes, pinned knobs, and the least waves on each SIMD.
+CASES = {
+    "224x256": ("gemm", {}, LARGE, FBGEMM | {"waves": 4}, 1),
+    "224x256 by 8 waves": ("gemm", {"biased": True}, LARGE, FBGEMM | {"waves": 8}, 2),
+    "large": ("gemm_tensor", {"a_format": "e5m2", "y_format": "f32"}, LARGE, {}, 1),
+    "decode": ("gemm", {"w_format": "e5m2"}, DECODE, {}, 4),
+    "block": ("gemm_block", {}, LARGE, {}, 2),
+    "batched": ("gemm_batched", {"y_format": "f16"}, Sizes(128, 4096, 1024, 8), {}, 1),
+    "grouped": ("gemm_grouped_block", {}, Sizes(8192, 4096, 4096, 8), {}, 2),
+    "swiglu": ("swiglu", {}, LARGE, {}, 1),
+}
+
+
+def built(target, name):
+    spec, variant, sizes, knobs, _ = CASES[name]
+    op = narrowed(load(f"std.{spec}", target=target).op(**variant)._described, knobs)
+    chosen = plan(op, TARGETS[target], sizes)
+    return chosen.layouts[0], emit.sources(chosen)[0]
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_gemm(amd, name):
+    layout, source = built(amd, name)
+    code, variant = machine_code(source)["tiles"], CASES[name][1]
+    assert (code.scratch, code.vgpr_spills, code.sgpr_spills) == (0, 0, 0)
+    assert code.lds == layout.smem and code.occupancy >= layout.occupancy >= CASES[name][4]
+
+    five = [variant.get(axis) == "e5m2" for axis in ("w_format", "a_format")]
+    if amd == "gfx942":
+        mfma = "v_mfma_f32_16x16x32_" + "_".join("bf8" if x else "fp8" for x in five)
+    else:
+        formats = " cbsz:1" * five[0] + " blgp:1" * five[1]
+        mfma = rf"v_mfma_f32_16x16x128_f8f6f4 [^:\n]*(?::\d+\][^:\n]*)+{formats}$"
+    tiles = len(layout.work.products) * layout.slabs * layout.columns // 16
+    each_step = tiles * 128 // TARGETS[amd].mfma_k
+    assert code.count(mfma) == code.count("v_mfma") == each_step * (layout.tiling.stages - 1)
+
+    assert code.count("buffer_load") == code.count("buffer_load_dwordx4") > 0
+    assert code.count("ds_read_b128") and code.count("ds_write_b128") and not code.count("flat_")
+    assert not code.count("global_store_(byte|short)")
+    if name.startswith(("224", "large", "block", "grouped")):
+        assert code.count("global_store") == code.count("global_store_dwordx4")
+
+
+@pytest.mark.parametrize("name", ["224x256", "decode"])
+def test_the_loop_keeps_its_loads_in_flight(amd, name):
+    """It waits only for the oldest, and moves no accumulator."""
+    layout, source = built(amd, name)
+    blocks = re.split(r"^\.LBB|^\ts_cbranch", machine_code(source)["tiles"].assembly, flags=re.M)
+    loop = max(blocks, key=lambda block: block.count("v_mfma"))
+    waits = {int(count) for count in re.findall(r"vmcnt\((\d+)\)", loop)}
+    assert waits == {layout.loads * (layout.tiling.stages - 1) - 1}
+    assert "v_accvgpr" not in loop and "v_readfirstlane" not in loop
+
+
+# The lanes that one ds_read_b128 serves together, in the first half of a wave. CDNA3 has 32 banks
+# and takes each of these alone; CDNA4 has 64, and takes two.
+EIGHTS = [(0, 20), (12, 24), (4, 16), (8, 28)]
+TOGETHER = {"gfx942": EIGHTS, "gfx950": [EIGHTS[0] + EIGHTS[1], EIGHTS[2] + EIGHTS[3]]}
+
+
+def test_lds_accesses_have_no_bank_conflicts(amd):
+    text = built(amd, "224x256")[1].text
+    place = re.search(r"int place_of\(int row, int piece\) \{ return (.*); \}", text)[1]
+    read = re.search(r"rows \+ place_of\((.*), (.*)\)\); \};", text).groups()
+
+    def value(expression, **names):
+        return eval(expression.replace("/", "//").replace("lane()", "lane"), names)
+
+    for starts in TOGETHER[amd]:
+        for upper, h in [(0, 0), (0, 1), (32, 0), (32, 1)]:
+            lanes = [upper + start + i for start in starts for i in range(4)]
+            cells = [[value(part, lane=lane, h=h) for part in read] for lane in lanes]
+            banks = {value(place, row=row, piece=piece) // 16 % len(lanes) for row, piece in cells}
+            assert len(banks) == len(lanes)
+    for row in range(16):  # Eight neighbouring lanes write a row.
+        assert len({value(place, row=row, piece=piece) // 16 % 8 for piece in range(8)}) == 8
+
+
+def test_build_writes_every_module(amd, tmp_path):
+    need_clang()
+    files = loads(SWIGLU).op().build(tmp_path, amd)
+    assert [path.suffix for path in files] == [".hip", ".hsaco"] * 2
+    op = loads(SWIGLU, target=amd).op()._described
+    for source in (*emit.sources(plan(op, TARGETS[amd])), emit.pad_source(TARGETS[amd])):
+        assert not any(code.scratch for code in machine_code(source).values())
+
+
+@pytest.mark.parametrize("target", ["gfx90a", "gfx942", "gfx950"])
+@pytest.mark.parametrize("kind", ["tensor", "row", "1x128", "128x128"])
+def test_quantizers(target, kind):
+    op = load(f"std.quantize_{kind}", target=target).op()
+    (source,) = op._sources(op._described, TARGETS[target])
+    kernels = machine_code(source)
+    for code in kernels.values():
+        assert not code.scratch and code.occupancy >= 4 and code.count("global_load_dwordx4")
+        assert code.count(r"v_\w+_dpp") and not code.count("ds_bpermute|global_load_ushort")
+    assert kernels["store"].count("global_store_dwordx2")
+    assert bool(kernels["store"].count("v_cvt_pk_fp8_f32")) == (target != "gfx90a")
