@@ -5,10 +5,15 @@ from opforge.dsl.reference import Batch
 from opforge.verify.embedding import Checker
 
 
+def placed(emulate):
+    """The options of `load`. `emulate` is a bool, or the name of a target to emulate."""
+    return {"emulate": bool(emulate), "target": emulate if isinstance(emulate, str) else None}
+
+
 def make(emulate, shapes, spec="std.rowwise_adagrad", variant=None, **options):
     """A group with weights in [-1, 1). `spec` is a name, a path or a spec's text."""
     load = opforge.loads if "{" in str(spec) else opforge.load
-    op = load(spec, emulate=emulate).op(**(variant or {}))
+    op = load(spec, **placed(emulate)).op(**(variant or {}))
     tables = [t if isinstance(t, opforge.Table) else opforge.Table(*t, init=1) for t in shapes]
     unset = {name: 0.1 for name, default in op.parameters.items() if default is None}
     return op.tables(tables, **(unset | options))

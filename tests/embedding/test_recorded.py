@@ -7,6 +7,7 @@ import pytest
 
 import opforge
 from tests import fbgemm_cases
+from tests.embedding.helpers import placed
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -39,12 +40,12 @@ def replay(op, case, state_names):
 @pytest.mark.parametrize("name", fbgemm_cases.NAMES)
 def test_standard_specs(emulate, name):
     case = fbgemm_cases.case(name)
-    op = opforge.load(case.spec, emulate=emulate).op(**case.choices)
+    op = opforge.load(case.spec, **placed(emulate)).op(**case.choices)
     replay(op, case, {state: state for state in case.state_names})
 
 
 @pytest.mark.parametrize("decay", ["none", "l2", "decoupled"])
 def test_first_example(emulate, decay):
     case = fbgemm_cases.case("rowwise_adagrad" + ("" if decay == "none" else f"_{decay}"))
-    op = opforge.load(EXAMPLES / "rowwise_adagrad.op", emulate=emulate).op(decay=decay)
+    op = opforge.load(EXAMPLES / "rowwise_adagrad.op", **placed(emulate)).op(decay=decay)
     replay(op, case, {"h": "v"})

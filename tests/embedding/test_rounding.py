@@ -5,7 +5,8 @@ import pytest
 
 from opforge import Table
 from opforge.dsl.dtypes import DTYPES
-from tests.embedding.helpers import make
+from opforge.dsl.platforms import native
+from tests.embedding.helpers import make, placed
 
 SPEC = """
 optimizer assign() {
@@ -31,7 +32,7 @@ def rounded(emulate, wt, values, rows=ROWS, ids=None, seed=0, step=0):
 
 @pytest.mark.parametrize("wt", ["f16", "bf16", "e4m3", "e5m2"])
 def test_unbiased_for_normal_and_subnormal_values(emulate, wt):
-    dtype, rng = DTYPES[wt], np.random.default_rng(0)
+    dtype, rng = native(DTYPES[wt], placed(emulate)["target"] or "sm_90"), np.random.default_rng(0)
     tiny = dtype.spacing(0.0)
     values = np.concatenate([rng.standard_normal(32) * 3, rng.uniform(-3, 3, 32) * tiny])
     values = values.astype(np.float32).astype(np.float64)

@@ -120,6 +120,8 @@ class _Writer:
             args = tuple(
                 self._hoist(arg, self.has_arrays and bool(expr.varies)) for arg in expr.args
             )
+            if expr.function == "/" and self.has_arrays and expr.varies and not args[1].varies:
+                args = (args[0], self._divisor(args[1]))
             return ir.Call(expr.kind, expr.varies, expr.loc, expr.function, args)
         if expr not in self.hoisted:
             value = expression(expr, self._leaf) if uniform else self.print(expr)
@@ -132,6 +134,16 @@ class _Writer:
             else:
                 self.body.append(f"const {C_KINDS[expr.kind]} {self.names[name]} = {value};")
         return ir.Ref(expr.kind, expr.varies, expr.loc, self.hoisted[expr])
+
+    def _divisor(self, expr: ir.Expr) -> ir.Expr:
+        """What all of a row's elements are divided by is inverted once."""
+        if isinstance(expr, ir.Const):
+            return expr
+        value = expression(expr, self._leaf)
+        if (name := f"over {value}") not in self.known:
+            self.known.add(name)
+            self.body.append(f"const Divisor {self.names[name]}({value});")
+        return ir.Ref(expr.kind, expr.varies, expr.loc, name)
 
     def _leaf(self, node: ir.Ref | ir.Reduce) -> str:
         if isinstance(node, ir.Reduce):

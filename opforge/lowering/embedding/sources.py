@@ -67,7 +67,7 @@ def _lookup(
         routines=[*routines, hooks.read(op)],
         read_states=list(hooks.states_read(op, read)),
         read_uses_step=read is not None,
-        blocks=_blocks(plan.tuning.lookup_registers, row_class, threads),
+        blocks=_blocks(plan, plan.tuning.lookup_registers, row_class, threads),
     )
 
 
@@ -145,7 +145,7 @@ def update_source(
         routines=[hooks.upstream(op), update],
         slots=slots,
         aggregates=aggregates,
-        blocks=_blocks(tuning.update_registers + state_registers, row_class, threads),
+        blocks=_blocks(plan, tuning.update_registers + state_registers, row_class, threads),
     )
 
 
@@ -198,8 +198,10 @@ def training_sources(plan: GroupPlan, types: BatchTypes) -> tuple[Source, ...]:
     )
 
 
-def _blocks(registers: int, row_class: RowClass, threads: int) -> int:
+def _blocks(plan: GroupPlan, registers: int, row_class: RowClass, threads: int) -> int:
     """Blocks on a processor, given the registers that suit a lane that holds 8 elements."""
+    if plan.target.cdna:
+        return 1  # Unforced, AMD's compiler finds the most that need no spills.
     held = row_class.vec * row_class.pieces
     return max(1, _REGISTER_FILE // (registers + 5 * max(held - 8, 0)) // threads)
 

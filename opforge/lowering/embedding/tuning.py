@@ -22,7 +22,7 @@ class Tuning:
     short_run: int = 16
     team_share: int = 32  # Lookups for each team in a tile of the update, in a large batch.
     least_tiles: int = 4096  # A small batch gets smaller tiles, to have about this many.
-    most_tile: int = 512  # With 256 threads and 16 elements a lane, more would pass 48 KB.
+    most_tile: int = 512
     lookup_threads: int = 128
     lookup_unroll: int = 4
     lookup_registers: int = 64
@@ -33,13 +33,17 @@ class Tuning:
 
     @property
     def update_shared_bytes(self) -> int:
-        """An upper bound for a block: two partial sums for each team, and the tile's lists."""
-        return 8 * self.per_lane * self.threads + 16 * self.most_tile + 256
+        """An upper bound for a block: a partial sum for each team, and the tile's lists."""
+        return 4 * self.per_lane * self.threads + 16 * self.most_tile + 256
+
+
+# A block keeps its four waves, and CDNA has no instruction to prefetch with.
+_CDNA = Tuning(threads=256, lookup_threads=256, rounds_ahead=0)
 
 
 def tuning_for(op: ir.Embedding, target: Target) -> Tuning:
     """The legal point of the spec's schedule that is nearest to the default."""
-    default, knobs = Tuning(), dict(op.schedule.knobs)
+    default, knobs = _CDNA if target.cdna else Tuning(), dict(op.schedule.knobs)
 
     def distance(tuning: Tuning) -> float:
         ratios = [getattr(tuning, knob) / getattr(default, knob) for knob in knobs]

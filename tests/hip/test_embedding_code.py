@@ -1,0 +1,50 @@
+"""What clang makes of the embedding kernels for AMD's chips."""
+
+import pytest
+
+from opforge.lowering.embedding.sources import training_sources, weight_grad_source
+from tests.embedding.test_machine_code import planned
+from tests.hip.machine_code import machine_code
+from tests.hip.probe import AMD
+
+# Spec, variant, dims, and the update's least waves on a SIMD, as docs/amd.md states them.
+COVER = {
+    "f16": ("std.rowwise_adagrad", {"wt": "f16", "output_type": "f16"}, [128], 4),
+    "adam": ("std.adam", {"pooling": "none"}, [512], 3),
+    "mixed": ("std.lamb", {"wt": "fp8", "weighted": True}, [320, 64], 3),
+    "widest": ("std.rowwise_adagrad_cowclip", {"wt": "bf16", "pooling": "mean"}, [4096], 2),
+}
+
+
+def modules(target, case):
+    spec, variant, dims, _ = COVER[case]
+    plan, types = planned(spec, variant, target, dims)
+    update, sort, forward = training_sources(plan, types)
+    more = [sort, weight_grad_source(plan, plan.classes[0], types)] if plan.weighted else []
+    return [machine_code(source) for source in (update, forward, *more)]
+
+
+@pytest.mark.parametrize("target", AMD)
+@pytest.mark.parametrize("case", COVER)
+def test_no_spills_wide_rows_and_enough_waves(target, case):
+    update, forward, *_ = found = modules(target, case)
+    for kernel in (kernel for module in found for kernel in module.values()):
+        assert (kernel.scratch, kernel.vgpr_spills, kernel.sgpr_spills) == (0, 0, 0), kernel
+    tiles, bags = update["tiles"], forward["bags"]
+    assert tiles.occupancy >= COVER[case][3] and bags.occupancy >= 5
+    assert not tiles.count("flat_")
+    if case != "mixed":  # Eight FP8 elements make only eight bytes.
+        for kernel in (tiles, bags):
+            assert kernel.count("global_load_dwordx4") and kernel.count("global_store_dwordx4")
+        assert not tiles.count(r"global_(load|store)_(u?byte|u?short)")
+
+
+@pytest.mark.parametrize("target", AMD)
+def test_lanes_meet_in_registers_and_records_are_scalar(target):
+    tiles, sort = modules(target, "f16")[0]["tiles"], modules(target, "mixed")[2]
+    assert tiles.count(r"v_\w+_dpp .*row_mirror") and tiles.count("v_readfirstlane")
+    assert sort["scatter"].count("v_mbcnt_hi") and sort["scatter"].count(r"v_\w+_dpp")
+    for kernel in (tiles, *sort.values()):
+        assert not kernel.count("ds_bpermute|ds_swizzle")
+    # The table's record and its pointers, at a place that the kernel computes.
+    assert tiles.assembly.partition("v_readfirstlane")[2].count("s_load_dwordx4") >= 2
