@@ -21,7 +21,8 @@ class Runner:
     ) -> None:
         self._op, self._device, self._portable = op, device, portable
         self._operands = tuple({name for p in op.products for name in (p.left, p.right)})
-        self._matrices = [tensor for tensor in op.outputs if tensor.indices == (M, N)]
+        in_vectors = op.inputs + op.outputs if device.target.mfma_k else op.outputs
+        self._matrices = [tensor for tensor in in_vectors if tensor.indices == (M, N)]
         self._tuned = tuned or Tuned()
         self._entries = {
             size_class(op.schedule, Sizes(**entry.shape)): entry

@@ -79,6 +79,13 @@ def test_fused_blocks_within_a_wave_and_across_waves(cdna, values):
     assert_close(top, per_block(np.max, want, 64, 1), slack=1e-5)
 
 
+def test_a_misaligned_matrix_input(amd):
+    op = gemm(f"input r[m, n]: f32\n{PLAIN} + r[m, n]", target=amd)
+    a, w, flat = whole(0, (9, 32)), whole(1, (24, 32)), whole(2, 9 * 24 + 1, np.float32)
+    for r in (flat[:-1].reshape(9, 24), flat[1:].reshape(9, 24)):
+        np.testing.assert_array_equal(call(op, a, w, r), product(a, w) + r)
+
+
 def test_every_code_of_both_formats_on_both_sides(cdna):
     op = gemm(
         """input b[m, k], v[n, k]: e5m2

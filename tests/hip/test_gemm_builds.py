@@ -10,8 +10,9 @@ from opforge.lowering.gemm.plan import plan
 from opforge.lowering.gemm.sizes import Sizes
 from opforge.lowering.targets import TARGETS
 from opforge.lowering.tunable import narrowed
-from tests.gemm.support import SWIGLU
+from tests.gemm.support import SWIGLU, gemm
 from tests.hip.machine_code import machine_code, need_clang
+from tests.hip.test_hiprtc import compiled
 
 LARGE, DECODE = Sizes(8192, 8192, 8192), Sizes(16, 1280, 8192)
 FBGEMM = {"tile_m": 224, "tile_n": 256, "stages": 2, "split_k": 1}
@@ -59,6 +60,14 @@ def test_gemm(amd, name):
         assert code.count("global_store") == code.count("global_store_dwordx4")
 
 
+@pytest.mark.parametrize("name", ["224x256", "swiglu"])
+def test_hiprtc_compiles_the_same_source_without_spills(name):
+    layout, source = built("gfx942", name)
+    (said,) = compiled(source).values()
+    assert said["private_segment_fixed_size"] == said["vgpr_spill_count"] == 0
+    assert said["group_segment_fixed_size"] == layout.smem
+
+
 @pytest.mark.parametrize("name", ["224x256", "decode"])
 def test_the_loop_keeps_its_loads_in_flight(amd, name):
     """It waits only for the oldest, and moves no accumulator."""
@@ -68,6 +77,16 @@ def test_the_loop_keeps_its_loads_in_flight(amd, name):
     waits = {int(count) for count in re.findall(r"vmcnt\((\d+)\)", loop)}
     assert waits == {layout.loads * (layout.tiling.stages - 1) - 1}
     assert "v_accvgpr" not in loop and "v_readfirstlane" not in loop
+
+
+def test_a_matrix_input_is_read_in_runs(amd):
+    body = (
+        "input r[m, n]: bf16; output y[m, n]: bf16; y[m, n] = sum(k: a[m, k] * w[n, k]) + r[m, n]"
+    )
+    op = gemm(body, target=amd, tile_m=128, tile_n=128, waves=4)._described
+    code = machine_code(emit.sources(plan(op, TARGETS[amd]))[0])["tiles"]
+    each = 128 * 128 * 2 // (256 * 16)
+    assert code.count("global_load") == code.count("global_load_dwordx4") == each
 
 
 # The lanes that one ds_read_b128 serves together, in the first half of a wave. CDNA3 has 32 banks

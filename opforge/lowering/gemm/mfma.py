@@ -17,6 +17,7 @@ from opforge.lowering.targets import Target
 SIMDS, SIMD_REGISTERS = 4, 512  # Of a compute unit, and for each lane of a SIMD.
 MOST_K = 2**23  # A tile's 256 rows are addressed in 31 bits.
 _MOST_WAVES = 8
+_MOST_REGISTERS = 448  # ROCm 6's compiler spills above this estimate.
 _SPARE_REGISTERS = 30  # For addresses and the like.
 _USUAL = {"tile_n": (16, 32, 64, 128, 224, 256), "stages": (2, 3, 5)}
 
@@ -44,7 +45,7 @@ class MfmaLayout(Edges):
     work: TilePass
     tiling: MfmaTiling
     waves_n: int
-    aligned: bool  # Whether the rows of every [m, n] output start at multiples of 16 bytes.
+    aligned: bool  # Whether every [m, n] input and output can be reached in whole runs.
     room: int  # The LDS of a compute unit.
 
     instruction: ClassVar[str] = "MFMA"
@@ -134,7 +135,7 @@ class MfmaLayout(Edges):
 
     @cached_property
     def registers(self) -> int:
-        """Of one lane. An estimate, which the compiler's counts stay under."""
+        """Of one lane. An estimate for the loop along k, checked against the compiler's counts."""
         work, held = self.work, self.columns // 4
         sums = len(work.products) * self.slabs * held
         fragments = 2 * len(work.rights) * held + 8 * len(work.lefts) * (self.late_slabs + 1)
@@ -177,7 +178,8 @@ class MfmaLayout(Edges):
     def resident(self) -> int:
         """The workgroups that a compute unit holds at once; 0 if not even one fits."""
         # Arithmetic reaches only the first 256 registers, and matrix cores the others too.
-        return 0 if self.promoted and self.registers > 256 else self._resident(self.smem)
+        most = 256 if self.promoted else _MOST_REGISTERS
+        return self._resident(self.smem) if self.registers <= most else 0
 
     @property
     def occupancy(self) -> int:

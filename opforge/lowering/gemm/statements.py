@@ -4,7 +4,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from opforge.dsl import ir
-from opforge.lowering.gemm.passes import N, Sweep
+from opforge.lowering.gemm.mfma import MfmaLayout
+from opforge.lowering.gemm.passes import M, N, Sweep
 from opforge.lowering.gemm.plan import AnyLayout
 from opforge.lowering.printer import C_KINDS, REDUCTIONS, cite
 from opforge.lowering.spelling import Spelling
@@ -82,7 +83,7 @@ def epilogue(layout: AnyLayout, spelling: Spelling) -> Epilogue:
     bodies = []
     for at, (equations, used) in enumerate(zip(loops, uses, strict=True)):
         sources = {p.name: f"sums.{spelling[p.name]}[s][i]" for p in work.products}
-        sources |= {t.name: f"of_widen({_source(t, layout, spelling)})" for t in work.reads}
+        sources |= {t.name: _value(t, layout, spelling) for t in work.reads}
         sources |= {e.name: f"{spelling[e.name]}of[{row}][i / SPAN]" for e in reductions[:at]}
         lines = [f"const float {spelling[n]} = {text};" for n, text in sources.items() if n in used]
         lines += [
@@ -101,6 +102,15 @@ def epilogue(layout: AnyLayout, spelling: Spelling) -> Epilogue:
         tuple(_reduction(e, lines, spelling) for e, lines in zip(reductions, bodies, strict=False)),
         (*bodies[-1], *stores),
     )
+
+
+def _value(tensor: ir.Tensor, layout: AnyLayout, spelling: Spelling) -> str:
+    if isinstance(layout, MfmaLayout) and layout.aligned and tensor.indices == (M, N):
+        # Each element names the same load of its run, and the compiler keeps one.
+        load = f"of_load<RUN, OF_CONSTANT>({spelling.address(tensor, clamp=True)})"
+        run = f"[&](int n) {{ return {load}; }}(of_min(n - i % RUN, p.n - RUN))"
+        return f"of_element({run}, i % RUN)"
+    return f"of_widen({_source(tensor, layout, spelling)})"
 
 
 def _source(tensor: ir.Tensor, layout: AnyLayout, spelling: Spelling) -> str:
