@@ -15,11 +15,12 @@ from types import ModuleType, SimpleNamespace
 import numpy as np
 import pytest
 
-from opforge.bench import timing
+from opforge.bench import gemm_race, timing
 from opforge.lowering.targets import TARGETS
 from opforge.runtime import choose, clang
 from opforge.runtime.device import Device
 from opforge.runtime.emulator.device import Emulator
+from opforge.tune import session
 from tests.hip.code_object import kernels_of
 from tests.hip.machine_code import need_clang
 
@@ -117,6 +118,8 @@ class Function:
         assert said["group_segment_fixed_size"] + shared_mem <= _LDS[arch], "LDS"
         assert 1 <= len(grid) <= 3 and min(grid) >= 1 and grid[0] * block[0] < 2**32, "grid"
         self._cupy.log.append((said["name"], self._cupy.cuda.get_current_stream().ptr))
+        if self._cupy.timing:
+            return
         emulator = Emulator(TARGETS[arch])
         if self._source not in self._cupy.libraries:
             self._cupy.libraries[self._source] = emulator.compile(self._source)
@@ -197,7 +200,7 @@ def _streams(cupy):
 def _cupy(arch):
     cupy = ModuleType("cupy")
     cupy.__spec__ = ModuleSpec("cupy", None)
-    cupy.arch, cupy.compiler_failure = arch, None
+    cupy.arch, cupy.compiler_failure, cupy.timing = arch, None, False
     cupy.log, cupy.modules, cupy.sources, cupy.libraries = [], [], {}, {}
     properties = {
         "name": b"AMD stand-in",
@@ -256,6 +259,12 @@ def installed(arch):
             cupy.sources |= dict.fromkeys(sources)
         return load(device, *sources)
 
+    def race(*arguments, **keywords):
+        """Launches that are only timed are still checked, but not emulated."""
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(cupy, "timing", True)
+            return timing.shuffled_ms(*arguments, **keywords)
+
     def forget():
         for cached in (choose.why_no_gpu, choose._gpu, timing.copy_rate):
             cached.cache_clear()
@@ -271,6 +280,8 @@ def installed(arch):
             patch.setattr(Device, "load", watched)
             patch.setattr(timing, "_FILL_BYTES", 2**22)
             patch.setattr(timing, "_COPIED_BYTES", 2**20)
+            for module in (gemm_race, session):
+                patch.setattr(module, "shuffled_ms", race)
             yield cupy
     finally:
         forget()

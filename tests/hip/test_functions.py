@@ -5,7 +5,10 @@ import math
 import numpy as np
 import pytest
 
+import opforge
+from opforge.dsl.builtins import BUILTINS
 from opforge.dsl.dtypes import F32
+from tests.hip.machine_code import machine_code
 from tests.hip.probe import launch, probe
 
 EDGES = [0, 1e-45, 1e-39, 1e-20, 0.5, 0.625, 1, 1 + 2**-23, 2, 3, 2**24 - 1, 1e30, 3.4e38, np.inf]
@@ -60,3 +63,24 @@ def test_within_three_ulp_and_right_at_the_edges(device):
         assert right.all(), (text, x[:, ~right][:, :5], row[~right][:5], want[~right][:5])
         if not text.startswith(("of_max", "of_min")):
             assert (np.signbit(row) == np.signbit(want))[~np.isnan(want)].all(), text
+
+
+def test_every_builtin_of_the_language_runs_and_needs_no_library(amd):
+    unary = {
+        f"{b.name}(x[m, n])": b.numpy
+        for b in BUILTINS.values()
+        if b.typing == "real" and b.arity == 1
+    }
+    terms = unary | {
+        "(-x[m, n])^(5 * one[m])": lambda x: (-x) ** 5,
+        "-x[m, n] % 0.75": lambda x: -x % 0.75,
+        "int(9 * x[m, n]) // int(-2 * one[m])": lambda x: (9 * x).astype(int) // -2,
+    }
+    lines = [f"output y{i}[m, n]: f32; y{i}[m, n] = {term}" for i, term in enumerate(terms)]
+    text = "quantizer all {\ninput x[m, n], one[m]: f32\n" + "\n".join(lines) + "\n}"
+    op = opforge.loads(text, target=amd, emulate=True).op()
+    x = np.random.default_rng(0).uniform(0.1, 3, (2, 64)).astype(np.float32)
+    for (term, function), got in zip(terms.items(), op(x, np.ones(2, "f")), strict=True):
+        np.testing.assert_allclose(got, function(x.astype(np.float64)), 5e-7, err_msg=term)
+    for source in op._sources(op._ir, op._device.target):
+        assert not any(code.count("s_swappc") for code in machine_code(source).values())

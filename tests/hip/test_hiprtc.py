@@ -77,6 +77,9 @@ def test_the_prelude(source):
     ("spec", "variant"),
     [
         ("std.adam", {"wt": "f16", "weighted": True}),
+        ("std.gemm", {"biased": True}),
+        ("std.gemm_grouped_block", {"a_format": "e5m2"}),
+        ("std.swiglu", {}),
         ("std.quantize_row", {}),
         ("std.quantize_tensor", {"q_format": "e5m2"}),
     ],

@@ -1,5 +1,6 @@
 """The path that runs on an AMD GPU, with a stand-in for CuPy."""
 
+import json
 from dataclasses import replace
 
 import numpy as np
@@ -36,6 +37,8 @@ def reverse(**changes):
     ("arch", "arguments"),
     [
         ("gfx942", ["std.rowwise_adagrad"]),
+        ("gfx942", ["std.gemm_grouped"]),
+        ("gfx950", ["std.swiglu"]),
         ("gfx90a", ["std.quantize_tensor"]),
         ("gfx950", ["std.quantize_1x128"]),
     ],
@@ -139,3 +142,16 @@ def test_timing_needs_no_graph_and_keeps_its_head_start_off_the_clock(cupy):
     names = [name for name, _ in cupy.log]
     starts = [at for at, name in enumerate(names) if name == "event"][::2]
     assert [names[at - 1] for at in starts] == ["fill"] * 6
+
+
+def test_tune_records_the_card_and_its_compiler(cupy, tmp_path):
+    text = """gemm g { input a[m, k], w[n, k]: e4m3; output y[m, n]: f32
+                       y[m, n] = sum(k: a[m, k] * w[n, k]) }
+              schedule g { tune tile_m in {16}; tune tile_n in {64}; tune stages in {2}
+                           tune split_k in {1, 2} }"""
+    path, shapes = tmp_path / "tuning.json", [{"m": 16, "n": 64, "k": 1024}]
+    (result,) = opforge.autotune(opforge.loads(text).op(), shapes, path)
+    (entry,) = json.loads(path.read_text())["entries"]
+    assert result.status == "tuned" and not any("dropped" in note for note in result.notes)
+    assert (entry["target"], entry["card"]) == ("gfx942", "AMD stand-in")
+    assert (entry["driver"], entry["compiler"]) == ("HIP 7.0.51831", "hipRTC 7.0.51831")

@@ -6,6 +6,7 @@ import pytest
 from opforge import CompileError, DeviceError, Table
 from opforge.dsl.builtins import BUILTINS
 from opforge.dsl.dtypes import DTYPES
+from opforge.dsl.platforms import native
 from opforge.lowering.records import Field, Record
 from opforge.lowering.source import Kernel, Source
 from opforge.lowering.targets import DEFAULT_TARGET
@@ -44,7 +45,7 @@ def test_a_compiler_error_is_reported():
 
 @pytest.mark.parametrize("wt", ["f16", "bf16", "e4m3", "e5m2"])
 def test_every_code_widens_and_every_midpoint_rounds_as_in_ml_dtypes(emulate, wt):
-    dtype = DTYPES[wt]
+    dtype = native(DTYPES[wt], choose_device(emulate=emulate).target.name)
     codes = np.arange(256**dtype.size).astype(f"u{dtype.size}").view(dtype.numpy).reshape(-1, 64)
     spec = f"optimizer o() {{ w'[d] = g[d] }}\nembedding e {{\ntable w[d]: {wt}\nupdate o\n}}"
     group, ids = make(emulate, [Table(*codes.shape, init=codes)], spec), np.arange(len(codes))
