@@ -77,8 +77,7 @@ def test_build_writes_sources_and_binaries(cli, tmp_path, target):
     source, binary = (".hip", ".hsaco") if target.startswith("gfx") else (".cu", ".cubin")
     if binary == ".hsaco":
         need_clang()
-    wt = "wt=bf16" if target == "gfx942" else "wt=fp8"
-    assert cli("build", "std.lamb", "--set", wt, "--target", target, "-o", folder)[0] == 0
+    assert cli("build", "std.lamb", "--set", "wt=fp8", "--target", target, "-o", folder)[0] == 0
     names = ["lamb_forward", "lamb_update", "sort"]
     assert sorted(path.stem for path in folder.glob(f"*{source}")) == names
     assert all((folder / f"{name}{binary}").read_bytes()[:4] == b"\x7fELF" for name in names)

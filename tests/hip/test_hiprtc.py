@@ -11,8 +11,11 @@ import opforge
 from opforge.dsl.dtypes import E4M3, E4M3FNUZ
 from opforge.dsl.recoding import recoding
 from opforge.lowering import recode
+from opforge.lowering.embedding.plan import TableShape, plan_group
+from opforge.lowering.embedding.sources import BatchTypes, fill_source
 from opforge.lowering.targets import TARGETS
 from opforge.runtime.clang import HIPRTC_OPTIONS
+from opforge.runtime.embedding.modules import _JOBS
 from tests.hip.code_object import kernels_of
 from tests.hip.machine_code import need
 from tests.hip.test_formats import conversions
@@ -76,7 +79,6 @@ def test_the_prelude(source):
 @pytest.mark.parametrize(
     ("spec", "variant"),
     [
-        ("std.adam", {"wt": "f16", "weighted": True}),
         ("std.gemm", {"biased": True}),
         ("std.gemm_grouped_block", {"a_format": "e5m2"}),
         ("std.swiglu", {}),
@@ -88,6 +90,17 @@ def test_each_family(spec, variant):
     op = opforge.load(spec, target="gfx942").op(**variant)
     for source in op._sources(op._described, GFX942):
         check(source)
+
+
+def test_every_module_of_an_embedding():
+    spec = opforge.load("std.rowwise_adagrad_counter", target="gfx942")
+    op = spec.op(wt="fp8", weighted=True)._described
+    plan = plan_group(op, GFX942, (TableShape(1000, 128),), (0,))
+    check(fill_source(plan))
+    for job, modules in _JOBS.items():
+        if job != "gradient":  # It is the update with another formula.
+            for source in modules(plan, BatchTypes(plan.io_align)):
+                check(source)
 
 
 def test_without_our_options_cupy_would_flush_subnormals():
