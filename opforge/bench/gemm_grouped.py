@@ -8,10 +8,10 @@ import numpy as np
 from opforge.api.gemm import GemmOp
 from opforge.api.spec import load
 from opforge.bench import gemm_peers
-from opforge.bench.gemm_race import floor, operand, race, relative_error, require, rotated
+from opforge.bench.gemm_race import e4m3, floor, operand, race, relative_error, require, rotated
 from opforge.bench.result import Result
 from opforge.bench.workloads import GroupedCase
-from opforge.dsl.dtypes import BF16, E4M3
+from opforge.dsl.dtypes import BF16
 from opforge.lowering.gemm.sizes import Sizes
 
 _CHECKED_COLUMNS = 64
@@ -32,7 +32,7 @@ def measure(name: str, case: GroupedCase) -> Result:
     for group in np.flatnonzero(sizes):
         rows = [ends[group] - sizes[group], ends[group] - 1]
         left, right = (
-            x.view(E4M3.numpy).astype(float) for x in (host[0][rows], host[1][group, last:])
+            x.view(e4m3().numpy).astype(float) for x in (host[0][rows], host[1][group, last:])
         )
         exact = left @ right.T * np.outer(host_sa[rows], host_sw[group, last:])
         require(name, relative_error(got[rows, last:], exact), 0.02)

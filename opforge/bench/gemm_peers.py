@@ -4,6 +4,8 @@ from collections.abc import Callable
 from importlib.util import find_spec
 from typing import Any
 
+from opforge.runtime.choose import choose_device
+
 Call = Callable[
     [Any], object
 ]  # Takes one copy of the array that is rotated: in a GEMM, the weights.
@@ -40,11 +42,14 @@ def swiglu_peers(a: Any, sa: Any, sw: Any) -> dict[str, Call]:
         return {}
     import torch
 
+    fp8 = _e4m3()
+    top = torch.finfo(fp8).max
+
     def gate(both: Any) -> tuple[Any, Any]:
         left, right = both.float().chunk(2, dim=1)
         z = (torch.nn.functional.silu(left) * right).unflatten(1, (-1, 128))
-        scale = z.abs().amax(2, keepdim=True).clamp(min=1e-12) / 448
-        return (z / scale).to(torch.float8_e4m3fn), scale
+        scale = z.abs().amax(2, keepdim=True).clamp(min=1e-12) / top
+        return (z / scale).to(fp8), scale
 
     torch.compiler.reset()  # Past a few shapes, it would stop compiling.
     compiled = torch.compile(gate, dynamic=False, fullgraph=True)
@@ -82,7 +87,13 @@ def _has_torch() -> bool:
 def _fp8(array: Any) -> Any:
     import torch
 
-    return torch.from_dlpack(array).view(torch.float8_e4m3fn)
+    return torch.from_dlpack(array).view(_e4m3())
+
+
+def _e4m3() -> Any:
+    import torch
+
+    return getattr(torch, choose_device(emulate=False).target.fp8[0].numpy.name)
 
 
 def _fbgemm() -> Any:

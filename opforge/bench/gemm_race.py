@@ -10,8 +10,9 @@ from opforge.api.gemm import GemmOp
 from opforge.bench import gemm_peers
 from opforge.bench.gemm_peers import Call
 from opforge.bench.timing import copy_rate, recorded, shuffled_ms
-from opforge.dsl.dtypes import E4M3
+from opforge.dsl.dtypes import DType
 from opforge.errors import DeviceError
+from opforge.runtime.choose import choose_device
 
 _ROTATED_BYTES = 200_000_000  # Four times an H100's L2.
 _MOST_COPIES = 256
@@ -20,14 +21,19 @@ _DRAWN = 16_777_259  # A prime number of random codes, repeated, so that no two 
 _PEAK_FLOPS_PER_MS = {"sm_90": 1979e9}  # Dense FP8, from the data sheet of the H100 SXM.
 
 
+def e4m3() -> DType:
+    """What the name means on this GPU."""
+    return choose_device(emulate=False).target.fp8[0]
+
+
 @cache
-def _codes(seed: int) -> np.ndarray[Any, Any]:
+def _codes(seed: int, dtype: DType) -> np.ndarray[Any, Any]:
     values = np.random.default_rng(seed).standard_normal(_DRAWN, np.float32) * 100
-    return np.clip(values, -E4M3.largest, E4M3.largest).astype(E4M3.numpy).view(np.uint8)
+    return np.clip(values, -dtype.largest, dtype.largest).astype(dtype.numpy).view(np.uint8)
 
 
 def operand(rows: int, k: int, seed: int) -> np.ndarray[Any, Any]:
-    return np.resize(_codes(seed), (rows, k))
+    return np.resize(_codes(seed, e4m3()), (rows, k))
 
 
 def rotated(array: Any) -> list[Any]:

@@ -10,10 +10,9 @@ import numpy as np
 from opforge.api.gemm import GemmOp
 from opforge.api.spec import load
 from opforge.bench import gemm_peers
-from opforge.bench.gemm_race import floor, operand, race, relative_error, require, rotated
+from opforge.bench.gemm_race import e4m3, floor, operand, race, relative_error, require, rotated
 from opforge.bench.result import Result
 from opforge.dsl import reference
-from opforge.dsl.dtypes import E4M3
 from opforge.lowering.gemm.sizes import Sizes
 
 _CHECKED_ROWS, _BLOCK = 32, 128
@@ -33,13 +32,13 @@ def measure(name: str, shape: Sequence[int]) -> Result:
         return op(a, w[:n], w[n:], sa, sw[:n], sw[n:], out=out)
 
     out, rows, columns = call(w), slice(-_CHECKED_ROWS, None), min(n, _BLOCK)
-    part = {"a": host_a[rows].view(E4M3.numpy), "sa": host_sa[rows]}
+    part = {"a": host_a[rows].view(e4m3().numpy), "sa": host_sa[rows]}
     for half, first in (("g", 0), ("u", n)):
-        part[f"w{half}"] = host_w[first : first + columns].view(E4M3.numpy)
+        part[f"w{half}"] = host_w[first : first + columns].view(e4m3().numpy)
         part[f"s{half}"] = host_sw[first : first + columns]
     exact = reference.gemm(op._ir, part, {})
     y, sy = (array[rows].get() for array in out)
-    got = y[:, :columns].view(E4M3.numpy).astype(float) * sy[:, :1]
+    got = y[:, :columns].view(e4m3().numpy).astype(float) * sy[:, :1]
     require(name, relative_error(got, exact["y"] * exact["sy"]), 0.05)  # Rounding gives 0.025.
 
     rivals = gemm_peers.swiglu_peers(a, sa, sw)

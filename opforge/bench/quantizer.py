@@ -8,11 +8,11 @@ import numpy as np
 from opforge.api.quantizer import QuantizerOp
 from opforge.api.spec import load
 from opforge.bench import gemm_peers
-from opforge.bench.gemm_race import race, relative_error, require, rotated
+from opforge.bench.gemm_race import e4m3, race, relative_error, require, rotated
 from opforge.bench.result import Result
 from opforge.bench.timing import copy_rate
 from opforge.dsl import reference
-from opforge.dsl.dtypes import BF16, E4M3
+from opforge.dsl.dtypes import BF16
 
 REGIONS = ("row", "1x128", "128x128", "tensor")
 _PERIOD = 128  # The rows repeat, so that the reference needs only so many.
@@ -33,7 +33,7 @@ def measure(name: str, shape: Sequence[int], region: str) -> Result:
     q, s = outs[id(copies[0])]
     first = max(m // _PERIOD - 1, 0) * _PERIOD
     exact = reference.quantize(op._ir, {"x": top}, {})
-    got = q[first : first + _PERIOD].get().view(E4M3.numpy)
+    got = q[first : first + _PERIOD].get().view(e4m3().numpy)
     require(name, relative_error(got, exact["q"]), 0.05)  # Rounding gives 0.025.
 
     rivals = gemm_peers.quantizer_peers(region)

@@ -25,6 +25,7 @@ def on_device(cupy, group, bags=24):
 
 
 @pytest.mark.parametrize("presort", [False, True])
+@pytest.mark.nvidia
 def test_graph_replays_follow_new_ids_parameters_and_steps(cupy, presort):
     eager, replayed = (make(False, SHAPES, "std.adam", {"wt": "f16"}) for _ in range(2))
     ids, offsets, grad = on_device(cupy, eager)
@@ -128,6 +129,7 @@ def test_device_arrays_are_refused_by_the_emulator(cupy):
         make(True, SHAPES).forward(cupy.arange(2), np.arange(3))
 
 
+@pytest.mark.nvidia
 def test_emitted_source_also_works_through_cupy_s_own_compiler(cupy, monkeypatch):
     device = opforge.load("std.sgd", emulate=False).op()._device
     texts, from_code = [], cupy.RawModule

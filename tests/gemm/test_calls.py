@@ -70,6 +70,7 @@ def test_misaligned_pointers(where):
 
 
 @pytest.mark.gpu
+@pytest.mark.nvidia
 def test_graph_replay_with_scratch():
     """K = 200 needs padded copies, and the reduction needs f32 scratch."""
     import cupy
@@ -105,6 +106,7 @@ def test_graph_replay_with_scratch():
 
 
 @pytest.mark.gpu
+@pytest.mark.nvidia
 def test_a_chain_of_calls_sees_each_result():
     """Each kernel may start before the last has ended, and reads what that one writes."""
     op = gemm("output y[m, n]: e4m3\ny[m, n] = sum(k: a[m, k] * w[n, k])", False)
@@ -124,6 +126,7 @@ def test_a_chain_of_calls_sees_each_result():
 
 
 @pytest.mark.gpu
+@pytest.mark.nvidia
 def test_torch_tensors_in_a_torch_graph():
     torch = pytest.importorskip("torch")
     op, a, w = gemm(PLAIN, False), whole(0, (70, 40)), whole(1, (24, 40))

@@ -120,6 +120,8 @@ def test_tiles(emulate, tile_m, tile_n):
 
 @pytest.mark.parametrize(("tile_m", "tile_n"), [(32, 256), (128, 176), (256, 48)])
 def test_tiles_that_straddle_scale_blocks(emulate, tile_m, tile_n):
+    if load("std.gemm", emulate=emulate).op()._device.target.cdna:
+        pytest.skip("these tiles are NVIDIA's")
     check_blocks(gemm(BLOCK, emulate, tile_m=tile_m, tile_n=tile_n, stages=2), 130, 264, 656)
 
 
@@ -179,6 +181,7 @@ def test_nan_stays_in_its_row_and_column(where):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("m", [9, 700])
+@pytest.mark.nvidia
 def test_portable_kernel_on_the_gpu(m):
     row, block = load("std.gemm", emulate=False).op(), load("std.gemm_block", emulate=False).op()
     for op in (row, block):
@@ -203,6 +206,7 @@ def test_operands_and_outputs_past_two_to_the_31():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("m", [16, 1024])
+@pytest.mark.nvidia
 def test_precise_error_is_no_worse_than_that_of_torch(m):
     """With tensor scales and f32 output, PyTorch runs cuBLASLt."""
     torch = pytest.importorskip("torch")

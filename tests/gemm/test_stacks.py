@@ -183,6 +183,7 @@ def test_hopper_schedules(way, tile_m, tile_n):
 
 
 @pytest.mark.gpu
+@pytest.mark.nvidia
 def test_portable_kernel_on_the_gpu():
     ops = [load(f"std.gemm_{name}", emulate=False).op() for name in ("batched", "grouped_block")]
     for op in ops:
@@ -192,6 +193,7 @@ def test_portable_kernel_on_the_gpu():
 
 
 @pytest.mark.gpu
+@pytest.mark.nvidia
 def test_a_graph_sees_new_sizes():
     import cupy
 

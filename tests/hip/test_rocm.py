@@ -1,6 +1,7 @@
 """The path that runs on an AMD GPU, with a stand-in for CuPy."""
 
 import json
+import sys
 from dataclasses import replace
 
 import numpy as np
@@ -8,7 +9,7 @@ import pytest
 
 import opforge
 from opforge import ArgumentError, CompileError, DeviceError, cli
-from opforge.bench import timing
+from opforge.bench import gemm_race, timing
 from opforge.lowering.records import Field, Record
 from opforge.runtime import views
 from opforge.runtime.choose import choose_device
@@ -155,3 +156,25 @@ def test_tune_records_the_card_and_its_compiler(cupy, tmp_path):
     assert result.status == "tuned" and not any("dropped" in note for note in result.notes)
     assert (entry["target"], entry["card"]) == ("gfx942", "AMD stand-in")
     assert (entry["driver"], entry["compiler"]) == ("HIP 7.0.51831", "hipRTC 7.0.51831")
+
+
+@pytest.mark.parametrize(
+    "workloads",
+    [
+        {"gemm": {"tiny": [[16, 64, 512]]}},
+        {"swiglu": {"tiny": [[16, 128, 128]]}},
+        {"quantizer": {"tiny": [[4, 128]]}},
+        {"grouped": {"tiny": {"n": 64, "k": 128, "sizes": [5, 0, 20]}}},
+    ],
+    ids=lambda workloads: next(iter(workloads)),
+)
+def test_bench_checks_and_times_fnuz(cupy, tmp_path, monkeypatch, workloads):
+    monkeypatch.setitem(sys.modules, "torch", None)  # Peers would need a real GPU.
+    monkeypatch.setattr(gemm_race, "_MOST_COPIES", 2)
+    monkeypatch.setattr(gemm_race, "_DRAWN", 100_003)
+    given, written = tmp_path / "workloads.json", tmp_path / "report.json"
+    given.write_text(json.dumps(workloads))
+    assert cli.main(["bench", "--workloads", str(given), "--json", str(written)]) == 0
+    report = json.loads(written.read_text())
+    assert (report["target"], report["versions"]["compiler"]) == ("gfx942", "hipRTC 7.0.51831")
+    assert {row["family"] for row in report["results"]} == set(workloads)

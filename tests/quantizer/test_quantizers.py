@@ -150,6 +150,7 @@ def test_run_command(where, spec):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", REGIONS)
+@pytest.mark.nvidia
 def test_graph_replay_past_two_to_the_31(kind):
     import cupy
 
