@@ -14,7 +14,7 @@ from opforge.dsl.dtypes import F32, DType
 from opforge.errors import ArgumentError, OpforgeWarning
 from opforge.lowering.embedding.layout import lay_out, size_up
 from opforge.lowering.embedding.plan import GroupPlan
-from opforge.runtime.arguments import Arguments, real_number, whole_number
+from opforge.runtime.arguments import Arguments, real_number, refuse_other_fp8, whole_number
 from opforge.runtime.device import Array, Device
 from opforge.runtime.embedding.batch import Batch
 from opforge.runtime.embedding.engine import Engine
@@ -327,6 +327,8 @@ class TableGroup:
 
     def _write(self, argument: str, values: Any, name: str, table: int) -> None:
         target, dtype = self._memory.view(name, table), self._memory.dtypes[name]
+        if isinstance(values, np.ndarray):  # Rounding would clip it.
+            refuse_other_fp8(argument, values.dtype, (dtype,))
         with self._device.on() as handle:
             source = Arguments(self._device, handle).checked(
                 argument, _rounded(values, dtype), (dtype,), target.shape

@@ -7,7 +7,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from opforge import ArgumentError, convert_fp8, loads
+from opforge import ArgumentError, Table, convert_fp8, load, loads
 from opforge.dsl.dtypes import DTYPES
 from tests.hip.stand_in import installed
 
@@ -102,6 +102,13 @@ def test_an_op_refuses_the_other_format_and_takes_the_conversion(amd):
         op(given)
     converted, factor = convert_fp8(given, old, new)
     np.testing.assert_array_equal(op(converted) * factor, values(given))
+
+
+def test_a_table_refuses_the_other_format():
+    op = load("std.sgd", target="gfx942", emulate=True).op(wt="fp8")
+    table = Table(1, 4, init=np.full((1, 4), 448, ml_dtypes.float8_e4m3fn))
+    with pytest.raises(ArgumentError, match=r"tables\[0\].init has dtype .*convert_fp8"):
+        op.tables([table], parameters={"lr": 1})
 
 
 def test_the_example_in_the_manual():
