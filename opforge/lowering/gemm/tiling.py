@@ -11,6 +11,7 @@ from opforge.lowering.gemm.passes import M, N, TilePass
 
 TILE_K = 128
 _MOST_STAGED_OUTPUTS = 3
+_MOST_EARLY_SCALES = 9  # Each takes three of the 40 registers that a fetching lane has.
 
 
 @dataclass(frozen=True)
@@ -135,11 +136,33 @@ class Layout(Edges):
         count = self.scale_counts(tensor)[1]
         return "i / 4 * 2 + i % 2" if count == self.tiling.columns // 4 else f"i / (HELD / {count})"
 
+    def scale_depth(self, tensor: ir.Tensor) -> int:
+        """How much of k shares one value of a block scale. One that lacks k never moves on."""
+        return block_along(tensor, "k") or TILE_K
+
+    def _tile_scales(self, tensor: ir.Tensor) -> int:
+        return self.tiling.tile_m * self.tiling.tile_n // math.prod(self.scale_grain(tensor))
+
+    @property
+    def early_scales(self) -> dict[ir.Tensor, int]:
+        """How many of each block scale a lane fetches before their stage is free."""
+        found, left = {}, _MOST_EARLY_SCALES
+        for tensor in sorted(self.work.scales, key=self._tile_scales):
+            # Its stride along k must fit 32 bits.
+            huge = [index.name for index in tensor.indices] in (["k", "m", "n"], ["k", "n", "m"])
+            found[tensor] = 0 if huge else min(-(-self._tile_scales(tensor) // 32), left)
+            left -= found[tensor]
+        return found
+
+    @property
+    def looks_ahead(self) -> bool:
+        """Whether a thread has the registers to read the next stage's scales during this one."""
+        return self.scale_registers <= 12 and self.registers + self.scale_registers <= 208
+
     @property
     def scale_bytes(self) -> int:
         """For one stage."""
-        area = self.tiling.tile_m * self.tiling.tile_n
-        count = sum(area // math.prod(self.scale_grain(tensor)) for tensor in self.work.scales)
+        count = sum(map(self._tile_scales, self.work.scales))
         return 4 * (count + -count % 4) if self.wgmma else 0
 
     @property
