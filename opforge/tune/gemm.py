@@ -109,7 +109,8 @@ class _GemmTrials(Trials):
             )
         count = math.prod(self._sizes.of(tensor))
         view = device.scratch(count * size)._replace(shape=(count,), dtype=tensor.dtype.numpy)
-        drawn = device.upload(_drawn(tensor.dtype, ir.K in tensor.indices)[:count])
+        seed = (self._op.inputs + self._op.outputs).index(tensor)
+        drawn = device.upload(_drawn(tensor.dtype, ir.K in tensor.indices, seed)[:count])
         for first in range(0, count, _DRAWN):
             device.copy(
                 view.pointer + first * size, drawn._replace(shape=(min(_DRAWN, count - first),))
@@ -124,6 +125,7 @@ class _GemmTrials(Trials):
 
 
 @cache
-def _drawn(dtype: DType, operand: bool) -> Array:
-    rng = np.random.default_rng(0)
+def _drawn(dtype: DType, operand: bool, seed: int) -> Array:
+    """Equal operands would give sums of squares, where right schedules differ by a tenth."""
+    rng = np.random.default_rng(seed)
     return dtype.round(rng.standard_normal(_DRAWN) if operand else rng.uniform(0.1, 0.4, _DRAWN))
