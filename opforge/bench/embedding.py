@@ -113,14 +113,15 @@ def _calls(
 
 def _elapsed(step: Work) -> float:
     step(0)
-    first = elapsed_ms(step, _BATCHES, 1)
-    return first if first > 20 else elapsed_ms(step, _BATCHES * (3 if first > 2 else 15), 3)
+    first = elapsed_ms(lambda _: step(1), 1, 1)
+    turns = 1 if first > 20 else 3 if first > 2 else 15
+    return first if first > 100 else elapsed_ms(step, _BATCHES * turns, 3)
 
 
 def _time(forward: Work, step: Work) -> dict[str, float]:
     elapsed = _elapsed(step)
     if find_spec("torch"):
-        repeats = _BATCHES * (1 if elapsed > 20 else 3)
+        repeats = 1 if elapsed > 100 else _BATCHES * (1 if elapsed > 20 else 3)
         whole, alone = (sum(kernel_ms(work, repeats).values()) for work in (step, forward))
     else:
         whole, alone = elapsed, elapsed_ms(forward)
