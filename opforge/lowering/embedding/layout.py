@@ -109,7 +109,9 @@ def size_up(plan: GroupPlan, layout: Layout, id_count: int) -> Sizes:
     chunk_stride = -(-max(dim for dim, _, _ in kinds) // 4) * 4
     tile_capacity = id_count // (tuning.sort_threads * tuning.sort_items) + spans
 
-    share, fewest_teams = tuning.team_share, min(teams for _, teams, _ in kinds)
+    # A kernel ends with some blocks idle for about half a tile, and heavy rows make that longer.
+    share = tuning.team_share // (1 if plan.element_bytes <= 2 else 2)
+    fewest_teams = min(teams for _, teams, _ in kinds)
     while share > 4 and id_count < tuning.least_tiles * fewest_teams * share:
         share //= 2
     tiles = {dim: update_tile(teams, most, share) for dim, teams, most in kinds}

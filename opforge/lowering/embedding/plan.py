@@ -83,6 +83,12 @@ class GroupPlan:
         return self.op.pooled and not self.weighted
 
     @cached_property
+    def element_bytes(self) -> int:
+        """Of one element of a row, with its state."""
+        states = self.op.optimizer.states if self.op.optimizer else ()
+        return sum(s.dtype.size for s in (self.op.table, *states) if s.per_element)
+
+    @cached_property
     def padded(self) -> bool:
         return any(table.padding != NO_ROW for table in self.tables)
 

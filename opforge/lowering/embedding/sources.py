@@ -15,6 +15,7 @@ THREADS = 256  # Of the kernels that are not tuned.
 _SURVEY_THREADS = 1024
 _NEAR = 8  # A team adds this many partial sums of a run by itself.
 _REGISTER_FILE = 65536
+_CROSSING_REGISTERS = 128
 _BATCH_RECORDS = (records.TABLE, records.SPAN, records.FAULT)
 
 
@@ -145,6 +146,7 @@ def update_source(
         routines=[hooks.upstream(op), update],
         slots=slots,
         aggregates=aggregates,
+        crossing_blocks=_blocks(plan, _CROSSING_REGISTERS, row_class, threads),
         blocks=_blocks(plan, tuning.update_registers + state_registers, row_class, threads),
     )
 
