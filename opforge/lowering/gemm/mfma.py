@@ -135,14 +135,15 @@ class MfmaLayout(Edges):
 
     @cached_property
     def registers(self) -> int:
-        """Of one lane. An estimate for the loop along k, checked against the compiler's counts."""
+        """Of one lane. An estimate, checked against the compiler's counts."""
         work, held = self.work, self.columns // 4
         sums = len(work.products) * self.slabs * held
         fragments = 2 * len(work.rights) * held + 8 * len(work.lefts) * (self.late_slabs + 1)
         ahead = (self.tiling.stages - 1) * (4 * self.loads + self.scale_registers)
         scaling = 3 * self.scale_registers + 16 * self.promoted
         edges = len(self.row_inputs) * self.slabs + len(self.column_inputs) * -(-held // 16)
-        return sums + fragments + ahead + scaling + edges + _SPARE_REGISTERS
+        kept = held if work.fused_block else 0
+        return sums + fragments + ahead + scaling + edges + kept + _SPARE_REGISTERS
 
     def _resident(self, smem: int) -> int:
         waves = min(_MOST_WAVES, SIMD_REGISTERS // (self.registers + -self.registers % 8))
