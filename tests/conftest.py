@@ -18,6 +18,10 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--every-schedule", action="store_true", help="run all GEMM schedules")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and (reason := why_no_gpu()):
         pytest.skip(reason)

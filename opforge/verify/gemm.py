@@ -48,14 +48,23 @@ def checker(
 
     def check(op: GemmOp) -> list[Comparison]:
         named = {op._keywords.get(name, name): value for name, value in parameters.items()}
-        results = op(*inputs.values(), **named)
+        op(*inputs.values(), **named)
         exact, allowed = expected()
+        # Fresh memory could still hold the results of another call.
+        device = op._device
+        with device.on():
+            outputs = [
+                device.upload(t.dtype.round(np.full(exact[t.name].shape, np.nan)))
+                for t in gemm.outputs
+            ]
+            op(*inputs.values(), out=[view.owner for view in outputs], **named)
+            results = [device.download(view) for view in outputs]
         rows: Any = ...
         if gemm.group_sizes:  # Rows past the last group have no value.
             rows = slice(sum(max(int(size), 0) for size in inputs[gemm.group_sizes.name]))
         return [
             compare(t.name, got[rows], exact[t.name][rows], t.dtype, allowed[t.name][rows])
-            for t, got in zip(gemm.outputs, results if gemm.outputs[1:] else [results], strict=True)
+            for t, got in zip(gemm.outputs, results, strict=True)
         ]
 
     return check
