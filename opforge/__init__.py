@@ -13,6 +13,7 @@ from opforge.api.table_group import SparseGradient, TableGroup
 from opforge.errors import (
     ArgumentError,
     BatchError,
+    CheckpointError,
     CompileError,
     DeviceError,
     OpforgeError,
@@ -26,6 +27,7 @@ from opforge.tune.session import TuningResult
 __all__ = [
     "ArgumentError",
     "BatchError",
+    "CheckpointError",
     "CompileError",
     "DeviceError",
     "EmbeddingOp",

@@ -25,6 +25,10 @@ class BatchError(OpforgeError, IndexError):
         self.feature, self.position, self.value = feature, position, value
 
 
+class CheckpointError(OpforgeError):
+    """A checkpoint cannot be written or read, or is not one of this group."""
+
+
 class CompileError(OpforgeError):
     """A compiler is missing, or it refused generated source."""
 

@@ -30,10 +30,11 @@ def test_word_vectors_lower_their_loss():
     assert done.stderr.count("CPU emulator") == (why_no_gpu() is not None)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/embeddings.md"])
-def test_python_in_the_docs_runs(page):
+@pytest.mark.parametrize("page", ["README.md", "docs/embeddings.md", "docs/checkpoints.md"])
+def test_python_in_the_docs_runs(page, tmp_path):
     """Blocks that use CuPy run only where there is a GPU."""
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     runnable = [block for block in blocks if "cupy" not in block or not why_no_gpu()]
     assert runnable
-    python("-c", "\n".join(runnable))
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    python("-c", "\n".join(runnable), cwd=tmp_path)

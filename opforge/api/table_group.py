@@ -2,6 +2,7 @@
 
 import difflib
 import numbers
+import os
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -9,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opforge.api import batches
+from opforge.api import batches, checkpoint
 from opforge.dsl.dtypes import F32, DType
 from opforge.errors import ArgumentError, OpforgeWarning
 from opforge.lowering.embedding.layout import lay_out, size_up
@@ -48,8 +49,9 @@ class TableGroup:
         self._last: Batch | None = None
         self._held: Batch | None = None
         defaults = {p.name: p.default for p in plan.op.params if p.used}
-        self._parameters = defaults | self._checked(parameters, stacklevel=4)
-        if missing := [name for name, value in self._parameters.items() if value is None]:
+        given = defaults | self._checked(parameters, stacklevel=4)
+        self._parameters = {name: value for name, value in given.items() if value is not None}
+        if missing := [name for name in given if name not in self._parameters]:
             raise ArgumentError(
                 f"{plan.op.name} has no default for {missing[0]}; pass {missing[0]}="
             )
@@ -57,7 +59,7 @@ class TableGroup:
             self._engine = Engine(device, plan, seed)
             self._memory = self._engine.memory
             for name, value in self._parameters.items():
-                self._memory.set_value(name, value or 0.0)
+                self._memory.set_value(name, value)
             for number, init in enumerate(inits):
                 if isinstance(init, numbers.Real):
                     self._memory.draw(number, real_number(f"tables[{number}].init", init), seed)
@@ -217,8 +219,21 @@ class TableGroup:
         with self._device.on(None, (values,)):
             self._write("values", values, *self._stored(state, table))
 
+    def save(self, path: str | os.PathLike[str], *, stream: Any = None) -> None:
+        """Writes a checkpoint, which replaces `path` only once it is whole. Waits."""
+        if self._held is not None:
+            raise ArgumentError("accumulated gradients would be lost; save after the next update")
+        with self._device.on(stream):
+            checkpoint.save(path, self._engine, self._parameters)
+
+    def load(self, path: str | os.PathLike[str], *, stream: Any = None) -> None:
+        """Takes the tables, state, step, seed and parameters of a checkpoint. Waits."""
+        with self._device.on(stream):
+            self._parameters = checkpoint.load(path, self._engine)
+        self._last = self._held = None
+
     @property
-    def parameters(self) -> Mapping[str, float | None]:
+    def parameters(self) -> Mapping[str, float]:
         return dict(self._parameters)
 
     def set(

@@ -18,7 +18,7 @@ def spot_check(group: TableGroup, batch: tuple[Any, ...], grad: Any) -> list[Com
     """`batch` and `grad` are CuPy arrays, with one feature for each table. Takes a step."""
     op, tables = group._plan.op, len(group.weights)
     assert op.optimizer is not None
-    params = {name: value or 0.0 for name, value in group.parameters.items()}
+    params = group.parameters
     size, step = (len(batch[1]) - 1) // tables, group.step + 1
     columns = np.cumsum([0, *(weights.shape[1] for weights in group.weights)])
     output, rng = group.forward(*batch), np.random.default_rng(0)

@@ -114,6 +114,10 @@ class Variant:
     values: tuple[tuple[str, str], ...]
     reasons: tuple[str, ...]
 
+    def of(self, name: str) -> str:
+        """An op's name, followed by these values."""
+        return name + "".join(f" {axis}={value}" for axis, value in self.values)
+
 
 @dataclass(frozen=True)
 class Constraint:

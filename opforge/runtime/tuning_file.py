@@ -1,13 +1,13 @@
 """Tuning files: JSON with one entry to a line, in a fixed order, for the sake of diffs."""
 
 import json
-import os
 from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any, get_args
 
 from opforge.errors import ArgumentError
+from opforge.runtime.files import replacing
 
 FORMAT_VERSION = 1
 _MEASUREMENT = ("card", "ms", "driver", "compiler", "kernel")
@@ -82,11 +82,5 @@ def add_entries(
     kept = [entry for entry in read_entries(path) if not drop(entry)] if path.exists() else []
     entries = {entry.key: entry for entry in (*kept, *new)}
     lines = ",\n".join(_line(entries[key]) for key in sorted(entries))
-    path = path.resolve()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{os.urandom(8).hex()}.draft")
-    try:
-        draft.write_text(f'{{"format": {FORMAT_VERSION}, "entries": [\n{lines}\n]}}\n')
-        os.replace(draft, path)
-    finally:
-        draft.unlink(missing_ok=True)
+    with replacing(path) as file:
+        file.write(f'{{"format": {FORMAT_VERSION}, "entries": [\n{lines}\n]}}\n'.encode())

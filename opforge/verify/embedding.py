@@ -29,7 +29,7 @@ class Checker:
     def step(self, batch: reference.Batch, grad: Array, **options: Any) -> list[Comparison]:
         """`options` go to `forward`."""
         group, op = self.group, self.group._plan.op
-        params = {name: value or 0.0 for name, value in group.parameters.items()}
+        params = group.parameters
         tables, states = self.snapshot()
         step = group.step + 1
         got = group.forward(batch.ids, batch.offsets, batch.sample_weights, **options)

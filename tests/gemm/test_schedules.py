@@ -27,7 +27,8 @@ def wrong_schedules(mode, emulate, choose):
     op = load(spec, emulate=emulate).op(**variant)
     (layouts,) = legal_layouts(op._ir, op._device.target, aligned=True)[1]
     check, wrong = checker(op._ir, None, {}, seed=0), []
-    assert (chosen := choose(layouts))
+    chosen = choose(layouts)
+    assert chosen
     for layout in chosen:
         pinned = narrowed(op._ir, asdict(layout.tiling))
         if not all(result.ok for result in check(GemmOp(lambda _, ir=pinned: ir, None, emulate))):

@@ -59,7 +59,7 @@ def _lookup(
         "lookup",
         name,
         plan,
-        f"{job.replace('_', ' ')} of {_described(op)}",
+        f"{job.replace('_', ' ')} of {op.variant.of(op.name)}",
         {role: Kernel(f"{name}_{role}", records.LOOKUP, threads) for role in ("bags", "chunks")},
         _batch_types(types) | {"Weight": op.table.dtype, "Output": op.output},
         constants,
@@ -138,7 +138,7 @@ def update_source(
         "update",
         name,
         plan,
-        f"backward of {_described(op)}",
+        f"backward of {op.variant.of(op.name)}",
         {role: Kernel(f"{name}_{role}", records.UPDATE, threads) for role in roles},
         {"Output": op.output},
         constants,
@@ -206,10 +206,6 @@ def _blocks(plan: GroupPlan, registers: int, row_class: RowClass, threads: int) 
         return 1  # Unforced, AMD's compiler finds the most that need no spills.
     held = row_class.vec * row_class.pieces
     return max(1, _REGISTER_FILE // (registers + 5 * max(held - 8, 0)) // threads)
-
-
-def _described(op: ir.Embedding) -> str:
-    return op.name + "".join(f" {axis}={value}" for axis, value in op.variant.values)
 
 
 def _batch_types(types: BatchTypes) -> dict[str, DType]:

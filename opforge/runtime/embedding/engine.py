@@ -32,7 +32,7 @@ class Engine:
     """Gradients and outputs are passed as pointers, already checked."""
 
     def __init__(self, device: Device, plan: GroupPlan, seed: int) -> None:
-        self.device, self.plan = device, plan
+        self.device, self.plan, self.seed = device, plan, seed
         self.memory, self.faults = GroupMemory(device, plan), Faults(device, plan)
         self.workspace, self._modules = Workspace(device, plan), Modules(device, plan)
         self._counters = device.upload(np.zeros(4, np.int32))  # Kernels leave them at zero.
@@ -43,7 +43,6 @@ class Engine:
             "step": self.memory.step.pointer,
             "chunk_count": self._counters.pointer,
             "ticket": self._counters.pointer + 8,
-            "seed": seed,
         }
         self._trained_classes = [
             index
@@ -218,6 +217,7 @@ class Engine:
             **self.workspace.pointers,
             **vars(sizes),
             **(self.faults.arguments if batch.reports else {"claimed": 0, "fault": 0}),
+            "seed": self.seed,
             "ids": batch.ids,
             "offsets": batch.offsets,
             "sample_weights": batch.sample_weights,

@@ -71,6 +71,9 @@ class GroupMemory:
     def set_value(self, name: str, value: float) -> None:
         self._fill(self.values.pointer + 4 * self.slots[name], 1, F32, value)
 
+    def read_value(self, name: str) -> float:
+        return float(self.device.download(self.values).view(np.float32)[self.slots[name]])
+
     def set_step(self, step: int) -> None:
         self._fill(self.step.pointer, 1, I64, step)
 

@@ -40,7 +40,7 @@ class Workspace:
     def __init__(self, device: Device, plan: GroupPlan) -> None:
         self._device = device
         self._buffers: dict[str, View] = {}
-        self._recorded: dict[int, object] = {}
+        self.recorded: dict[int, object] = {}  # What graphs use.
         self.pointers: dict[str, int] = {}
 
         @lru_cache(_KEPT)
@@ -66,7 +66,7 @@ class Workspace:
                 self.pointers[name] = self._buffers[name].pointer
         if self._device.capturing():
             # The graph will use this memory for as long as it is replayed.
-            self._recorded |= {id(item): item for item in (*self._buffers.values(), *used)}
+            self.recorded |= {id(item): item for item in (*self._buffers.values(), *used)}
 
     def extend(self, name: str, kept: int, nbytes: int) -> int:
         """A buffer of at least `nbytes` whose first `kept` bytes are as they were."""

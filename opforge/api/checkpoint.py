@@ -1,0 +1,148 @@
+"""What a table group saves, and which saved groups it can become."""
+
+import json
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from opforge.dsl import ir
+from opforge.dsl.reference.signature import signature
+from opforge.errors import ArgumentError, CheckpointError
+from opforge.runtime import tensor_file
+from opforge.runtime.embedding.engine import Engine
+from opforge.runtime.files import replacing
+from opforge.runtime.tensor_file import Contents, Unreadable
+from opforge.runtime.views import View
+
+FORMAT_VERSION = 1
+_VERSION_KEY = "opforge_checkpoint"
+
+
+@dataclass(frozen=True)
+class _Metadata:
+    """Each field is an entry of the file's metadata, as JSON."""
+
+    spec: str  # Only for messages.
+    signature: list[float]
+    step: int
+    seed: int
+    parameters: dict[str, float]
+    globals: dict[str, float]
+
+
+def save(path: Any, engine: Engine, parameters: Mapping[str, float]) -> None:
+    op, memory, tensors = engine.plan.op, engine.memory, _tensors(engine)
+    with _naming("save", path, f"; the tables take {_bytes(tensors):,} bytes") as checked:
+        saved = _Metadata(
+            op.variant.of(op.name),
+            signature(op, parameters),
+            memory.read_step(),
+            engine.seed,
+            dict(parameters),
+            {name: memory.read_value(name) for name in _globals(op)},
+        )
+        metadata = {name: json.dumps(value) for name, value in asdict(saved).items()}
+        metadata[_VERSION_KEY] = str(FORMAT_VERSION)
+        with replacing(checked) as file:
+            tensor_file.write(file, engine.device, tensors, metadata)
+
+
+def load(path: Any, engine: Engine) -> dict[str, float]:
+    """Gives the saved parameters."""
+    memory, tensors = engine.memory, _tensors(engine)
+    with _naming("load", path) as checked, checked.open("rb") as file:
+        found = tensor_file.contents(file)
+        saved = _metadata(found)
+        tensor_file.check_sum(file, found)
+        parameters = _match(engine.plan.op, saved, found, tensors)
+        if saved.seed != engine.seed and engine.workspace.recorded:
+            raise Unreadable(
+                f"its seed is {saved.seed}, and this group's CUDA graphs would keep {engine.seed}; "
+                "load before recording them, or give the group that seed"
+            )
+        with _naming("load", path, "; some tables have changed, so load again"):
+            for name, stored in found.tensors.items():
+                tensor_file.read_into(file, stored, engine.device, tensors[name])
+    engine.seed = saved.seed
+    memory.set_step(saved.step)
+    for name, value in (parameters | saved.globals).items():
+        memory.set_value(name, value)
+    engine.device.wait()
+    return parameters
+
+
+@contextmanager
+def _naming(action: str, path: Any, more: str = "") -> Iterator[Path]:
+    if not isinstance(path, str | os.PathLike):
+        raise ArgumentError(f"path is a {type(path).__name__}; expected a file's path")
+    try:
+        yield Path(path)
+    except (OSError, Unreadable) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise CheckpointError(f"cannot {action} {os.fspath(path)}: {cause}{more}") from None
+
+
+def _metadata(found: Contents) -> _Metadata:
+    version = found.metadata.get(_VERSION_KEY)
+    if version is None:
+        raise Unreadable("opforge did not save it; pass its arrays to `write` instead")
+    if version != str(FORMAT_VERSION):
+        raise Unreadable(
+            f"its format is version {version}, and this opforge reads up to {FORMAT_VERSION}"
+        )
+    try:
+        return _Metadata(*(json.loads(found.metadata[name]) for name in _Metadata.__match_args__))
+    except (KeyError, ValueError):
+        raise Unreadable("its metadata is damaged") from None
+
+
+def _match(
+    op: ir.Embedding, saved: _Metadata, found: Contents, tensors: Mapping[str, View]
+) -> dict[str, float]:
+    """Refuses another spec or other tables. A parameter that is newer than the file is default."""
+
+    def refuse(difference: str) -> Unreadable:
+        return Unreadable(
+            f"{difference}. It is from `{saved.spec}`; this is `{op.variant.of(op.name)}`"
+        )
+
+    for name in {**tensors, **found.tensors}:
+        theirs, ours = (_form(side.get(name)) for side in (found.tensors, tensors))
+        if theirs != ours:
+            raise refuse(f"{name} is {theirs} in the file, and {ours} in this group")
+    wanted = {param.name: param.default for param in op.params if param.used} | saved.parameters
+    parameters = {name: value for name, value in wanted.items() if value is not None}
+    names = {param.name for param in op.params if param.used} | _globals(op)
+    if odd := sorted(names ^ {*parameters, *saved.globals}):
+        raise refuse(f"only one of the two specs has {odd[0]}")
+    here = signature(op, parameters)
+    if len(here) != len(saved.signature) or not np.allclose(
+        here, saved.signature, rtol=1e-6, atol=1e-9, equal_nan=True
+    ):
+        raise refuse("its spec looks up or updates rows by other equations")
+    return parameters
+
+
+def _tensors(engine: Engine) -> dict[str, View]:
+    return {
+        f"table.{table}" + f".{name}" * (name != "w"): engine.memory.view(name, table)
+        for name, arrays in engine.memory.arrays.items()
+        for table in range(len(arrays))
+    }
+
+
+def _form(tensor: View | tensor_file.Stored | None) -> str:
+    return "absent" if tensor is None else f"{tensor.dtype} {list(tensor.shape)}"
+
+
+def _bytes(tensors: Mapping[str, View]) -> int:
+    return sum(view.nbytes for view in tensors.values())
+
+
+def _globals(op: ir.Embedding) -> set[str]:
+    return {aggregate.name for aggregate in op.optimizer.aggregates} if op.optimizer else set()
