@@ -1,13 +1,21 @@
 import numpy as np
 
 import opforge
+from opforge.dsl import platforms
+from opforge.dsl.dtypes import DTYPES
 from opforge.dsl.reference import Batch
+from opforge.runtime.choose import choose_device
 from opforge.verify.embedding import Checker
 
 
 def placed(emulate):
     """The options of `load`. `emulate` is a bool, or the name of a target to emulate."""
     return {"emulate": bool(emulate), "target": emulate if isinstance(emulate, str) else None}
+
+
+def native(emulate, name):
+    """The dtype that a spec's `name` means there."""
+    return platforms.native(DTYPES[name], choose_device(**placed(emulate)).target.name)
 
 
 def make(emulate, shapes, spec="std.rowwise_adagrad", variant=None, **options):

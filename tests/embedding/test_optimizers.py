@@ -7,7 +7,7 @@ import pytest
 
 import opforge
 from opforge import Table
-from tests.embedding.helpers import make, ragged, train
+from tests.embedding.helpers import make, native, ragged, train
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 TABLES = [(50, 24), (9, 8)]
@@ -69,7 +69,7 @@ def test_state_of_every_dtype_and_initial_value(emulate):
     train(group, [[30, 30], [30, 30]])
     assert (group.read(0, "a") == 127).all()
     assert (group.read(0, "c") == -32768).all()
-    assert (group.read(1, "e").astype(float) == 448).all()
+    assert (group.read(1, "e").astype(float) == native(emulate, "e4m3").largest).all()
 
 
 def test_table_wide_values(emulate):

@@ -4,9 +4,7 @@ import numpy as np
 import pytest
 
 from opforge import Table
-from opforge.dsl.dtypes import DTYPES
-from opforge.dsl.platforms import native
-from tests.embedding.helpers import make, placed
+from tests.embedding.helpers import make, native
 
 SPEC = """
 optimizer assign() {
@@ -32,7 +30,7 @@ def rounded(emulate, wt, values, rows=ROWS, ids=None, seed=0, step=0):
 
 @pytest.mark.parametrize("wt", ["f16", "bf16", "e4m3", "e5m2"])
 def test_unbiased_for_normal_and_subnormal_values(emulate, wt):
-    dtype, rng = native(DTYPES[wt], placed(emulate)["target"] or "sm_90"), np.random.default_rng(0)
+    dtype, rng = native(emulate, wt), np.random.default_rng(0)
     tiny = dtype.spacing(0.0)
     values = np.concatenate([rng.standard_normal(32) * 3, rng.uniform(-3, 3, 32) * tiny])
     values = values.astype(np.float32).astype(np.float64)
@@ -68,5 +66,6 @@ def test_nothing_else_matters(emulate):
 def test_nan_stays_and_fp8_saturates(emulate):
     values = np.resize([np.nan, 1e30, -np.inf, 449], 64)
     got = rounded(emulate, "e4m3", values, rows=64)
-    np.testing.assert_array_equal(got, np.resize([np.nan, 448, -448, 448], (64, 64)))
+    top = 240 if native(emulate, "e4m3").name == "e4m3fnuz" else 448
+    np.testing.assert_array_equal(got, np.resize([np.nan, top, -top, top], (64, 64)))
     assert np.isnan(rounded(emulate, "f16", values, rows=64)[:, 0]).all()

@@ -63,6 +63,10 @@ def test_stochastic_rounding(amd, wt):
     rounding.test_unbiased_for_normal_and_subnormal_values(amd, wt)
 
 
+def test_nan_and_saturation(amd):
+    rounding.test_nan_stays_and_fp8_saturates(amd)
+
+
 def test_rounding_draws_the_same_bits_as_on_cuda(amd):
     values = np.random.default_rng(0).standard_normal(64)
     here, there = (rounding.rounded(where, "f16", values, rows=50) for where in (amd, True))
