@@ -87,8 +87,8 @@ def _run(arguments: argparse.Namespace) -> int:
             parameters[name] = 0.1
             _say(f"note: using {name}=0.1; --param sets it", "dim", stderr=True)
     results = _VERIFIERS[type(op)](op, arrays, parameters, arguments.seed)
-    variant = "".join(f" {axis}={value}" for axis, value in op.variant.items())
-    _say(f"{op.name}{variant} on {op._device.name} ({op._device.target.name})", "bold")
+    device = op._device
+    _say(f"{op._expected.variant.of(op.name)} on {device.name} ({device.target.name})", "bold")
     for result in results:
         verdict = "ok" if result.ok else f"MISMATCH in {result.wrong} of {result.size} values"
         line = f"  {result.name:<32} largest difference {result.error:8.1e}  {verdict}"

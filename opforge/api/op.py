@@ -61,8 +61,7 @@ class Op(ABC, Generic[IR]):
         return {param.name: param.default for param in self._expected.params if param.used}
 
     def __repr__(self) -> str:
-        variant = "".join(f" {axis}={value}" for axis, value in self.variant.items())
-        return f"<{type(self).__name__} {self.name}{variant}>"
+        return f"<{type(self).__name__} {self._expected.variant.of(self.name)}>"
 
     def _pick(self, target: str | None) -> Target:
         return target_named(target or self._target or DEFAULT_TARGET.name)
