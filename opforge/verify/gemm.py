@@ -41,14 +41,15 @@ def checker(
         t.name: _random(t, rng) if arrays is None else given_tensor(t, arrays) for t in gemm.inputs
     }
 
-    @cache  # Not before the first call, whose checks of the arguments have the better messages.
+    @cache
     def expected() -> tuple[dict[str, Array], dict[str, Array]]:
         exact = reference.gemm(gemm, inputs, parameters)
         return exact, _allowed(gemm, inputs, parameters, exact, rng)
 
     def check(op: GemmOp) -> list[Comparison]:
         named = {op._keywords.get(name, name): value for name, value in parameters.items()}
-        op(*inputs.values(), **named)
+        if not expected.cache_info().currsize:
+            op(*inputs.values(), **named)  # Refuses bad arguments better than the reference does.
         exact, allowed = expected()
         # Fresh memory could still hold the results of another call.
         device = op._device
