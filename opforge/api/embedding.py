@@ -16,6 +16,8 @@ from opforge.lowering.embedding.sources import BatchTypes, training_sources
 from opforge.lowering.source import Source
 from opforge.lowering.targets import Target
 from opforge.runtime.arguments import whole_number
+from opforge.runtime.device import Device
+from opforge.runtime.embedding.memory import Adopted
 
 _TYPICAL = (TableShape(1_000_000, 128),) * 32
 
@@ -49,6 +51,22 @@ class EmbeddingOp(Op[ir.Embedding]):
         `features` gives each feature's table; by default there is one feature for each. The spec's
         parameters go by keyword, or in `parameters` if one is named like an argument here.
         """
+        parameters = {**(parameters or {}), **more_parameters}
+        return self._group(tables, features, seed, strict, parameters, None)
+
+    def _group(
+        self,
+        tables: Iterable[Table | tuple[int, int]],
+        features: Sequence[int] | None,
+        seed: int,
+        strict: bool,
+        parameters: Mapping[str, float],
+        cache_bytes: int | None,
+        device: Device | None = None,
+        adopted: Adopted | None = None,
+    ) -> TableGroup:
+        """On `device`, if not the op's own."""
+        device = device or self._device
         described = [_described(number, table) for number, table in enumerate(tables)]
         shapes = tuple(_shape(f"tables[{number}]", table) for number, table in enumerate(described))
         if not shapes:
@@ -66,26 +84,27 @@ class EmbeddingOp(Op[ir.Embedding]):
         if unused := sorted(set(range(len(shapes))) - set(numbers)):
             raise ArgumentError(f"features names no feature for table {unused[0]}")
         return TableGroup(
-            self._device,
-            plan_group(self._tuned_for(shapes), self._device.target, shapes, numbers),
+            device,
+            plan_group(self._tuned_for(shapes, device), device.target, shapes, numbers),
             [table.init for table in described],
             whole_number("seed", seed, 0, 2**64 - 1),
             bool(strict),
-            {**(parameters or {}), **more_parameters},
+            parameters,
+            adopted or {},
         )
 
-    def _tuned_for(self, shapes: tuple[TableShape, ...]) -> ir.Embedding:
+    def _tuned_for(self, shapes: tuple[TableShape, ...], device: Device) -> ir.Embedding:
         """By the entry for the commonest dim that is nearest in its count of rows."""
         dim, rows = statistics.mode(s.dim for s in shapes), sum(s.rows for s in shapes)
         entry = min(
-            (e for e in self._tuned.of(self._ir, self._device) if e.shape["dim"] == dim),
+            (e for e in self._tuned.of(self._ir, device) if e.shape["dim"] == dim),
             key=lambda e: (
-                e.card != self._device.name,
+                e.card != device.name,
                 abs(math.log(e.shape["tables"] * e.shape["rows"] / rows)),
             ),
             default=None,
         )
-        return self._tuned.apply(entry, self._ir, self._device) if entry else self._ir
+        return self._tuned.apply(entry, self._ir, device) if entry else self._ir
 
     def _sources(self, op: ir.Embedding, target: Target) -> tuple[Source, ...]:
         plan = plan_group(op, target, _TYPICAL, tuple(range(len(_TYPICAL))))

@@ -19,6 +19,7 @@ from opforge.runtime.arguments import Arguments, real_number, refuse_other_fp8, 
 from opforge.runtime.device import Array, Device
 from opforge.runtime.embedding.batch import Batch
 from opforge.runtime.embedding.engine import Engine
+from opforge.runtime.embedding.memory import Adopted
 from opforge.runtime.embedding.workspace import capacity
 from opforge.runtime.views import View, view_of
 
@@ -44,23 +45,26 @@ class TableGroup:
         seed: int,
         strict: bool,
         parameters: Mapping[str, float],
+        adopted: Adopted,
     ) -> None:
         self._device, self._plan, self._strict = device, plan, strict
         self._last: Batch | None = None
         self._held: Batch | None = None
         defaults = {p.name: p.default for p in plan.op.params if p.used}
-        given = defaults | self._checked(parameters, stacklevel=4)
+        given = defaults | self._checked(parameters, stacklevel=5)
         self._parameters = {name: value for name, value in given.items() if value is not None}
         if missing := [name for name in given if name not in self._parameters]:
             raise ArgumentError(
                 f"{plan.op.name} has no default for {missing[0]}; pass {missing[0]}="
             )
         with device.on():
-            self._engine = Engine(device, plan, seed)
+            self._engine = Engine(device, plan, seed, adopted)
             self._memory = self._engine.memory
             for name, value in self._parameters.items():
                 self._memory.set_value(name, value)
             for number, init in enumerate(inits):
+                if self._memory.is_adopted("w", number):
+                    continue
                 if isinstance(init, numbers.Real):
                     self._memory.draw(number, real_number(f"tables[{number}].init", init), seed)
                 else:

@@ -14,7 +14,7 @@ from opforge.lowering.embedding.plan import GroupPlan
 from opforge.runtime.device import Device
 from opforge.runtime.embedding.batch import Batch
 from opforge.runtime.embedding.faults import Faults
-from opforge.runtime.embedding.memory import GroupMemory
+from opforge.runtime.embedding.memory import Adopted, GroupMemory
 from opforge.runtime.embedding.modules import Modules
 from opforge.runtime.embedding.workspace import Workspace
 from opforge.runtime.views import View, view_of
@@ -31,9 +31,9 @@ class _EarlySort(NamedTuple):
 class Engine:
     """Gradients and outputs are passed as pointers, already checked."""
 
-    def __init__(self, device: Device, plan: GroupPlan, seed: int) -> None:
+    def __init__(self, device: Device, plan: GroupPlan, seed: int, adopted: Adopted) -> None:
         self.device, self.plan, self.seed = device, plan, seed
-        self.memory, self.faults = GroupMemory(device, plan), Faults(device, plan)
+        self.memory, self.faults = GroupMemory(device, plan, adopted), Faults(device, plan)
         self.workspace, self._modules = Workspace(device, plan), Modules(device, plan)
         self._counters = device.upload(np.zeros(4, np.int32))  # Kernels leave them at zero.
         self._constant = _OPTIONAL_POINTERS | {

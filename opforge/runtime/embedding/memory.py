@@ -1,6 +1,7 @@
 """What a table group keeps on the device: tables, optimizer state, parameters and the step."""
 
 import math
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -12,14 +13,17 @@ from opforge.lowering.embedding.plan import GroupPlan, PlacedTable
 from opforge.runtime.device import Array, Device
 from opforge.runtime.views import View, view_of
 
+# The caller's own arrays, by "w" or a state's name and then by table. They are used as they are.
+Adopted = Mapping[str, Sequence[Array | None]]
+
 
 def upload_bytes(device: Device, data: bytes) -> View:
     return device.upload(np.frombuffer(data, np.uint8))
 
 
 class GroupMemory:
-    def __init__(self, device: Device, plan: GroupPlan) -> None:
-        self.device, self.plan = device, plan
+    def __init__(self, device: Device, plan: GroupPlan, adopted: Adopted) -> None:
+        self.device, self.plan, self._adopted = device, plan, adopted
         self.slots = hooks.value_slots(plan.op)
         fields = records.storage_fields(plan.op)
         by_number = sorted(plan.tables, key=lambda table: table.number)
@@ -28,7 +32,12 @@ class GroupMemory:
             field: [_shape(storage, t, t.trained or field in looked_up) for t in by_number]
             for field, storage in fields.items()
         }
-        needed = sum(math.prod(s) * fields[f].dtype.size for f in fields for s in shapes[f])
+        needed = sum(
+            math.prod(shape) * storage.dtype.size
+            for field, storage in fields.items()
+            for number, shape in enumerate(shapes[field])
+            if not self.is_adopted(storage.name, number)
+        )
         if (free := device.free_bytes()) is not None and needed > free:
             raise DeviceError(
                 f"the tables and their state need {needed:,} bytes, and {device.name} has "
@@ -37,15 +46,20 @@ class GroupMemory:
         (self._kernels,) = device.load(sources.fill_source(plan))
         # By the name in the spec, then by the table's number.
         self.arrays: dict[str, tuple[Array, ...]] = {
-            storage.name: tuple(device.empty(shape, storage.dtype.numpy) for shape in shapes[field])
+            storage.name: tuple(
+                adopted[storage.name][number]
+                if self.is_adopted(storage.name, number)
+                else device.empty(shape, storage.dtype.numpy)
+                for number, shape in enumerate(shapes[field])
+            )
             for field, storage in fields.items()
         }
         self.dtypes = {storage.name: storage.dtype for storage in fields.values()}
-        for state in list(fields.values())[1:]:
-            for array in self.arrays[state.name]:
-                self._fill(
-                    view_of(state.name, array).pointer, array.size, state.dtype, state.initial
-                )
+        for state_field, state in list(fields.items())[1:]:
+            for number, shape in enumerate(shapes[state_field]):
+                if not self.is_adopted(state.name, number):
+                    pointer = self.view(state.name, number).pointer
+                    self._fill(pointer, math.prod(shape), state.dtype, state.initial)
         self.values, self.step = self._zeros(4 * len(self.slots)), self._zeros(16)
         self.tables = upload_bytes(
             device, b"".join(records.TABLE.pack(vars(t)) for t in plan.tables)
@@ -57,6 +71,9 @@ class GroupMemory:
         self.storage = upload_bytes(
             device, b"".join(map(records.storage_record(plan.op).pack, pointers))
         )
+
+    def is_adopted(self, name: str, table: int) -> bool:
+        return name in self._adopted and self._adopted[name][table] is not None
 
     def view(self, name: str, table: int) -> View:
         return view_of(name, self.arrays[name][table])._replace(dtype=self.dtypes[name].numpy)
