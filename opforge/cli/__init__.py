@@ -1,0 +1,42 @@
+"""The `opforge` command. It exits with 1 on an error or a mismatch, and 2 on wrong usage."""
+
+import argparse
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+
+from opforge import OpforgeError, __version__
+from opforge.cli import bench, build, check, emit, run, tune
+from opforge.cli.common import complain, say
+
+_COMMANDS = (check, emit, build, run, tune, bench)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="opforge", description="Compiles .op specs to GPU kernels.", allow_abbrev=False
+    )
+    parser.add_argument("--version", action="version", version=f"opforge {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for module in _COMMANDS:
+        module.register(commands)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda text, *_: say(f"warning: {text}", "yellow", stderr=True)
+            status: int = arguments.action(arguments)
+        sys.stdout.flush()
+        return status
+    except BrokenPipeError:  # The reader, such as `head`, has seen enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    except (OpforgeError, OSError) as error:
+        complain(error)
+        return 1
+    except KeyboardInterrupt:
+        return 130

@@ -1,0 +1,67 @@
+"""What the commands share: their output, and the flags that choose an op."""
+
+import argparse
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+from rich.console import Console
+
+from opforge import SpecError, load
+from opforge.lowering.targets import TARGETS
+
+Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
+
+
+def console(stderr: bool = False) -> Console:
+    """A user's text stays text: no markup, and no folding of long lines."""
+    return Console(stderr=stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+def say(text: str, style: str | None = None, stderr: bool = False) -> None:
+    console(stderr).print(text, style=style)
+
+
+def complain(error: Exception) -> None:
+    say(str(error) if isinstance(error, SpecError) else f"error: {error}", "red", stderr=True)
+
+
+def chosen_op(arguments: argparse.Namespace, emulate: bool | None = None) -> Any:
+    """With `emulate`, the machine's GPU has no say in the variant."""
+    spec = load(arguments.spec, target=arguments.target, emulate=emulate)
+    op = spec.op(arguments.op, **dict(arguments.set))
+    for reason in op._expected.variant.reasons:
+        say(f"note: {reason}", "dim", stderr=True)
+    return op
+
+
+def setting(text: str) -> tuple[str, str]:
+    name, equals, value = (part.strip() for part in text.partition("="))
+    if not (name and equals and value):
+        raise argparse.ArgumentTypeError(f"{text!r} is not NAME=VALUE")
+    return name, value
+
+
+def command(
+    commands: Commands,
+    name: str,
+    action: Callable[[argparse.Namespace], int],
+    summary: str,
+    specs: int = 1,
+) -> argparse.ArgumentParser:
+    """Adds a command that takes no spec, one, or (`specs=2`) several."""
+    sub = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+    sub.set_defaults(action=action)
+    if specs:
+        where: dict[str, Any] = {"dest": "specs", "nargs": "+"} if specs > 1 else {"dest": "spec"}
+        sub.add_argument(metavar="SPEC", help="a .op file, or a name such as std.adam", **where)
+        sub.add_argument("--op", metavar="NAME", help="needed if the file has several ops")
+        sub.add_argument(
+            "--set",
+            action="append",
+            default=[],
+            type=setting,
+            metavar="AXIS=VALUE",
+            help="choose a variant",
+        )
+        sub.add_argument("--target", help=f"one of {', '.join(TARGETS)}")
+    return sub
