@@ -1,0 +1,54 @@
+"""The device of a PyTorch tensor. A GPU takes PyTorch's allocator and its current stream."""
+
+import math
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+
+from opforge.errors import ArgumentError, DeviceError
+from opforge.runtime.choose import choose_device, why_no_gpu
+from opforge.runtime.device import Array, Device
+
+
+def torch_device(where: torch.device, target: str | None = None) -> Device:
+    """For the CPU, the emulator of `target`."""
+    if where.type == "cpu":
+        return choose_device(target, emulate=True)
+    if where.type != "cuda":
+        raise ArgumentError(f"opforge runs on cuda and cpu tensors, not on {where.type}")
+    return _gpu(torch.cuda.current_device() if where.index is None else where.index, target)
+
+
+@cache
+def _gpu(index: int, target: str | None) -> Device:
+    if absent := why_no_gpu():
+        raise DeviceError(f"CUDA tensors need CuPy to launch kernels, but {absent}")
+    import cupy
+
+    with cupy.cuda.Device(index):
+        plain = choose_device(target, emulate=False)
+    vendor: Any = type(plain)
+    current_stream = torch._C._cuda_getCurrentRawStream  # Far cheaper than making a Stream.
+
+    class TorchGpu(vendor):  # type: ignore[misc]
+        def on(self, stream: Any = None, arrays: Sequence[Any] = ()) -> AbstractContextManager[int]:
+            return plain.on(current_stream(index) if stream is None else stream)
+
+        def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+            nbytes = math.prod(shape) * dtype.itemsize
+            owner = torch.empty(max(nbytes, 1), dtype=torch.uint8, device=index)
+            memory = cupy.cuda.UnownedMemory(owner.data_ptr(), nbytes, owner, index)
+            stored = np.uint8 if dtype.name.startswith("float8") else dtype
+            return cupy.ndarray(shape, stored, cupy.cuda.MemoryPointer(memory, 0))
+
+        def free_bytes(self) -> int:
+            idle = torch.cuda.memory_reserved(index) - torch.cuda.memory_allocated(index)
+            return int(torch.cuda.mem_get_info(index)[0] + idle)
+
+    device: Device = TorchGpu(index)
+    device._modules = plain._modules
+    return device
