@@ -10,6 +10,7 @@ import numpy as np
 from opforge.dsl import ir
 from opforge.dsl.builtins import BUILTINS
 from opforge.dsl.dtypes import DType
+from opforge.lowering.marks import mark
 
 C_KINDS: dict[ir.Kind, str] = {"real": "float", "int": "of_i64", "bool": "bool"}
 # For each reduction: its starting value, and the prelude's functor that joins two values.
@@ -70,8 +71,9 @@ def comment(text: str) -> str:
 
 
 def cite(loc: ir.Loc) -> str:
-    """A comment with the spec's line. Folders are left out, so moving a spec recompiles nothing."""
-    return comment(f"{PurePath(loc.file).name}:{loc.line}: {loc.text.partition('#')[0].strip()}")
+    """A comment with the spec's line. Folders are left out, so moving a spec keeps its source."""
+    text = f"{PurePath(loc.file).name}:{loc.line}: {loc.text.partition('#')[0].strip()}"
+    return comment(text) + mark(loc)
 
 
 def literal(value: float | int | bool, kind: ir.Kind) -> str:

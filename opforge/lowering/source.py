@@ -8,6 +8,7 @@ from typing import Any
 
 import jinja2
 
+from opforge.lowering.marks import Origin, unmark
 from opforge.lowering.printer import c_type
 from opforge.lowering.records import Record
 from opforge.lowering.targets import Target
@@ -32,6 +33,8 @@ class Source:
     target: Target
     kernels: tuple[tuple[str, Kernel], ...]
     text: str = field(repr=False)
+    # The lines of `text` that came from a spec, by their numbers.
+    origins: tuple[tuple[int, Origin], ...] = field(default=(), repr=False, compare=False)
 
     def __str__(self) -> str:
         return self.text
@@ -58,7 +61,7 @@ def render(
 ) -> Source:
     """The template also sees `target`, and `kernels` by role."""
     text = _environment().get_template(template).render(target=target, kernels=kernels, **context)
-    return Source(name, target, tuple(kernels.items()), text)
+    return Source(name, target, tuple(kernels.items()), *unmark(text))
 
 
 def combined(sources: Sequence[Source]) -> str:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from opforge.dsl import ir
+from opforge.lowering.marks import mark
 from opforge.lowering.printer import C_KINDS, Names, cite, expression
 
 
@@ -15,6 +16,7 @@ class Spelling:
         """`values` are named now, in order, so that no C name depends on what is printed first."""
         self._names, self._scratch = Names(), scratch
         self._params = {param.name for param in op.params}
+        self._marks = {equation.name: mark(equation.loc) for equation in op.equations}
         for name in (*(t.name for t in op.inputs + op.outputs), *sorted(self._params), *values):
             self._names[name]
 
@@ -42,7 +44,7 @@ class Spelling:
             assert isinstance(node, ir.Ref), "each reduction has an equation of its own"
             return f"p.{self[node.name]}" if node.name in self._params else self[node.name]
 
-        return expression(expr, leaf)
+        return expression(expr, leaf) + mark(expr.loc)
 
     def define(self, equations: Iterable[ir.Equation]) -> list[str]:
         return [
@@ -50,7 +52,8 @@ class Spelling:
             for e in equations
             for line in (
                 cite(e.loc),
-                f"const {C_KINDS[e.expr.kind]} {self[e.name]} = {self.expression(e.expr)};",
+                mark(e.loc)
+                + f"const {C_KINDS[e.expr.kind]} {self[e.name]} = {self.expression(e.expr)};",
             )
         ]
 
@@ -58,4 +61,5 @@ class Spelling:
         return f"const float {self[tensor.name]} = of_widen({source});"
 
     def store(self, tensor: ir.Tensor) -> str:
-        return f"of_put({self.address(tensor)}, {self[tensor.name]});"
+        origin = self._marks.get(tensor.name, "")
+        return f"of_put({self.address(tensor)}, {self[tensor.name]});{origin}"
