@@ -33,4 +33,5 @@ class GemmOp(TensorOp[ir.Gemm]):
 
     @cached_property
     def _runner(self) -> Runner:
-        return Runner(self._ir, self._device, portable=self._device.gpu is None, tuned=self._tuned)
+        device = self._device
+        return Runner(self._ir, device, device.gpu is None, self._tuned, self._scratch)

@@ -17,7 +17,12 @@ class Runner:
     """`portable` runs the mma.sync kernel, in place of the wgmma kernel, which no emulator runs."""
 
     def __init__(
-        self, op: ir.Gemm, device: Device, portable: bool, tuned: Tuned | None = None
+        self,
+        op: ir.Gemm,
+        device: Device,
+        portable: bool,
+        tuned: Tuned | None = None,
+        scratch: Scratch | None = None,
     ) -> None:
         self._op, self._device, self._portable = op, device, portable
         self._operands = tuple({name for p in op.products for name in (p.left, p.right)})
@@ -31,7 +36,7 @@ class Runner:
         self._plan = lru_cache(maxsize=4096)(self._choose)
         self._launch = lru_cache(maxsize=4096)(self._prepare)
         self._loaded: dict[Plan, Loaded] = {}
-        self._scratch = Scratch(device)
+        self._scratch = scratch or Scratch(device)
 
     def plan(self, sizes: Sizes, aligned: bool = True) -> Plan:
         aligned = aligned and aligned_rows(self._op, sizes.n)
@@ -52,7 +57,8 @@ class Runner:
         if not launch.scratch_bytes:
             return launch(arguments, 0)
         with self._scratch.in_use:
-            return launch(arguments, self._scratch.take(launch.scratch_bytes, stream).pointer)
+            held = self._scratch.take(launch.scratch_bytes, stream)
+            return launch(arguments, held.pointer)
 
     def _choose(self, sizes: Sizes, aligned: bool) -> Plan:
         op = self._op

@@ -28,7 +28,7 @@ class QuantizerOp(TensorOp[ir.Quantizer]):
 
     @cached_property
     def _runner(self) -> "_Runner":
-        return _Runner(self._ir, self._device)
+        return _Runner(self._ir, self._device, self._scratch)
 
 
 @dataclass(frozen=True)
@@ -39,8 +39,8 @@ class _Loaded:
 
 
 class _Runner:
-    def __init__(self, op: ir.Quantizer, device: Device) -> None:
-        self._device, self._scratch = device, Scratch(device)
+    def __init__(self, op: ir.Quantizer, device: Device, scratch: Scratch) -> None:
+        self._device, self._scratch = device, scratch
         self._spelling, self._extents = emit.spelling_of(op), extents(op)
         self._in_vectors = [t.name for t in op.inputs + op.outputs if t.indices[-1:] == (ir.N,)]
         load = cache(self._load)

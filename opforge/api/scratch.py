@@ -29,3 +29,10 @@ class Scratch:
             with driver.allocation_allowed():
                 held = self._buffers[key] = self._device.scratch(nbytes)
         return held
+
+
+class Borrowed(Scratch):
+    """New memory for each call, for a device whose allocator knows streams and graphs."""
+
+    def take(self, nbytes: int, stream: int) -> View:
+        return self._device.scratch(nbytes)

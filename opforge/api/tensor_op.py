@@ -3,16 +3,18 @@
 import math
 from abc import abstractmethod
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
 from opforge.api.op import Op
+from opforge.api.scratch import Borrowed, Scratch
 from opforge.dsl import ir
 from opforge.errors import ArgumentError
 from opforge.runtime.arguments import Arguments, real_number
+from opforge.runtime.device import Device
 from opforge.runtime.views import View, view_of
 
 _LARGEST_SIZE = 2**31 - 2**17  # Kernels count m, n and k in 32 bits, and a block past the end.
@@ -39,6 +41,16 @@ class TensorOp(Op[IR]):
             else:
                 results = self._check_and_run(arrays, given, values, handle)
         return results[0] if len(results) == 1 else tuple(results)
+
+    def _placed(self, device: Device) -> Self:
+        """A copy that runs on `device`, and keeps none of its memory between calls."""
+        placed = replace(self)
+        vars(placed).update(_device=device, _scratch=Borrowed(device))
+        return placed
+
+    @cached_property
+    def _scratch(self) -> Scratch:
+        return Scratch(self._device)
 
     def _check_and_run(
         self, arrays: list[Any], given: tuple[Any, ...], values: dict[str, float], stream: int
@@ -122,11 +134,7 @@ class TensorOp(Op[IR]):
 
     @cached_property
     def _checking_order(self) -> list[tuple[int, ir.Tensor]]:
-        """Operands come first, then other matrices, since they set the sizes."""
-        return sorted(
-            enumerate(self._ir.inputs),
-            key=lambda x: (ir.K not in x[1].indices, not x[1].sets_sizes),
-        )
+        return checking_order(self._ir)
 
     def _bind(
         self, inputs: tuple[Any, ...], named: dict[str, Any]
@@ -188,22 +196,31 @@ class TensorOp(Op[IR]):
             views[tensor.name] = view
             if None in shape:
                 for index, size in zip(tensor.axes, view.shape, strict=True):
-                    if size > _LARGEST_SIZE:
-                        raise ArgumentError(
-                            f"{tensor.name} has a side of {size}; the most is {_LARGEST_SIZE}"
-                        )
                     if index.block == 1:
                         sizes[index.name] = size
-        if "g" in sizes:
-            for tensor in self._ir.inputs + self._ir.outputs:
-                if (
-                    tensor.sets_sizes
-                    and (rows := math.prod(tensor.shape(sizes)[:-1])) > _LARGEST_SIZE
-                ):
-                    raise ArgumentError(
-                        f"{tensor.name} has {rows} rows in all; the most is {_LARGEST_SIZE}"
-                    )
+        refuse_too_large(self._ir, sizes)
         return views, sizes
+
+
+def checking_order(op: ir.TensorOp) -> list[tuple[int, ir.Tensor]]:
+    """Operands come first, then other matrices, since they set the sizes."""
+    return sorted(
+        enumerate(op.inputs), key=lambda x: (ir.K not in x[1].indices, not x[1].sets_sizes)
+    )
+
+
+def refuse_too_large(op: ir.TensorOp, sizes: Mapping[str, int]) -> None:
+    for tensor in op.inputs + op.outputs:
+        if tensor.sets_sizes:
+            shape = tensor.shape(sizes)
+            if (side := max(shape)) > _LARGEST_SIZE:
+                raise ArgumentError(
+                    f"{tensor.name} has a side of {side}; the most is {_LARGEST_SIZE}"
+                )
+            if (rows := math.prod(shape[:-1])) > _LARGEST_SIZE:
+                raise ArgumentError(
+                    f"{tensor.name} has {rows} rows in all; the most is {_LARGEST_SIZE}"
+                )
 
 
 def _refuse_overlap(label: str, output: View, others: dict[str, View]) -> None:

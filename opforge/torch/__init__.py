@@ -3,4 +3,7 @@
 The names exported here are public; every submodule is private.
 """
 
-__all__: list[str] = []
+from opforge.torch.gemm import function
+from opforge.torch.linear import FP8Linear
+
+__all__ = ["FP8Linear", "function"]

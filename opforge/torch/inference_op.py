@@ -1,0 +1,72 @@
+"""Registers custom ops that have no gradient."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_map
+
+from opforge.errors import OpforgeError
+
+_LIBRARY = torch.library.Library("opforge", "FRAGMENT")
+
+
+def inference_op(schema: str) -> Callable[[Callable[..., Any]], Any]:
+    """Turns a function, which must also take fake tensors, into `torch.ops.opforge.NAME`.
+
+    Inputs may require gradients, as they do in a model that is run without `no_grad`. Only running
+    the backward pass fails, so that the forward pass can still be compiled.
+    """
+
+    def register(body: Callable[..., Any]) -> Any:
+        name = _define(schema, body, body)
+
+        def note(ctx: Any, inputs: Any, output: Any) -> None:
+            ctx.blanks = [tree_map(_Blank, value) if _tensors(value) else None for value in inputs]
+
+        def backward(ctx: Any, *gradients: Any) -> tuple[Any, ...]:
+            gradient = gradients[0][0] if isinstance(gradients[0], list) else gradients[0]
+
+            def refused(blank: _Blank | None) -> torch.Tensor | None:
+                if blank is None or not blank.needed:
+                    return None
+                return torch.ops.opforge.no_gradient(gradient, blank.shape, blank.dtype, name)
+
+            return tuple(tree_map(refused, ctx.blanks[: len(ctx.needs_input_grad)]))
+
+        op = getattr(torch.ops.opforge, name)
+        if not op.default._schema.is_mutable:
+            torch.library.register_autograd(op.default, backward, setup_context=note, lib=_LIBRARY)
+        return op
+
+    return register
+
+
+class _Blank:
+    """What a tensor's gradient would look like."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.shape, self.dtype, self.needed = tensor.shape, tensor.dtype, tensor.requires_grad
+
+
+def _tensors(value: Any) -> bool:
+    return isinstance(value, torch.Tensor | list | tuple)
+
+
+def _define(schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> str:
+    name: str = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    for key in ("CPU", "CUDA"):
+        _LIBRARY.impl(name, real, key)
+    torch.library.register_fake(f"opforge::{name}", fake, lib=_LIBRARY)
+    return name
+
+
+def _refuse(gradient: torch.Tensor, shape: list[int], dtype: torch.dtype, op: str) -> torch.Tensor:
+    raise OpforgeError(f"opforge's {op} is for inference and has no gradient; detach its inputs")
+
+
+_define(
+    "no_gradient(Tensor gradient, SymInt[] shape, ScalarType dtype, str op) -> Tensor",
+    _refuse,
+    lambda gradient, shape, dtype, op: gradient.new_empty(shape, dtype=dtype),
+)

@@ -1,0 +1,120 @@
+"""The FP8 linear layer."""
+
+import copy
+import io
+from pathlib import Path
+
+import pytest
+
+from .fp8_support import (
+    BF16,
+    E4M3,
+    assert_replays,
+    assert_same,
+    by_row,
+    compiled,
+    normal,
+    on_each_device,
+    opcheck,
+    torch,
+)
+
+# isort: split
+import opforge
+from opforge.torch import FP8Linear
+
+STORED = Path(__file__).parents[1] / "data" / "fp8-linear-1.pt"
+
+
+def linear(inputs=32, outputs=24, bias=True):
+    made = torch.nn.Linear(inputs, outputs, bias)
+    with torch.no_grad():
+        for seed, parameter in enumerate(made.parameters()):
+            parameter.copy_(normal(seed, *parameter.shape))
+    return made
+
+
+def quantized(matrix):
+    scale = matrix.abs().amax(-1) / 448
+    return (matrix / scale[..., None]).to(E4M3), scale
+
+
+def assert_near(got, want, share):
+    assert got.shape == want.shape
+    assert (got.cpu().double() - want).norm() < share * want.norm()
+
+
+@on_each_device
+def test_it_is_the_product_of_rows_in_fp8(device):
+    plain, x = linear(40, 24), normal(5, 2, 5, 40)
+    layer = FP8Linear(copy.deepcopy(plain).to(device))
+    (a, sa), (w, sw) = quantized(x), quantized(plain.weight)
+    y = layer(x.to(device))
+    assert y.dtype == torch.float32 and not y.requires_grad
+    assert_near(y, by_row(a, w, sa, sw) + plain.bias, 1e-3)
+    assert_near(y, plain(x), 0.05)
+    assert_same(layer(x[1, 2].to(device)), y[1, 2])
+    assert layer(x[:0].to(device)).shape == (0, 5, 24)
+    assert_same(FP8Linear(plain).to(device)(x.to(device)), y)
+
+
+@on_each_device
+def test_opcheck_compile_and_autocast(device):
+    layer, x = FP8Linear(linear(), accumulation="fast").to(device), normal(5, 2, 5, 32).to(device)
+    arguments = (x, layer.weight, layer.weight_scale, layer.bias, x.dtype, "fast")
+    opcheck(torch.ops.opforge.fp8_linear, arguments)
+    model = torch.nn.Sequential(torch.nn.PReLU(device=device), layer, torch.nn.ReLU(inplace=True))
+    y, traced = model(x), compiled(model, device)
+    assert_same(traced(x), y)
+    with pytest.raises(opforge.OpforgeError, match="fp8_linear is for inference"):
+        y.sum().backward()
+    with torch.autocast(device, BF16), torch.inference_mode():
+        rounded = layer(x)
+        assert_same(compiled(layer, device)(x), rounded)
+    assert rounded.dtype == BF16
+    assert_near(rounded, layer(x).cpu(), 0.005)
+
+
+def test_casts_and_copies_keep_the_weights():
+    layer, x = FP8Linear(linear()), normal(5, 3, 32)
+    cast = copy.deepcopy(layer).half()
+    assert_same((cast.weight, cast.weight_scale), (layer.weight, layer.weight_scale))
+    assert cast.bias.dtype == torch.float16
+    torch.save(layer, file := io.BytesIO())
+    assert_same(torch.load(io.BytesIO(file.getvalue()), weights_only=False)(x), layer(x))
+
+
+def test_a_stored_state_loads_without_the_original_weights():
+    want, x = FP8Linear(linear()), normal(5, 3, 32)
+    layer = FP8Linear(torch.nn.Linear(32, 24, device="meta")).to_empty(device="cpu")
+    layer.load_state_dict(state := torch.load(STORED))
+    assert_same(layer(x), want(x))
+    state._metadata[""]["version"] = 2
+    with pytest.raises(RuntimeError, match="of version 2"):
+        layer.load_state_dict(state)
+    with pytest.raises(RuntimeError, match=r"weight has dtype torch\.float32"):
+        layer.load_state_dict(linear().state_dict(), strict=False)
+    assert_same(layer(x), want(x))
+
+
+def test_bad_arguments_are_named():
+    layer = FP8Linear(linear())
+    for call, message in [
+        (lambda: FP8Linear(torch.nn.ReLU()), "linear is a ReLU"),
+        (lambda: FP8Linear(linear(), accumulation="slow"), "accumulation is 'slow'"),
+        (lambda: FP8Linear(linear().double()), "linear.weight has dtype torch.float64"),
+        (lambda: layer(normal(0, 3, 31)), r"input has shape \(3, 31\); expected \(\.\.\., 32\)"),
+        (lambda: layer(normal(0, 3, 32).long()), "input has dtype torch.int64"),
+    ]:
+        with pytest.raises(opforge.ArgumentError, match=message):
+            call()
+
+
+@pytest.mark.gpu
+@pytest.mark.nvidia
+@pytest.mark.parametrize(("inputs", "dtype"), [(1024, BF16), (1000, torch.float16)])
+def test_a_graph_replays_it(inputs, dtype):
+    plain, x = linear(inputs, 520, bias=False), normal(5, 300, inputs, dtype=dtype)
+    layer = FP8Linear(copy.deepcopy(plain).to("cuda", dtype))
+    assert_near(layer(x.cuda()), plain(x.float()), 0.05)
+    assert_replays(layer, (x.cuda(),))
