@@ -15,23 +15,18 @@ inline void __builtin_amdgcn_wave_barrier() { of_emu::wait(of_emu::AT_WAVE); }
 
 // ---- Across lanes ----
 
-inline unsigned long long __builtin_amdgcn_ballot_w64(bool vote) {
-  const auto votes = of_emu::exchange(vote);
-  unsigned long long mask = 0;
-  for (int lane = 0; lane < 64; ++lane) mask |= static_cast<unsigned long long>(votes[lane]) << lane;
-  return mask;
-}
+inline unsigned long long __builtin_amdgcn_ballot_w64(bool vote) { return of_emu::ballot(vote); }
 inline unsigned __builtin_amdgcn_mbcnt_lo(unsigned mask, unsigned base) {
-  return base + __popc(mask & ((1ull << of_emu_lane()) - 1));
+  return base + __popc(mask & ((1ull << of_emu::lane) - 1));
 }
 inline unsigned __builtin_amdgcn_mbcnt_hi(unsigned mask, unsigned base) {
-  return base + __popc(mask & ((1ull << of_emu_lane()) - 1) >> 32);
+  return base + __popc(mask & ((1ull << of_emu::lane) - 1) >> 32);
 }
 inline int __builtin_amdgcn_readfirstlane(int x) { return of_emu::exchange(x)[0]; }
 // The lane's number sits in a scalar register, so it is the first lane's that counts.
 inline int __builtin_amdgcn_readlane(int x, int lane) {
-  const auto given = of_emu::exchange(uint2{unsigned(x), unsigned(lane)});
-  return given[given[0].y % 64].x;
+  const auto given = of_emu::exchange(of_emu::Bits(lane) << 32 | unsigned(x));
+  return given[given[0] >> 32 & 63];
 }
 inline int __builtin_amdgcn_ds_bpermute(int address, int x) {
   return of_emu::exchange(x)[address >> 2 & 63];
@@ -39,7 +34,7 @@ inline int __builtin_amdgcn_ds_bpermute(int address, int x) {
 // Only the mode with masks for and, or and xor, which works within 32 lanes.
 inline int __builtin_amdgcn_ds_swizzle(int x, int pattern) {
   if (pattern >> 15) __builtin_trap();
-  const int lane = of_emu_lane(), from = ((lane & pattern) | pattern >> 5) ^ pattern >> 10;
+  const int lane = of_emu::lane, from = ((lane & pattern) | pattern >> 5) ^ pattern >> 10;
   return of_emu::exchange(x)[(lane & 32) | (from & 31)];
 }
 
@@ -68,8 +63,8 @@ template <class T> struct Two {
 
 // The upper `width` lanes of each group of the first trade places with the lower of the second.
 inline Two<unsigned> trade(unsigned first, unsigned second, int width) {
-  const uint2 other = exchange(uint2{first, second})[of_emu_lane() ^ width];
-  if (of_emu_lane() & width) return {{other.y, second}};
+  const uint2 other = shuffle(uint2{first, second}, lane ^ width);
+  if (lane & width) return {{other.y, second}};
   return {{first, other.x}};
 }
 
@@ -77,7 +72,7 @@ inline Two<unsigned> trade(unsigned first, unsigned second, int width) {
 
 inline int __builtin_amdgcn_update_dpp(int old, int x, int control, int rows, int banks, bool zeros) {
   const auto given = of_emu::exchange(x);
-  const int lane = of_emu_lane(), from = of_emu::dpp_source(control, lane);
+  const int lane = of_emu::lane, from = of_emu::dpp_source(control, lane);
   if (!(rows >> lane / 16 & banks >> lane / 4 % 4 & 1)) return old;
   return from >= 0 ? given[from] : zeros ? 0 : old;
 }
@@ -121,7 +116,7 @@ inline unsigned __builtin_amdgcn_perm(unsigned high, unsigned low, unsigned sele
 // ---- Conversions ----
 
 inline unsigned __builtin_amdgcn_cvt_pkrtz(float a, float b) {
-  return of_emu::encode2(of_emu::format(static_cast<of_f16*>(nullptr)), a, b, false);
+  return of_emu::encode2(of_emu::FORMAT<of_f16>, a, b, false);
 }
 
 #if OPFORGE_CDNA >= 3
@@ -129,9 +124,9 @@ namespace of_emu {
 
 // The same instructions mean FNUZ on CDNA3 and OCP on CDNA4.
 #if OPFORGE_CDNA == 3
-constexpr Format FP8 = format(static_cast<of_e4m3fnuz*>(nullptr)), BF8 = format(static_cast<of_e5m2fnuz*>(nullptr));
+constexpr Format FP8 = FORMAT<of_e4m3fnuz>, BF8 = FORMAT<of_e5m2fnuz>;
 #else
-constexpr Format FP8 = format(static_cast<of_e4m3*>(nullptr)), BF8 = format(static_cast<of_e5m2*>(nullptr));
+constexpr Format FP8 = FORMAT<of_e4m3>, BF8 = FORMAT<of_e5m2>;
 #endif
 
 inline Two<float> unpack(Format f, unsigned x, bool high) {

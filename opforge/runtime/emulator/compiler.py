@@ -1,12 +1,18 @@
-"""Generated source, unchanged, to a shared library for the host."""
+"""Generated source, unchanged, to a shared library for the host.
+
+Compiling takes longer than most emulated runs, so a module is not optimized. It sees the `.h` files
+here, and is linked with the `.cpp` files, which do the heavy work and are optimized once for all.
+"""
 
 import os
 import platform
+import re
 import shlex
 import shutil
 import subprocess
 import sys
 import tempfile
+import threading
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
@@ -16,21 +22,36 @@ from opforge.lowering.source import Source
 from opforge.runtime.cache import Binary, Key, fetch
 
 STACK_BYTES = 128 * 1024
-_HEADERS = {
-    "cuda": ("lanes.h", "dialect.h", "formats.h", "cuda.h", "mma.h"),
-    "hip": ("lanes.h", "dialect.h", "formats.h", "amdgcn.h", "mfma.h"),
-}
-_OPTIONS = ("-std=c++17", "-O1", "-shared", "-fPIC", "-fvisibility=hidden", "-w")
-_SEMANTICS = ("-fno-strict-aliasing", "-fwrapv", "-ffp-contract=off", "-fno-exceptions")
-_SANITIZE = ("-g", "-fsanitize=address,alignment", "-fno-sanitize-recover=all")
+_COMMON = ("lanes.h", "dialect.h", "formats.h")
+_HEADERS = {"cuda": (*_COMMON, "cuda.h", "mma.h"), "hip": (*_COMMON, "amdgcn.h", "mfma.h")}
+_SUPPORT = (*_COMMON, "lanes.cpp", "formats.cpp", "matrix.cpp")
+_OPTIONS = (
+    *("-std=c++17", "-fPIC", "-fvisibility=hidden", "-w", "-pipe", "-fno-exceptions"),
+    *("-fno-strict-aliasing", "-fwrapv", "-ffp-contract=off"),
+)
+_SANITIZE = (
+    *("-fsanitize=address,alignment", "-fno-sanitize-recover=all", "-g1"),
+    "--param=asan-instrumentation-with-call-threshold=0",  # Calls compile faster than checks.
+)
+# Linking the C++ library, which is not used, would take as long as compiling a small module.
+_LEAN = ("-nostdlib", "-lm", "-lc", "-lgcc") if sys.platform == "linux" else ()
+_COMMENT = re.compile(r"^ *//.*(?<!\\)$", re.MULTILINE)
+_ONE_SUPPORT_AT_A_TIME = threading.Lock()
+
+
+def _sanitizing() -> bool:
+    return os.environ.get("OPFORGE_SANITIZE") == "1"
 
 
 @cache
 def _compiler() -> tuple[tuple[str, ...], str]:
     chosen = shlex.split(os.environ.get("CXX", ""))
     known = [["c++"], ["g++"], ["clang++"]]
-    if find_spec("ziglang"):
-        known.append([sys.executable, "-m", "ziglang", "cc"])
+    if (package := find_spec("ziglang")) and package.origin:
+        zig = str(Path(package.origin).with_name("zig"))
+        known.append([zig, "cc", "-fno-sanitize=undefined"])
+        if sys.platform == "linux" and shutil.which("g++") and not _sanitizing():
+            known.insert(0, [zig, "clang"])  # Faster than g++, whose linker and libraries it uses.
     for command in [chosen] if chosen else known:
         if shutil.which(command[0]):
             version = subprocess.run([*command, "--version"], capture_output=True, text=True).stdout
@@ -43,37 +64,46 @@ def _compiler() -> tuple[tuple[str, ...], str]:
 
 
 @cache
-def _simulator(vendor: str) -> str:
+def _joined(names: tuple[str, ...]) -> str:
     folder = Path(__file__).parent
-    return "".join(f'#line 1 "{name}"\n{(folder / name).read_text()}' for name in _HEADERS[vendor])
+    return "".join(f'#line 1 "{name}"\n{(folder / name).read_text()}' for name in names)
 
 
 def compile_source(source: Source) -> Binary:
     entries = [f"OF_EMU_ENTRY({k.name}, {k.arguments.name})\n" for _, k in source.kernels]
-    name = source.name + source.target.source_suffix
-    simulator = _simulator(source.target.vendor)
-    text = f'{simulator}#line 1 "{name}"\n{source.text}\n{"".join(entries)}'
+    name, target = source.name + source.target.source_suffix, source.target
+    text = f'{_joined(_HEADERS[target.vendor])}#line 1 "{name}"\n{source.text}\n{"".join(entries)}'
     options = (
         *_OPTIONS,
-        *_SEMANTICS,
-        *(_SANITIZE if os.environ.get("OPFORGE_SANITIZE") == "1" else ()),
-        "-DOPFORGE_EMULATE",
-        f"-DOPFORGE_WAVE={source.target.wave}",
-        f"-DOPFORGE_CDNA={source.target.cdna}",
-        f"-DOPFORGE_STACK_BYTES={STACK_BYTES}",
+        *("-O0", "-shared", "-DOPFORGE_EMULATE"),
+        *(_SANITIZE if _sanitizing() else _LEAN),
+        f"-DOPFORGE_WAVE={target.wave}",
+        f"-DOPFORGE_CDNA={target.cdna}",
     )
-    key = Key(text, options, _compiler()[1], source.target.name)
-    return fetch(key, ".so", lambda: _compile(name, text, options))
+    # Variants that differ only in what their comments say share a module.
+    key = Key(_COMMENT.sub("", text) + _support_key().digest, options, _compiler()[1], target.name)
+    return fetch(key, ".so", lambda: _compile(name, text, options, str(_support())))
 
 
-def _compile(name: str, text: str, options: tuple[str, ...]) -> tuple[bytes, str]:
+def _support_key() -> Key:
+    options = (*_OPTIONS, "-O2", "-c", f"-DOPFORGE_STACK_BYTES={STACK_BYTES}")
+    return Key(_joined(_SUPPORT), options, _compiler()[1], "host")
+
+
+def _support() -> Path:
+    key = _support_key()
+    with _ONE_SUPPORT_AT_A_TIME:
+        return fetch(key, ".o", lambda: _compile("the emulator", key.source, key.options)).path
+
+
+def _compile(name: str, text: str, options: tuple[str, ...], *linked: str) -> tuple[bytes, str]:
     command, version = _compiler()
     # A preloaded sanitizer is meant for the kernels, and would only slow the compiler.
     environment = {key: value for key, value in os.environ.items() if key != "LD_PRELOAD"}
     with tempfile.TemporaryDirectory(prefix="opforge-") as folder:
         Path(folder, "kernel.cpp").write_text(text)
         done = subprocess.run(
-            [*command, *options, "kernel.cpp", "-o", "kernel.so"],
+            [*command, "kernel.cpp", *linked, *options, "-o", "output"],
             cwd=folder,
             env=environment,
             capture_output=True,
@@ -84,4 +114,4 @@ def _compile(name: str, text: str, options: tuple[str, ...]) -> tuple[bytes, str
                 f"{version} refused {name}. This is a bug in opforge; please report it with the "
                 f"spec.\n{done.stderr}"
             )
-        return Path(folder, "kernel.so").read_bytes(), done.stderr
+        return Path(folder, "output").read_bytes(), done.stderr

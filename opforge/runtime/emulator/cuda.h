@@ -13,21 +13,14 @@ inline int __syncthreads_or(int vote) {
   return result;
 }
 
-template <class T> T __shfl_sync(unsigned, T x, int lane) {
-  return of_emu::exchange(x)[lane % of_emu::WAVE];
-}
+template <class T> T __shfl_sync(unsigned, T x, int lane) { return of_emu::shuffle(x, lane & 31); }
 template <class T> T __shfl_xor_sync(unsigned, T x, int mask) {
-  return of_emu::exchange(x)[of_emu_lane() ^ mask];
+  return of_emu::shuffle(x, of_emu::lane ^ mask);
 }
 template <class T> T __shfl_up_sync(unsigned, T x, int by) {
-  return of_emu::exchange(x)[of_emu_lane() - (of_emu_lane() < by ? 0 : by)];
+  return of_emu::shuffle(x, of_emu::lane - (of_emu::lane < by ? 0 : by));
 }
-inline unsigned __ballot_sync(unsigned, bool vote) {
-  const auto votes = of_emu::exchange(vote);
-  unsigned mask = 0;
-  for (int lane = 0; lane < of_emu::WAVE; ++lane) mask |= unsigned(votes[lane]) << lane;
-  return mask;
-}
+inline unsigned __ballot_sync(unsigned, bool vote) { return of_emu::ballot(vote); }
 inline unsigned of_lanes_agreeing(int x) { return __ballot_sync(~0u, x) ^ (x ? 0 : ~0u); }
 
 template <class T> T __ldg(const T* p) { return *of_emu_aligned(p); }

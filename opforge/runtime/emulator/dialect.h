@@ -35,7 +35,6 @@ inline int __clz(unsigned x) { return x ? __builtin_clz(x) : 32; }
 
 inline void __threadfence() {}
 inline void __threadfence_system() {}
-inline int of_emu_lane() { return threadIdx.x % of_emu::WAVE; }
 
 // A GPU faults on a misaligned access, so the emulator must not let one pass.
 template <class T> T* of_emu_aligned(T* p) {
@@ -44,6 +43,7 @@ template <class T> T* of_emu_aligned(T* p) {
 }
 
 template <class T, class U> T atomicExch(T* p, U x) { const T old = *p; *p = x; return old; }
+template <class T> T atomicCAS(T* p, T expected, T x) { return atomicExch(p, *p == expected ? x : *p); }
 template <class T, class U> T atomicAdd(T* p, U x) { return atomicExch(p, *p + x); }
 template <class T, class U> T atomicOr(T* p, U x) { return atomicExch(p, *p | x); }
 template <class T, class U> T atomicMax(T* p, U x) { return atomicExch(p, *p > T(x) ? *p : T(x)); }
