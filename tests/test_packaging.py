@@ -10,7 +10,10 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-LAYERS = ["errors", "dsl", "lowering", "runtime", "api", "verify", "bench", "tune", "cli"]
+LAYERS = [
+    *("errors", "dsl", "lowering", "runtime", "api"),
+    *("verify", "bench", "tune", "bundle", "inspection", "cli"),
+]
 
 
 def test_the_wheel_runs_outside_the_checkout(tmp_path):

@@ -1,14 +1,11 @@
 """What clang makes of a HIP source: `machine_code(source)[role]`."""
 
-import os
 import re
 from collections import Counter
 from dataclasses import dataclass, field
-from importlib.util import find_spec
-
-import pytest
 
 from opforge.runtime import clang
+from tests.needs import need_installed
 
 
 @dataclass(frozen=True)
@@ -35,14 +32,8 @@ class MachineCode:
         return len(re.findall(rf"^\t(?:{pattern})", self.assembly, re.MULTILINE))
 
 
-def need(present, what):
-    """Skips the test if a tool is absent, but fails it in CI."""
-    if not present:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
-
-
 def need_clang():
-    need(find_spec("ziglang"), "the hip extra")
+    need_installed("ziglang")
 
 
 def machine_code(source):

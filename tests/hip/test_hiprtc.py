@@ -17,10 +17,10 @@ from opforge.lowering.targets import TARGETS
 from opforge.runtime.clang import HIPRTC_OPTIONS
 from opforge.runtime.embedding.modules import _JOBS
 from tests.hip.code_object import kernels_of
-from tests.hip.machine_code import need
 from tests.hip.test_formats import conversions
 from tests.hip.test_functions import functions
 from tests.hip.test_lanes import instructions
+from tests.needs import need_that
 
 ROCM = os.environ.get("ROCM_HOME") or "/opt/rocm"
 LIBRARY = Path(os.environ.get("HIPRTC_LIBRARY") or f"{ROCM}/lib/libhiprtc.so")
@@ -42,7 +42,7 @@ sys.exit(failed)
 
 
 def compiled(source, options=HIPRTC_OPTIONS):
-    need(LIBRARY.exists(), "hipRTC: set HIPRTC_LIBRARY to libhiprtc.so")
+    need_that(LIBRARY.exists(), "hipRTC: set HIPRTC_LIBRARY to libhiprtc.so")
     options = (*options, "-fcuda-flush-denormals-to-zero", f"--offload-arch={source.target.name}")
     command = [sys.executable, "-S", "-c", PROGRAM, LIBRARY, *options]
     done = subprocess.run(command, input=source.text.encode(), capture_output=True)
