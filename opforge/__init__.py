@@ -13,25 +13,30 @@ from opforge.api.table_group import SparseGradient, TableGroup
 from opforge.errors import (
     ArgumentError,
     BatchError,
+    BundleError,
     CheckpointError,
     CompileError,
     DeviceError,
+    MissingKernelError,
     OpforgeError,
     OpforgeWarning,
     SpecError,
     VariantError,
 )
+from opforge.runtime.bundles import use_bundle
 from opforge.tune.progress import autotune
 from opforge.tune.session import TuningResult
 
 __all__ = [
     "ArgumentError",
     "BatchError",
+    "BundleError",
     "CheckpointError",
     "CompileError",
     "DeviceError",
     "EmbeddingOp",
     "GemmOp",
+    "MissingKernelError",
     "OpforgeError",
     "OpforgeWarning",
     "QuantizerOp",
@@ -47,4 +52,5 @@ __all__ = [
     "convert_fp8",
     "load",
     "loads",
+    "use_bundle",
 ]

@@ -33,6 +33,14 @@ class CompileError(OpforgeError):
     """A compiler is missing, or it refused generated source."""
 
 
+class MissingKernelError(CompileError):
+    """Compiling is off, and no bundle in use has a kernel that a call needs."""
+
+
+class BundleError(OpforgeError):
+    """A bundle is damaged or for another machine, or a module is too large for one."""
+
+
 class DeviceError(OpforgeError):
     """The device cannot do what was asked."""
 

@@ -46,6 +46,7 @@ class Launch:
         if plan.target.mfma_k and plan.layouts and sizes.k > MOST_K:
             raise ArgumentError(f"k is {sizes.k}; the most on {plan.target.name} is {MOST_K}")
         self._loaded, self._sizes = loaded, sizes
+        self._map = getattr(device, "tensor_map", tensor_map)  # A rehearsal has no driver to ask.
         self._fields = {t.name: spelling.field(t) for t in plan.op.inputs + plan.op.outputs}
         self._fields |= {param.name: spelling[param.name] for param in plan.op.params}
         self._pitch = max(16, sizes.k + -sizes.k % 16)
@@ -87,7 +88,7 @@ class Launch:
         for launch, pack, grid, constants, maps in self._jobs:
             values.update(constants)
             for field, pointer, description in maps:
-                values[field] = tensor_map(values[pointer], *description)
+                values[field] = self._map(values[pointer], *description)
             launch(grid, pack(values))
 
     def _reserve(self, nbytes: int) -> int:

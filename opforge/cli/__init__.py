@@ -25,7 +25,8 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = _parser().parse_args(argv)
+    argv = sys.argv[1:] if argv is None else argv
+    arguments = _parser().parse_args(argv, argparse.Namespace(argv=argv))
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda text, *_: say(f"warning: {text}", "yellow", stderr=True)

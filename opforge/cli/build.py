@@ -1,17 +1,228 @@
-"""`opforge build`: an op's source and binaries."""
+"""`opforge build`: an op's source and binaries, or a bundle of many. `opforge bundle` lists one."""
 
 import argparse
+import dataclasses
+import re
+import shlex
+import time
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
+from typing import Any, TypeVar
 
-from opforge.cli.common import Commands, chosen_op, command, say
+from rich import box
+from rich.progress import track
+from rich.table import Table as Listing
+
+from opforge import Table, load
+from opforge.bundle import builder, selection
+from opforge.bundle.rehearsal import CALLS, Shape, Usage
+from opforge.cli import flags
+from opforge.cli.common import Commands, chosen_op, command, console, say, setting
+from opforge.dsl.loader import standard_specs
+from opforge.lowering.targets import DEFAULT_TARGET, TARGETS
+from opforge.runtime.bundle_file import Json, add_modules, generator, open_bundle, prepare
+
+T = TypeVar("T")
+_MOST_TABLES = 10**5
 
 
 def register(commands: Commands) -> None:
-    build = command(commands, "build", _build, "write an op's source and binaries")
-    build.add_argument("-o", "--output", type=Path, required=True, metavar="DIR")
+    summary = "write an op's source and binaries, or a bundle of many variants"
+    build = command(commands, "build", _build, summary, specs=0)
+    build.set_defaults(parser=build)
+    add = build.add_argument
+    add("specs", nargs="*", metavar="SPEC", help="a .op file, or a name such as std.adam")
+    add("-o", "--output", type=Path, required=True, metavar="DIR")
+    add("--op", metavar="NAME", help="needed if the file has several ops, except for a bundle")
+    add("--set", action="append", default=[], type=setting, metavar="AXIS=VALUE[,VALUE...]")
+    add("--target", action="extend", type=_words, help=f"one or more of {', '.join(TARGETS)}")
+    add = build.add_argument_group(
+        "bundles", "Any of these, or several specs, values or targets, makes DIR a bundle."
+    ).add_argument
+    add("--bundle", action="store_true", help="even for one variant")
+    add("--all", action="store_true", help="every value of each axis that --set leaves out")
+    add("--vary", action="extend", type=_words, metavar="AXIS,...", help="every value of these")
+    add(
+        "--tables",
+        action="append",
+        type=_tables,
+        metavar="[COUNTx]ROWSxDIM[:NAME=VALUE...],...",
+        help="a table group, with keywords of opforge.Table (32x1Mx128)",
+    )
+    add("--cache-bytes", type=flags.size, metavar="N", help="of a group with cached tables")
+    add(
+        "--id-type",
+        action="extend",
+        type=_id_types,
+        metavar="IDS[:OFFSETS],...",
+        help="(int64,int32)",
+    )
+    add("--calls", action="extend", type=_calls, metavar="CALL,...", help=f"({','.join(CALLS)})")
+    add("--batch", type=flags.size, help=f"for the manifest's launches ({Usage.batch})")
+    add("--bag", type=flags.size, help=f"likewise ({Usage.bag})")
+    add(
+        "--shape",
+        action="append",
+        type=_shape,
+        metavar="MxNxK[xG]",
+        help="of a GEMM, or MxN of a quantizer; M may be a range, as in 1..512 (all 4096)",
+    )
+    add("--tuning", type=Path, metavar="FILE", help="the tuning file that the program loads")
+    add("--emulate", action="store_true", help="for the CPU emulator, not for a GPU")
+    add("--dry-run", action="store_true", help="only count the variants and modules")
+    add("-j", "--jobs", type=flags.size, help="compilers at a time (one for each core)")
+    add("--max-variants", type=flags.size, metavar="N", help=f"({selection.MOST_VARIANTS})")
+    add("--max-module-bytes", type=flags.size, metavar="N", help=f"({builder.MOST_BYTES})")
+    show = command(commands, "bundle", _show, "check a bundle's files, and list them", specs=0)
+    show.add_argument("folder", type=Path, metavar="DIR")
 
 
 def _build(arguments: argparse.Namespace) -> int:
+    if not (arguments.specs or arguments.all):
+        arguments.parser.error("name a SPEC, or give --all for every standard one")
+    plain = ("action", "parser", "argv", "specs", "output", "op", "set", "target")
+    lists = (arguments.specs, arguments.target or (), *(_words(v) for _, v in arguments.set))
+    if max(map(len, lists)) > 1 or any(v for k, v in vars(arguments).items() if k not in plain):
+        return _bundle(arguments)
+    (arguments.spec,), (arguments.target,) = arguments.specs, arguments.target or [None]
     for path in chosen_op(arguments, emulate=True).build(arguments.output):
         say(f"{path} ({path.stat().st_size:,} bytes)")
     return 0
+
+
+def _bundle(arguments: argparse.Namespace) -> int:
+    start = time.perf_counter()
+    targets = dict.fromkeys(arguments.target or [DEFAULT_TARGET.name])
+    specs = [
+        load(name, target=target, emulate=True, tuning=arguments.tuning)
+        for target in targets
+        for name in dict.fromkeys(arguments.specs or standard_specs())
+    ]
+    values = dict.fromkeys(arguments.vary or ()) | {a: _words(v) for a, v in arguments.set}
+    wanted = selection.families(specs, arguments.op, values, arguments.all)
+    chosen = selection.select(wanted, arguments.max_variants or selection.MOST_VARIANTS)
+    refused = f"; the rules refuse {chosen.refused:,} other combinations" * bool(chosen.refused)
+    each = " together" * (len(targets) > 1)
+    say(f"{len(chosen.ops):,} variant(s) for {' and '.join(targets)}{each}{refused}", "bold")
+    ops = _tracked(chosen.ops, "planning", len(chosen.ops))
+    modules = builder.plan_modules(ops, _usage(arguments), arguments.emulate)
+    say(f"{len(modules):,} distinct module(s)")
+    if arguments.dry_run:
+        return 0
+    prepare(arguments.output)
+    built = list(_tracked(builder.compiled(modules, arguments.jobs), "compiling", len(modules)))
+    builder.check_sizes(built, arguments.max_module_bytes or builder.MOST_BYTES)
+    _list(add_modules(arguments.output, built, shlex.join(["opforge", *arguments.argv])))
+    cached = sum(module.binary.cached for module in built)
+    took = f"{time.perf_counter() - start:.1f} s, with {cached:,} module(s) from the kernel cache"
+    say(f"added to the bundle {arguments.output} in {took}", "green")
+    return 0
+
+
+def _usage(arguments: argparse.Namespace) -> Usage:
+    given = {
+        "groups": arguments.tables,
+        "id_types": arguments.id_type,
+        "calls": arguments.calls,
+        "batch": arguments.batch,
+        "bag": arguments.bag,
+        "shapes": arguments.shape,
+        "group_options": arguments.cache_bytes and {"cache_bytes": arguments.cache_bytes},
+    }
+    return Usage(**{name: value for name, value in given.items() if value})
+
+
+def _show(arguments: argparse.Namespace) -> int:
+    bundle = open_bundle(arguments.folder)
+    modules = list(bundle.modules.values())
+    _list(modules)
+    for line in bundle.commands:
+        say(f"built by: {line}")
+    if others := [module for module in modules if module["generator"] != generator()]:
+        versions = ", ".join(sorted({module["opforge"] for module in others}))
+        say(
+            f"{len(others):,} module(s) come from another build of opforge ({versions}), and are "
+            "used only where this one generates the same code",
+            "yellow",
+        )
+    say(f"{arguments.folder}: every file matches its checksum", "green")
+    return 0
+
+
+def _list(modules: Sequence[Json]) -> None:
+    listing = Listing(box=box.SIMPLE_HEAD, show_footer=True, pad_edge=False)
+    listing.add_column("module", f"{len(modules):,} in all", overflow="fold")
+    listing.add_column("variants", justify="right")
+    listing.add_column("bytes", f"{sum(m['binary']['bytes'] for m in modules):,}", justify="right")
+    listing.add_column("seconds", f"{sum(m['seconds'] or 0 for m in modules):.2f}", justify="right")
+    for module in sorted(modules, key=lambda module: module["binary"]["file"]):
+        binary, seconds = module["binary"], module["seconds"]
+        compiling = "-" if seconds is None else f"{seconds:.2f}"
+        users = str(len(module["variants"]) or "-")
+        listing.add_row(binary["file"], users, f"{binary['bytes']:,}", compiling)
+    console().print(listing, soft_wrap=False)
+
+
+def _tracked(items: Iterable[T], doing: str, total: int) -> Iterable[T]:
+    """A bar on a terminal. A log gets a line every ten seconds."""
+    errors = console(stderr=True)
+    if errors.is_terminal:
+        yield from track(items, doing, total, console=errors, transient=True)
+        return
+    said = time.monotonic()
+    for done, item in enumerate(items, 1):
+        if time.monotonic() > said + 10:
+            say(f"{doing}: {done:,} of {total:,}", stderr=True)
+            said = time.monotonic()
+        yield item
+
+
+def _words(text: str) -> list[str]:
+    return list(dict.fromkeys(word.strip() for word in text.split(",")))
+
+
+def _calls(text: str) -> list[str]:
+    if not set(calls := _words(text)) <= set(CALLS):
+        raise argparse.ArgumentTypeError(f"{text!r} is not among {', '.join(CALLS)}")
+    return calls
+
+
+def _id_types(text: str) -> list[tuple[str, str]]:
+    pairs = []
+    for word in _words(text):
+        if not (found := re.fullmatch(r"(int32|int64)(?::(int32|int64))?", word)):
+            raise argparse.ArgumentTypeError(f"{word!r} is not int32, int64 or IDS:OFFSETS")
+        pairs.append((found[1], found[2] or found[1]))
+    return pairs
+
+
+def _shape(text: str) -> Shape:
+    ends = [list(map(flags.size, part.split("..", 1))) for part in re.split("[,xX]", text)]
+    if not 2 <= len(ends) <= 4 or any(not end[0] <= end[-1] < 2**31 for end in ends):
+        raise argparse.ArgumentTypeError(f"{text!r} is not MxN, MxNxK or MxNxKxG")
+    return tuple(range(end[0], end[-1] + 1) for end in ends)
+
+
+def _tables(text: str) -> list[Table]:
+    keywords = [f.name for f in dataclasses.fields(Table) if f.kw_only and f.name != "init"]
+    tables = []
+    for part in text.split(","):
+        shape, *options = part.split(":")
+        numbers = flags.sizes(shape)
+        if len(numbers) not in (2, 3) or (len(numbers) == 3 and numbers[0] > _MOST_TABLES):
+            raise argparse.ArgumentTypeError(f"{shape!r} is not ROWSxDIM or COUNTxROWSxDIM")
+        named = {name: _literal(value) for name, value in map(setting, options)}
+        if unknown := [name for name in named if name not in keywords]:
+            raise argparse.ArgumentTypeError(
+                f"a table has no {unknown[0]}; it has {', '.join(keywords)}"
+            )
+        count, rows, dim = [1, *numbers][-3:]
+        tables += [Table(rows, dim, **named)] * count
+    return tables
+
+
+def _literal(text: str) -> Any:
+    with suppress(ValueError):
+        return int(text)
+    return {"true": True, "false": False}.get(text.lower(), text)

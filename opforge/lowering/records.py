@@ -40,6 +40,16 @@ class Record:
             codes, at, widest = f"{codes}{gap}x{code}", at + gap + size, max(widest, align)
         return struct.Struct(f"{codes}{-at % widest}x")
 
+    @property
+    def places(self) -> list[tuple[int, int]]:
+        """Each field's offset and size."""
+        found, at = [], 0
+        for field in self.fields:
+            _, size, align = _POINTER if field.type.endswith("*") else _LAYOUTS[field.type]
+            found.append((at + -at % align, size))
+            at = sum(found[-1])
+        return found
+
     @cached_property
     def _pick(self) -> "itemgetter[Any]":
         return itemgetter(*(field.name for field in self.fields))

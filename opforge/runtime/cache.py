@@ -10,6 +10,7 @@ import json
 import os
 import shutil
 import tempfile
+import time
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -39,6 +40,8 @@ class Binary:
     path: Path
     log: str = field(repr=False)
     cached: bool
+    seconds: float | None = None  # That compiling took, whenever that was.
+    bundled_by: str | None = None  # Its compiler, if it comes from a bundle.
 
 
 def directory() -> Path:
@@ -53,11 +56,12 @@ def fetch(key: Key, suffix: str, build: Callable[[], tuple[bytes, str]]) -> Bina
     folder, digest = directory(), key.digest
     if found := _read(folder, digest, suffix):
         return found
-    data, log = build()
+    start = time.perf_counter()
+    made = (*build(), round(time.perf_counter() - start, 3))
     try:
-        return _publish(folder, digest, suffix, data, log)
+        return _publish(folder, digest, suffix, *made)
     except OSError:
-        return _publish(_stand_in(folder), digest, suffix, data, log)
+        return _publish(_stand_in(folder), digest, suffix, *made)
 
 
 def _digest(data: bytes) -> str:
@@ -69,19 +73,19 @@ def _read(folder: Path, digest: str, suffix: str) -> Binary | None:
         entry = json.loads((folder / f"{digest}.json").read_bytes())
         path = folder / f"{entry['binary']}{suffix}"
         if entry["key"] == digest and _digest(path.read_bytes()) == entry["binary"]:
-            return Binary(path, entry["log"], cached=True)
+            return Binary(path, entry["log"], cached=True, seconds=entry.get("seconds"))
     except (OSError, ValueError, KeyError, TypeError):
         pass
     return None
 
 
-def _publish(folder: Path, digest: str, suffix: str, data: bytes, log: str) -> Binary:
+def _publish(folder: Path, digest: str, suffix: str, data: bytes, log: str, seconds: float) -> Binary:
     folder.mkdir(parents=True, exist_ok=True)
     entry = {"version": FORMAT_VERSION, "key": digest, "binary": _digest(data), "log": log}
     path = folder / f"{entry['binary']}{suffix}"
     _replace(path, data)
-    _replace(folder / f"{digest}.json", json.dumps(entry).encode())
-    return Binary(path, log, cached=False)
+    _replace(folder / f"{digest}.json", json.dumps(entry | {"seconds": seconds}).encode())
+    return Binary(path, log, cached=False, seconds=seconds)
 
 
 def _replace(path: Path, data: bytes) -> None:

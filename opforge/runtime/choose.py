@@ -7,7 +7,10 @@ from functools import cache
 from importlib.util import find_spec
 
 from opforge.errors import DeviceError
+from opforge.lowering.source import Source
 from opforge.lowering.targets import DEFAULT_TARGET, Target, target_named
+from opforge.runtime import bundles
+from opforge.runtime.cache import Binary
 from opforge.runtime.device import Device
 from opforge.runtime.emulator.device import Emulator
 
@@ -69,9 +72,14 @@ def _announce(reason: str) -> None:
     print(f"opforge: running kernels on the CPU emulator, slowly: {reason}", file=sys.stderr)
 
 
+class _BundledEmulator(Emulator):
+    def compile(self, source: Source) -> Binary:
+        return bundles.binary_for(source, emulated=True)
+
+
 @cache
 def _emulator(target: Target) -> Device:
-    return Emulator(target)
+    return _BundledEmulator(target)
 
 
 def _current_gpu() -> Device:

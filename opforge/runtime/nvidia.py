@@ -9,7 +9,7 @@ import cupy
 from opforge.errors import DeviceError
 from opforge.lowering.source import Kernel, Source
 from opforge.lowering.targets import TARGETS, Target
-from opforge.runtime import driver, nvrtc
+from opforge.runtime import bundles, driver, nvrtc
 from opforge.runtime.cache import Binary
 from opforge.runtime.device import Launcher
 from opforge.runtime.gpu import Gpu
@@ -35,13 +35,15 @@ class NvidiaGpu(Gpu):
         except OSError:
             found = None
         release = f" ({found[0]})" if found else ""
-        return {"driver": f"CUDA {major}.{minor}{release}", "compiler": nvrtc.identity()}
+        compiler = bundles.compiler_name(self.target.name, nvrtc.identity)
+        return {"driver": f"CUDA {major}.{minor}{release}", "compiler": compiler}
 
     def compile(self, source: Source) -> Binary:
-        return nvrtc.compile_source(source)
+        return bundles.binary_for(source)
 
     def _open(self, binary: Binary, kernels: dict[str, Kernel]) -> dict[str, Launcher]:
-        return self._launchers(cupy.RawModule(path=str(binary.path)), kernels)
+        with bundles.loading(binary):
+            return self._launchers(cupy.RawModule(path=str(binary.path)), kernels)
 
     def _launcher(self, function: Any, kernel: Kernel) -> Launcher:
         if kernel.shared_bytes:

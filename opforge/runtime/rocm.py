@@ -8,7 +8,8 @@ import cupy
 from opforge.errors import ArgumentError, CompileError, DeviceError
 from opforge.lowering.source import Kernel, Source
 from opforge.lowering.targets import TARGETS, Target
-from opforge.runtime import clang
+from opforge.runtime import bundles, clang
+from opforge.runtime.cache import Binary
 from opforge.runtime.device import Grid, Launcher, check_launch
 from opforge.runtime.gpu import Gpu
 
@@ -33,13 +34,16 @@ class RocmGpu(Gpu):
     def versions(self) -> dict[str, str]:
         major, rest = divmod(cupy.cuda.runtime.runtimeGetVersion(), 10**7)
         release = f"{major}.{rest // 10**5}.{rest % 10**5}"
-        compiler = clang.identity() if self._compiler == "clang" else f"hipRTC {release}"
+        installed = clang.identity if self._compiler == "clang" else lambda: f"hipRTC {release}"
+        compiler = bundles.compiler_name(self.target.name, installed)
         return {"driver": f"HIP {release}", "compiler": compiler}
 
     def compile(self, source: Source) -> Any:
-        """A RawModule. What hipRTC makes is kept in CuPy's cache."""
+        """A `Binary`, or from hipRTC a RawModule, whose code is kept in CuPy's cache."""
+        if binary := bundles.provided(source):
+            return binary
         if self._compiler == "clang":
-            return cupy.RawModule(path=str(clang.compile_source(source).path))
+            return clang.compile_source(source)
         name = source.name + source.target.source_suffix
         module = cupy.RawModule(code=source.text, options=clang.HIPRTC_OPTIONS, backend="nvrtc")
         other = f"{VARIABLE}=clang builds with opforge's hip extra instead"
@@ -59,7 +63,10 @@ class RocmGpu(Gpu):
         return module
 
     def _open(self, module: Any, kernels: dict[str, Kernel]) -> dict[str, Launcher]:
-        return self._launchers(module, kernels)
+        if not isinstance(module, Binary):
+            return self._launchers(module, kernels)
+        with bundles.loading(module):
+            return self._launchers(cupy.RawModule(path=str(module.path)), kernels)
 
     def _launcher(self, function: Any, kernel: Kernel) -> Launcher:
         """Dynamic LDS needs no attribute, and CuPy raises if one is set."""

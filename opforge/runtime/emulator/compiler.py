@@ -69,10 +69,24 @@ def _joined(names: tuple[str, ...]) -> str:
     return "".join(f'#line 1 "{name}"\n{(folder / name).read_text()}' for name in names)
 
 
-def compile_source(source: Source) -> Binary:
+def identity() -> str:
+    return _compiler()[1]
+
+
+def whole_text(source: Source) -> str:
+    """All the code that goes into its library."""
+    return _module_text(source) + _joined(_SUPPORT[len(_COMMON) :])
+
+
+def _module_text(source: Source) -> str:
     entries = [f"OF_EMU_ENTRY({k.name}, {k.arguments.name})\n" for _, k in source.kernels]
     name, target = source.name + source.target.source_suffix, source.target
-    text = f'{_joined(_HEADERS[target.vendor])}#line 1 "{name}"\n{source.text}\n{"".join(entries)}'
+    return f'{_joined(_HEADERS[target.vendor])}#line 1 "{name}"\n{source.text}\n{"".join(entries)}'
+
+
+def compile_source(source: Source) -> Binary:
+    name, target = source.name + source.target.source_suffix, source.target
+    text = _module_text(source)
     options = (
         *_OPTIONS,
         *("-O0", "-shared", "-DOPFORGE_EMULATE"),

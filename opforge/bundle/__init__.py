@@ -1,0 +1,1 @@
+"""Building ahead of time: which variants, the modules that they load, and compiling those."""
