@@ -4,6 +4,7 @@ from collections.abc import Callable
 from importlib.util import find_spec
 from typing import Any
 
+from opforge.bench.timing import torch_has_gpu
 from opforge.runtime.choose import choose_device
 
 Call = Callable[
@@ -13,7 +14,7 @@ Call = Callable[
 
 def peers(mode: str, a: Any, sa: Any, sw: Any) -> dict[str, Call]:
     """Those that are installed and have this mode. Each gets its scales in its own layout."""
-    if not _has_torch():
+    if not torch_has_gpu():
         return {}
     import torch
 
@@ -61,7 +62,7 @@ def swiglu_peers(a: Any, sa: Any, sw: Any) -> dict[str, Call]:
 
 
 def grouped_peers(a: Any, sa: Any, sw: Any, sizes: Any) -> dict[str, Call]:
-    if not (_has_torch() and (ops := _fbgemm())):
+    if not (torch_has_gpu() and (ops := _fbgemm())):
         return {}
     import torch
 
@@ -71,17 +72,9 @@ def grouped_peers(a: Any, sa: Any, sw: Any, sizes: Any) -> dict[str, Call]:
 
 def quantizer_peers(region: str) -> dict[str, Call]:
     """FBGEMM's library has kernels for rows and for whole tensors."""
-    if not (region in ("row", "tensor") and _has_torch() and (ops := _fbgemm())):
+    if not (region in ("row", "tensor") and torch_has_gpu() and (ops := _fbgemm())):
         return {}
     return {"fbgemm": getattr(ops, f"quantize_fp8_per_{region}")}
-
-
-def _has_torch() -> bool:
-    if find_spec("torch") is None:
-        return False
-    import torch
-
-    return bool(torch.cuda.is_available())
 
 
 def _fp8(array: Any) -> Any:

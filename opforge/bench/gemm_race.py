@@ -1,6 +1,5 @@
 """Times an FP8 op beside its peers: graph replays in shuffled order, on arrays out of L2."""
 
-import statistics
 from functools import cache
 from typing import Any
 
@@ -9,7 +8,7 @@ import numpy as np
 from opforge.api.gemm import GemmOp
 from opforge.bench import gemm_peers
 from opforge.bench.gemm_peers import Call
-from opforge.bench.timing import copy_rate, recorded, shuffled_ms
+from opforge.bench.timing import Timing, copy_rate, recorded, shuffled_ms
 from opforge.dsl.dtypes import DType
 from opforge.errors import DeviceError
 from opforge.runtime.choose import choose_device
@@ -58,7 +57,7 @@ def floor(op: GemmOp, flops: int, nbytes: int) -> float:
 def race(
     ours: Call, peers: dict[str, Call], copies: list[Any]
 ) -> tuple[float, dict[str, float], dict[str, Any]]:
-    """Our time for one call, each peer's, and a result's `refused` entry if there is one."""
+    """Our time for one call, each peer's, and further keys of a result: spreads and refusals."""
     replays = {"opforge": recorded(lambda: [ours(copy) for copy in copies])}
     refused = {}
     for peer, call in peers.items():
@@ -67,7 +66,12 @@ def race(
         except (RuntimeError, ValueError) as refusal:
             refused[peer] = str(refusal).partition("\n")[0]
     samples = shuffled_ms(list(replays.values()), _ROUNDS, _WARM_ROUNDS)
-    times = {
-        who: statistics.median(ms) / len(copies) for who, ms in zip(replays, samples, strict=True)
+    timings = {
+        who: Timing.of([ms / len(copies) for ms in each])
+        for who, each in zip(replays, samples, strict=True)
     }
-    return times.pop("opforge"), times, {"refused": refused} if refused else {}
+    own = timings.pop("opforge")
+    fastest = min(timings.values(), default=Timing(0))
+    extra: dict[str, Any] = {"spread": own.spread, "peer_spread": fastest.spread}
+    times = {peer: timing.ms for peer, timing in timings.items()}
+    return own.ms, times, extra | ({"refused": refused} if refused else {})

@@ -37,10 +37,10 @@ def measure(name: str, shape: Sequence[int], region: str) -> Result:
     require(name, relative_error(got, exact["q"]), 0.05)  # Rounding gives 0.025.
 
     rivals = gemm_peers.quantizer_peers(region)
-    ms, times, refused = race(lambda x: op(x, out=outs[id(x)]), rivals, copies)
+    ms, times, raced = race(lambda x: op(x, out=outs[id(x)]), rivals, copies)
     nbytes = copies[0].nbytes * (1 if op._ir.region else 2) + q.nbytes + s.nbytes
     extra = {"shape": [m, n], "gb_per_s": nbytes / ms / 1e6}
-    return Result(name, ms, nbytes / copy_rate(), times, extra | refused)
+    return Result(name, ms, nbytes / copy_rate(), times, extra | raced)
 
 
 @cache

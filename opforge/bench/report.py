@@ -1,47 +1,87 @@
-"""Benchmark rows as tables for a terminal."""
+"""Benchmark rows as tables, for a terminal or as Markdown."""
 
+import re
 import statistics
 from collections.abc import Iterator, Sequence
-from itertools import groupby
-from typing import Any
+from dataclasses import dataclass
 
 from rich import box
 from rich.table import Table
 from rich.text import Text
 
-Row = dict[str, Any]
-# For each family: the title of each thing that is timed, and the keys of our time and the peer's.
-_TIMED = {
-    "embedding": (
-        ("backward", "ms", "peer_ms"),
-        ("forward", "forward_ms", "peer_forward_ms"),
-        ("step", "step_elapsed_ms", "peer_step_elapsed_ms"),
-    ),
-}
-_ONE_CALL = (("ours", "ms", "peer_ms"),)
+from opforge.bench.saved import Row, Run, Timed, groups, timed_in
 
 
-def tables(rows: Sequence[Row]) -> Iterator[Table]:
-    """One for each group. Times are in ms, each followed by how many times faster than the peer."""
-    for (family, group), members in groupby(rows, lambda row: (row["family"], row["group"])):
-        listed, timed = list(members), _TIMED.get(family, _ONE_CALL)
-        table = Table(title=Text(f"{group} (ms)"), box=box.SIMPLE_HEAD, show_footer=True, padding=0)
-        table.add_column("", "geomean")
-        table.add_column("floor", justify="right")
-        table.add_column("peer", justify="right")
-        for title, ours, theirs in timed:
-            ratios = [row[theirs] / row[ours] for row in listed if row.get(theirs)]
-            mean = f"{statistics.geometric_mean(ratios):.2f}x" if ratios else ""
-            table.add_column(title, justify="right")
-            table.add_column("gain", mean, justify="right")
-        for row in listed:
-            cells = [row["name"], _ms(row["floor_ms"]), _ms(row["peer_ms"])]
-            for _, ours, theirs in timed:
-                gain = f"{row[theirs] / row[ours]:.2f}x" if row.get(theirs) else "-"
-                cells += [_ms(row[ours]), gain]
-            table.add_row(*(Text(f" {cell}") for cell in cells))
-        yield table
+@dataclass(frozen=True)
+class Sheet:
+    title: str
+    header: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    footer: Sequence[str] = ()
+
+    def for_terminal(self) -> Table:
+        table = Table(
+            title=Text(self.title), box=box.SIMPLE_HEAD, show_footer=bool(self.footer), padding=0
+        )
+        for at, title in enumerate(self.header):
+            below = self.footer[at] if self.footer else ""
+            table.add_column(
+                f" {title}",
+                below,
+                justify="right" if at else "left",
+                overflow="fold",
+                no_wrap=at > 0,
+            )
+        for row in self.rows:
+            table.add_row(Text(row[0]), *(Text(f" {cell}") for cell in row[1:]))
+        return table
+
+    def markdown(self) -> str:
+        lines = [self.header, *self.rows, *([self.footer] if self.footer else [])]
+        text = [f"| {' | '.join(map(escaped, line))} |" for line in lines]
+        text.insert(1, "|---|" + "--:|" * (len(self.header) - 1))
+        return "\n".join([f"### {escaped(self.title)}", "", *text, ""])
 
 
-def _ms(value: float | None) -> str:
+def escaped(text: str) -> str:
+    """A workload's name stays text in Markdown."""
+    return re.sub(r"[\\`*_\[\]<>|&~$]", r"\\\g<0>", " ".join(text.split()))
+
+
+def heading(run: Run) -> str:
+    embeds = any(row["family"] == "embedding" for row in run["results"])
+    clock = run.get("embedding_clock") if embeds else None
+    return str(run["card"]) + (f"; embeddings by {clock}" if clock else "")
+
+
+def sheets(rows: Sequence[Row]) -> Iterator[Sheet]:
+    """One for each thing that a group times. Only the first has a floor."""
+    for title, members in groups(rows).items():
+        for timed in timed_in(members):
+            end = -1 if timed.prefix else None
+            header = ("", "ours", "spread", "peer", "spread", "gain", "floor")
+            footer = ("geomean", "", "", "", "", times(mean_gain(members, timed)), "")
+            cells = [_cells(row, timed)[:end] for row in members]
+            yield Sheet(f"{timed.after(title)} (ms)", header[:end], cells, footer[:end])
+
+
+def _cells(row: Row, timed: Timed) -> list[str]:
+    sides = [(ms(timed.ms(row, who)), percent(timed.spread(row, who))) for who in ("", "peer_")]
+    return [row["name"], *sides[0], *sides[1], times(timed.gain(row)), ms(row["floor_ms"])]
+
+
+def mean_gain(rows: Sequence[Row], timed: Timed) -> float | None:
+    gains = [gain for row in rows if (gain := timed.gain(row))]
+    return statistics.geometric_mean(gains) if gains else None
+
+
+def ms(value: float | None) -> str:
     return "-" if value is None else f"{value:.4f}" if value < 0.1 else f"{value:.3f}"
+
+
+def percent(value: float | None) -> str:
+    return "-" if value is None else f"{value:.1%}"
+
+
+def times(gain: float | None) -> str:
+    return "-" if gain is None else f"{gain:.2f}x"

@@ -2,63 +2,77 @@
 
 import platform
 from collections.abc import Callable, Sequence
-from functools import partial
+from dataclasses import dataclass
 from importlib import metadata
 from typing import Any
 
 from opforge._version import __version__
 from opforge.bench import embedding, gemm, gemm_grouped, gemm_swiglu, quantizer
 from opforge.bench.result import Result
+from opforge.bench.saved import FORMAT_VERSION, Row
 from opforge.bench.timing import copy_rate
 from opforge.bench.workloads import Workloads
 from opforge.errors import ArgumentError
 from opforge.runtime.choose import choose_device
 
-FORMAT_VERSION = 1
 FAMILIES = ("embedding", "gemm", "grouped", "swiglu", "quantizer")
 _PACKAGES = ("cupy", "numpy", "torch", "fbgemm_gpu")
 
-Job = tuple[str, str, Callable[[], Result]]  # Family, group, and what measures one row.
+
+@dataclass(frozen=True)
+class Job:
+    """One row. `settings` are what its name does not tell."""
+
+    family: str
+    group: str
+    name: str
+    measure: Callable[..., Result]
+    arguments: tuple[Any, ...]
+    settings: dict[str, Any] | None = None
+    skipped: str | None = None  # The reason, if it is.
+
+    def run(self) -> Row:
+        row = self.measure(self.name, *self.arguments).as_json()
+        row |= {"family": self.family, "group": self.group}
+        return row | ({"settings": self.settings} if self.settings else {})
 
 
-def jobs(
-    workloads: Workloads, family: str | None, only: Sequence[str], modes: Sequence[str]
-) -> tuple[list[Job], dict[str, str]]:
-    """What to measure, and the reason for each workload that is left out."""
-    named: dict[str, Any] = {
-        name: getattr(workloads, name) if family in (name, None) else {} for name in FAMILIES
-    }
+def chosen(workloads: Workloads, family: str | None, only: Sequence[str]) -> Workloads:
+    named = {key: each if family in (key, None) else {} for key, each in vars(workloads).items()}
     known = [name for members in named.values() for name in members]
     if unknown := [name for name in only if name not in known]:
         raise ArgumentError(f"there is no workload {unknown[0]}; choose from {', '.join(known)}")
-    wanted = {
-        name: {key: value for key, value in members.items() if not only or key in only}
-        for name, members in named.items()
-    }
+    return Workloads(
+        **{
+            name: {key: value for key, value in members.items() if not only or key in only}
+            for name, members in named.items()
+        }
+    )
 
-    def shapes(family: str) -> list[tuple[str, str, tuple[int, ...]]]:
-        listed = ((group, shape) for group, each in wanted[family].items() for shape in each)
-        return [(group, "x".join(map(str, shape)), shape) for group, shape in listed]
 
-    chosen: list[Job] = []
-    skipped = {}
-    for name, case in wanted["embedding"].items():
-        if case.placement == "device":
-            chosen.append(("embedding", "embedding", partial(embedding.measure, name, case)))
-        else:
-            skipped[name] = "opforge keeps tables only in GPU memory"
+def jobs(workloads: Workloads, modes: Sequence[str]) -> list[Job]:
+    def shaped(family: str, measure: Callable[..., Result], kind: str, *more: str) -> list[Job]:
+        return [
+            Job(family, f"{group}, {kind}", "x".join(map(str, shape)), measure, (shape, *more))
+            for group, shapes in getattr(workloads, family).items()
+            for shape in shapes
+        ]
+
+    found = []
+    for name, case in workloads.embedding.items():
+        skip = None if case.placement == "device" else "opforge keeps tables only in GPU memory"
+        found += [
+            Job("embedding", "embedding", name, embedding.measure, (case,), case.settings, skip)
+        ]
     for mode in modes:
-        for group, name, shape in shapes("gemm"):
-            chosen.append(("gemm", f"{group}, {mode}", partial(gemm.measure, name, shape, mode)))
-    for name, case in wanted["grouped"].items():
-        chosen.append(("grouped", "grouped", partial(gemm_grouped.measure, name, case)))
-    for group, name, shape in shapes("swiglu"):
-        chosen.append(("swiglu", f"{group}, swiglu", partial(gemm_swiglu.measure, name, shape)))
+        found += shaped("gemm", gemm.measure, mode, mode)
+    for name, groups in workloads.grouped.items():
+        sizes = {"sizes": list(groups.sizes)}
+        found += [Job("grouped", "grouped", name, gemm_grouped.measure, (groups,), sizes)]
+    found += shaped("swiglu", gemm_swiglu.measure, "swiglu")
     for region in quantizer.REGIONS:
-        for group, name, shape in shapes("quantizer"):
-            measure = partial(quantizer.measure, name, shape, region)
-            chosen.append(("quantizer", f"{group}, {region}", measure))
-    return chosen, skipped
+        found += shaped("quantizer", quantizer.measure, region, region)
+    return found
 
 
 def setting() -> dict[str, Any]:

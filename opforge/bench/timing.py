@@ -5,8 +5,12 @@ import random
 import statistics
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from functools import cache, partial
+from importlib.util import find_spec
 from typing import Any
+
+import numpy as np
 
 from opforge.runtime.choose import choose_device
 
@@ -16,8 +20,37 @@ _COPIED_BYTES = 2**30
 _FILL_BYTES = 2**29  # Filling so many takes a GPU far longer than asking for it takes the host.
 
 
+@dataclass(frozen=True, order=True)
+class Timing:
+    """`spread` is the range of the middle half of the samples, as a share of `ms`, their median."""
+
+    ms: float
+    spread: float | None = field(default=None, compare=False)
+
+    @classmethod
+    def of(cls, samples: Sequence[float]) -> "Timing":
+        if len(samples) == 1:
+            return cls(samples[0])
+        low, median, high = statistics.quantiles(samples, method="inclusive")
+        return cls(median, (high - low) / median if median > 0 else None)
+
+    def __sub__(self, other: "Timing") -> "Timing":
+        ms = self.ms - other.ms
+        if self.spread is None or other.spread is None or ms <= 0:
+            return Timing(ms)
+        return Timing(ms, math.hypot(self.spread * self.ms, other.spread * other.ms) / ms)
+
+    def named(self, prefix: str) -> dict[str, float | None]:
+        """As keys of a result."""
+        return {f"{prefix}_ms": self.ms, f"{prefix}_spread": self.spread}
+
+
 def elapsed_ms(work: Work, repeats: int = 20, rounds: int = 5) -> float:
-    """Wall time of one call, with the gaps that Python leaves: the median of several rounds."""
+    return elapsed(work, repeats, rounds).ms
+
+
+def elapsed(work: Work, repeats: int = 20, rounds: int = 5) -> Timing:
+    """Wall time of one call, with the gaps that Python leaves. Each round is a sample."""
     device, times = choose_device(emulate=False), []
     for _ in range(rounds):
         device.wait()
@@ -26,11 +59,34 @@ def elapsed_ms(work: Work, repeats: int = 20, rounds: int = 5) -> float:
             work(repeat)
         device.wait()
         times.append((time.perf_counter() - start) * 1e3 / repeats)
-    return statistics.median(times)
+    return Timing.of(times)
+
+
+def torch_has_gpu() -> bool:
+    """A build of PyTorch for the CPU, or for the other vendor, gives no profiler and no peer."""
+    if find_spec("torch") is None:
+        return False
+    import torch
+
+    return bool(torch.cuda.is_available())
 
 
 def kernel_ms(work: Work, repeats: int = 8) -> dict[str, float]:
     """GPU time of one call, by kernel, copy and fill, whoever launched it. Needs PyTorch."""
+    return {name: sum(each) / repeats for name, each in _launches(work, repeats).items()}
+
+
+def kernel_time(work: Work, repeats: int, rounds: int) -> Timing:
+    """The sum of those. Each round is a sample, and gets its share of each kernel's launches."""
+    totals = np.zeros(rounds)
+    for each in _launches(work, repeats * rounds).values():
+        ends = np.linspace(0, len(each), rounds + 1)
+        totals += np.diff(np.interp(ends, range(len(each) + 1), np.cumsum([0, *each])))
+    return Timing.of((totals / repeats).tolist())
+
+
+def _launches(work: Work, repeats: int) -> dict[str, list[float]]:
+    """The time of each, in order, by the kernel's name."""
     import torch
 
     cuda = torch.profiler.ProfilerActivity.CUDA
@@ -38,8 +94,11 @@ def kernel_ms(work: Work, repeats: int = 8) -> dict[str, float]:
         for repeat in range(repeats):
             work(repeat)
         torch.cuda.synchronize()
-    times = {e.key: e.device_time_total / repeats / 1e3 for e in profile.key_averages()}
-    return {name: ms for name, ms in times.items() if ms}
+    times: dict[str, list[float]] = {}
+    for event in sorted(profile.events(), key=lambda event: event.time_range.start):
+        if event.device_time_total:
+            times.setdefault(event.key, []).append(event.device_time_total / 1e3)
+    return times
 
 
 @cache

@@ -1,18 +1,19 @@
 """Workload files, and the ids that an embedding workload draws."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from opforge.bench.given_ids import GivenBatch
 from opforge.errors import ArgumentError
 from opforge.runtime.arguments import real_number, whole_number
 
 SHIPPED = Path(__file__).with_name("workloads.json")
 _OPTIONAL = {"ids": "random", "lengths": "fixed"}
-_CHOICES = {
+CHOICES = {
     "ids": ("random", "same"),
     "lengths": ("fixed", "pareto"),
     "placement": ("device", "cached"),
@@ -37,6 +38,17 @@ class EmbeddingCase:
     weighted: bool
     optimizer: str
     placement: str
+    cache: str | None
+    given: tuple[GivenBatch, ...] = field(default=(), repr=False)  # In place of drawn ids.
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """As a workload file has them."""
+        found = {"tables": len(self.rows)} | {k: v for k, v in vars(self).items() if k != "given"}
+        for key in ("rows", "dim", "bag"):
+            sizes = getattr(self, key)
+            found[key] = list(sizes) if len(set(sizes)) > 1 else sizes[0]
+        return found
 
 
 @dataclass(frozen=True)
@@ -60,23 +72,25 @@ def read_workloads(path: Path = SHIPPED) -> Workloads:
         data = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
         raise ArgumentError(f"cannot read workloads from {path}: {error}") from None
-    defaults = json.loads(SHIPPED.read_bytes())["embedding_defaults"] | _OPTIONAL
     try:
-        given = data.get("embedding_defaults", {})
-        cases = {n: _case(n, defaults, given | c) for n, c in data.get("embedding", {}).items()}
-        grouped = {name: _grouped(name, case) for name, case in data.get("grouped", {}).items()}
-        shapes = {
-            family: {
-                n: [_shape(family, n, s) for s in group]
-                for n, group in data.get(family, {}).items()
-            }
-            for family in _SIZES
-        }
+        return workloads_from(data)
     except (AttributeError, TypeError):
         raise ArgumentError(
             f'{path} must be an object with "embedding": {{name: settings}} and '
             '"gemm": {group: [[M, N, K], ...]}'
         ) from None
+
+
+def workloads_from(data: dict[str, Any]) -> Workloads:
+    given = data.get("embedding_defaults", {})
+    cases = {n: embedding_case(n, given | c) for n, c in data.get("embedding", {}).items()}
+    grouped = {name: _grouped(name, case) for name, case in data.get("grouped", {}).items()}
+    shapes = {
+        family: {
+            n: [_shape(family, n, s) for s in group] for n, group in data.get(family, {}).items()
+        }
+        for family in _SIZES
+    }
     return Workloads(cases, grouped=grouped, **shapes)
 
 
@@ -95,7 +109,8 @@ def _grouped(name: str, case: Any) -> GroupedCase:
     return GroupedCase(sizes, *(whole_number(f"{name}.{s}", case[s], 1, 2**31 - 1) for s in "nk"))
 
 
-def _case(name: str, defaults: dict[str, Any], given: dict[str, Any]) -> EmbeddingCase:
+def embedding_case(name: str, given: dict[str, Any]) -> EmbeddingCase:
+    defaults = json.loads(SHIPPED.read_bytes())["embedding_defaults"] | _OPTIONAL
     if unknown := sorted(set(given) - set(defaults)):
         raise ArgumentError(f"{name} has no setting {unknown[0]}; there are {', '.join(defaults)}")
     case = defaults | given
@@ -106,17 +121,19 @@ def _case(name: str, defaults: dict[str, Any], given: dict[str, Any]) -> Embeddi
             raise ArgumentError(f"{name}.{key} has {len(sizes)} entries for {tables} tables")
         case[key] = tuple(whole_number(f"{name}.{key}", size, 1, 2**31 - 1) for size in sizes)
     whole_number(f"{name}.batch", case["batch"], 1, 2**31 - 1)
-    for key, choices in _CHOICES.items():
+    for key, choices in CHOICES.items():
         if case[key] not in choices:
             raise ArgumentError(f"{name}.{key} is {case[key]!r}; expected one of {choices}")
     if case["zipf"] is not None and real_number(f"{name}.zipf", case["zipf"]) == 1:
         raise ArgumentError(f"{name}.zipf is 1; expected any other exponent, or null for uniform")
-    del case["cache"]
     return EmbeddingCase(**case)
 
 
 def draw_batch(case: EmbeddingCase, seed: int) -> tuple[list[Array], Array]:
-    """Each table's ids, and the offsets of all bags."""
+    """Each table's ids, and the offsets of all bags. The user's own batches come in turn."""
+    if case.given:
+        batch = case.given[seed % len(case.given)]
+        return batch.ids, batch.offsets
     rng = np.random.default_rng(seed)
     lengths = np.repeat(case.bag, case.batch).reshape(len(case.bag), case.batch)
     if case.lengths == "pareto":

@@ -79,7 +79,9 @@ def _read(folder: Path, digest: str, suffix: str) -> Binary | None:
     return None
 
 
-def _publish(folder: Path, digest: str, suffix: str, data: bytes, log: str, seconds: float) -> Binary:
+def _publish(
+    folder: Path, digest: str, suffix: str, data: bytes, log: str, seconds: float
+) -> Binary:
     folder.mkdir(parents=True, exist_ok=True)
     entry = {"version": FORMAT_VERSION, "key": digest, "binary": _digest(data), "log": log}
     path = folder / f"{entry['binary']}{suffix}"
