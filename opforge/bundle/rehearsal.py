@@ -6,7 +6,7 @@ import mmap
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -30,6 +30,7 @@ from opforge.runtime.views import View
 
 CALLS = ("train", "gradient", "accumulate")
 _TYPICAL_GROUPS = 8
+_MOST_EXACT = 4096
 _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)  # Python names it from 3.13.
 
 Shape = tuple[range, ...]
@@ -39,13 +40,29 @@ Shape = tuple[range, ...]
 class Usage:
     """What a program does with its ops, as far as their source or launches depend on it."""
 
-    groups: Sequence[Sequence[Table]] = (tuple(Table(t.rows, t.dim) for t in _TYPICAL),)
+    groups: Sequence[Sequence[Table]] = ()  # Typical sizes stand in for these and for `shapes`.
     id_types: Sequence[tuple[str, str]] = (("int64", "int64"), ("int32", "int32"))
     calls: Sequence[str] = CALLS
     batch: int = 512
     bag: int = 20
     shapes: Sequence[Shape] = ()
-    group_options: dict[str, Any] = field(default_factory=dict)
+
+    def check_fits(self, ops: Sequence[Any]) -> None:
+        """Sizes that no op takes would be passed over, and leave the bundle short."""
+        embeds = [isinstance(op, EmbeddingOp) for op in ops]
+        if self.groups and not any(embeds):
+            raise ArgumentError("--tables is for embeddings, and none is being built")
+        forms = {_form(op): op.name for op, other in zip(ops, embeds, strict=True) if not other}
+        given = {len(shape) for shape in self.shapes}
+        for form, name in forms.items() if given else ():
+            if len(form) not in given:
+                raise ArgumentError(f"{name} needs a --shape of the form {'x'.join(form).upper()}")
+        if unused := given - set(map(len, forms)):
+            raise ArgumentError(f"no op that is being built takes a --shape of {min(unused)} sizes")
+
+
+def _form(op: GemmOp | QuantizerOp) -> tuple[str, ...]:
+    return size_names(op._described) if isinstance(op, GemmOp) else ("m", "n")
 
 
 class _Stage(Emulator):
@@ -88,6 +105,9 @@ class _Stage(Emulator):
     def pinned(self, nbytes: int) -> np.ndarray[Any, Any]:
         return np.asarray(self.empty((nbytes,), np.dtype(np.uint8)))
 
+    def free_host_bytes(self) -> None:
+        return None
+
     def zero(self, pointer: int, nbytes: int) -> None:
         pass
 
@@ -116,12 +136,12 @@ def rehearse(op: Any, usage: Usage, emulated: bool) -> dict[Source, dict[str, li
 
 def _embedding(op: EmbeddingOp, stage: _Stage, usage: Usage) -> None:
     unset = {name: 0.0 for name, default in op.parameters.items() if default is None}
-    for tables in usage.groups:
+    for tables in usage.groups or [[Table(t.rows, t.dim) for t in _TYPICAL]]:
         dims = ",".join(dict.fromkeys(str(table.dim) for table in tables))
         stage.scene = f"tables={len(tables)} dim={dims} batch={usage.batch} bag={usage.bag}"
         bags = len(tables) * usage.batch
         for id_type, offset_type in usage.id_types:
-            group = op.tables(tables, strict=True, parameters=unset, **usage.group_options)
+            group = op.tables(tables, strict=True, parameters=unset)
             ids = stage.empty((bags * usage.bag,), np.dtype(id_type))
             offsets = stage.empty((bags + 1,), np.dtype(offset_type))
             weights = stage.empty(ids.shape, np.dtype("f")) if group._plan.weighted else None
@@ -145,33 +165,34 @@ def _calls(group: TableGroup, forward: Callable[[], Array], calls: Sequence[str]
 
 
 def _gemm(op: GemmOp, stage: _Stage, usage: Usage, emulated: bool) -> None:
-    runner, names = Runner(op._ir, stage, emulated, op._tuned), size_names(op._ir)
+    runner, names = Runner(op._ir, stage, emulated, op._tuned), _form(op)
     typical = (*TYPICAL[:3], _TYPICAL_GROUPS)[: len(names)]
-    for m, n, k, *g in _shapes(op, usage, names, typical):
+    for m, *others in _shapes(usage, typical):
+        rest = list(map(_one, others))
         for rows in _by_bucket(m, exact=dict(op._ir.schedule.key).get("m") is False):
-            for groups in g[0] if g else (1,):
-                sizes = Sizes(rows, _one(n), _one(k), groups)
-                stage.scene = spell(dict(zip(names, sizes, strict=False)))
-                runner.run(sizes, _no_arrays(op), 0)
+            stage.scene = spell(dict(zip(names, (rows, *rest), strict=True)))
+            runner.run(Sizes(rows, *rest), _no_arrays(op), 0)
 
 
 def _quantizer(op: QuantizerOp, stage: _Stage, usage: Usage) -> None:
-    for m, n in _shapes(op, usage, ("m", "n"), TYPICAL[:2]):
+    for m, n in _shapes(usage, TYPICAL[:2]):
         sizes = {"m": m[-1], "n": _one(n)}
         stage.scene = spell(sizes)
         op._run(sizes, _no_arrays(op), 0)
 
 
-def _shapes(op: Any, usage: Usage, names: Sequence[str], typical: Sequence[int]) -> list[Shape]:
+def _shapes(usage: Usage, typical: Sequence[int]) -> list[Shape]:
     if not usage.shapes:
         return [tuple(range(size, size + 1) for size in typical)]
-    if fitting := [shape for shape in usage.shapes if len(shape) == len(names)]:
-        return fitting
-    raise ArgumentError(f"{op.name} needs a --shape of the form {'x'.join(names).upper()}")
+    return [shape for shape in usage.shapes if len(shape) == len(typical)]
 
 
 def _by_bucket(sizes: range, exact: bool) -> Iterator[int]:
     """The last of each run of sizes that are planned alike."""
+    if exact and len(sizes) > _MOST_EXACT:
+        raise ArgumentError(
+            f"this schedule's key plans each M by itself, so a range may have {_MOST_EXACT} values"
+        )
     size = sizes.start
     while size < sizes.stop:
         last = size if exact else min(bucket(size), sizes[-1])
@@ -181,7 +202,7 @@ def _by_bucket(sizes: range, exact: bool) -> Iterator[int]:
 
 def _one(sizes: range) -> int:
     if len(sizes) > 1:
-        raise ArgumentError(f"N and K cannot be ranges, as {sizes[0]}..{sizes[-1]} is")
+        raise ArgumentError(f"only M can be a range, and {sizes[0]}..{sizes[-1]} is not M")
     return sizes[0]
 
 

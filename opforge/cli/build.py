@@ -50,7 +50,6 @@ def register(commands: Commands) -> None:
         metavar="[COUNTx]ROWSxDIM[:NAME=VALUE...],...",
         help="a table group, with keywords of opforge.Table (32x1Mx128)",
     )
-    add("--cache-bytes", type=flags.size, metavar="N", help="of a group with cached tables")
     add(
         "--id-type",
         action="extend",
@@ -99,14 +98,18 @@ def _bundle(arguments: argparse.Namespace) -> int:
         for target in targets
         for name in dict.fromkeys(arguments.specs or standard_specs())
     ]
-    values = dict.fromkeys(arguments.vary or ()) | {a: _words(v) for a, v in arguments.set}
+    values: dict[str, Any] = dict.fromkeys(arguments.vary or ())
+    for axis, _ in arguments.set:
+        values[axis] = _words(",".join(text for name, text in arguments.set if name == axis))
     wanted = selection.families(specs, arguments.op, values, arguments.all)
     chosen = selection.select(wanted, arguments.max_variants or selection.MOST_VARIANTS)
     refused = f"; the rules refuse {chosen.refused:,} other combinations" * bool(chosen.refused)
     each = " together" * (len(targets) > 1)
     say(f"{len(chosen.ops):,} variant(s) for {' and '.join(targets)}{each}{refused}", "bold")
+    usage = _usage(arguments)
+    usage.check_fits(chosen.ops)
     ops = _tracked(chosen.ops, "planning", len(chosen.ops))
-    modules = builder.plan_modules(ops, _usage(arguments), arguments.emulate)
+    modules = builder.plan_modules(ops, usage, arguments.emulate)
     say(f"{len(modules):,} distinct module(s)")
     if arguments.dry_run:
         return 0
@@ -128,7 +131,6 @@ def _usage(arguments: argparse.Namespace) -> Usage:
         "batch": arguments.batch,
         "bag": arguments.bag,
         "shapes": arguments.shape,
-        "group_options": arguments.cache_bytes and {"cache_bytes": arguments.cache_bytes},
     }
     return Usage(**{name: value for name, value in given.items() if value})
 

@@ -141,12 +141,10 @@ class RawModule:
             raise self.cupy.compiler_failure
 
     def get_function(self, name):
-        for source in self.cupy.sources:
-            if self.code in (None, source.text):
-                built = clang.compile_source(source).path
-                if self.path in (None, str(built)):
-                    return Function(self.cupy, source, name, kernels_of(built.read_bytes())[name])
-        raise FileNotFoundError(Path(self.path or "the source"))
+        source = self.cupy.opening
+        built = Path(self.path) if self.path else clang.compile_source(source).path
+        assert self.code in (None, source.text)
+        return Function(self.cupy, source, name, kernels_of(built.read_bytes())[name])
 
 
 def _streams(cupy):
@@ -201,7 +199,7 @@ def _cupy(arch):
     cupy = ModuleType("cupy")
     cupy.__spec__ = ModuleSpec("cupy", None)
     cupy.arch, cupy.compiler_failure, cupy.timing = arch, None, False
-    cupy.log, cupy.modules, cupy.sources, cupy.libraries = [], [], {}, {}
+    cupy.log, cupy.modules, cupy.libraries, cupy.host_memory = [], [], {}, {}
     properties = {
         "name": b"AMD stand-in",
         "gcnArchName": f"{arch}:sramecc+:xnack-".encode(),
@@ -214,7 +212,15 @@ def _cupy(arch):
         cupy.log.append(("fill", stream))
         ctypes.memset(pointer, value, nbytes)
 
+    def host_alloc(nbytes, flags):
+        memory = _empty(nbytes, np.uint8)
+        cupy.host_memory[memory.data.ptr] = memory
+        return memory.data.ptr
+
     runtime = SimpleNamespace(
+        hostAlloc=host_alloc,
+        freeHost=cupy.host_memory.pop,
+        deviceSynchronize=lambda: None,
         is_hip=True,
         getDeviceCount=lambda: 1,
         getDevice=lambda: 0,
@@ -255,9 +261,13 @@ def installed(arch):
     cupy, load = _cupy(arch), Device.load
 
     def watched(device, *sources):
-        if device.gpu is not None:
-            cupy.sources |= dict.fromkeys(sources)
-        return load(device, *sources)
+        """One at a time, so that a RawModule knows the source to emulate."""
+        if device.gpu is None:
+            return load(device, *sources)
+        loaded = []
+        for cupy.opening in sources:
+            loaded += load(device, cupy.opening)
+        return loaded
 
     def race(*arguments, **keywords):
         """Launches that are only timed are still checked, but not emulated."""

@@ -1,0 +1,36 @@
+"""A user's program, on a machine whose compilers are gone. Its argument is `cpu` or `gpu`."""
+
+import sys
+
+import numpy as np
+import pytest
+
+import opforge
+from opforge.runtime import clang, nvrtc
+from opforge.runtime.emulator import compiler
+
+sys.modules["cuda.bindings.nvrtc"] = sys.modules["ziglang"] = None
+for gone in (nvrtc, clang, compiler):
+    with pytest.raises(opforge.CompileError):
+        gone.identity()
+emulate, rng = sys.argv[1] == "cpu", np.random.default_rng(0)
+
+sgd = opforge.load("std.sgd", emulate=emulate)
+tables = [opforge.Table(rows, 8, init=0) for rows in (50, 9)]
+group = sgd.op().tables(tables, lr=0.5, strict=True)
+ids, offsets, grad = np.array([1, 1, 3]), np.array([0, 2, 3]), np.ones((1, 16), "f")
+group.backward(grad, ids, offsets, accumulate=True)
+group.backward(grad, ids, offsets)
+assert group.forward(ids, offsets).tolist() == [[-4] * 8 + [-1] * 8]
+assert [part.rows.tolist() for part in group.gradient(grad)] == [[1], [3]]
+with pytest.raises(opforge.MissingKernelError, match=r"lacks the module inspect .* id types"):
+    group.forward(ids.astype(np.int32), offsets)
+
+gemm = opforge.load("std.gemm", emulate=emulate).op()
+fp8 = gemm._ir.inputs[0].dtype.numpy
+# The first needs padded copies. The last has a shipped tuning entry, which names its compiler.
+for m, n, k in [(5, 64, 200), *[(300, 512, 256), (128, 1280, 8192)] * (not emulate)]:
+    a, w = (rng.integers(-2, 3, (rows, k)).astype("f") for rows in (m, n))
+    y = gemm(a.astype(fp8), w.astype(fp8), np.ones(m, "f"), np.ones(n, "f"))
+    np.testing.assert_allclose(y.astype("f"), a @ w.T, rtol=2**-7)
+print("done")

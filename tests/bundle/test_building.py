@@ -1,0 +1,185 @@
+import json
+import re
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import opforge
+from opforge.bundle import builder
+from opforge.bundle.rehearsal import Usage
+from opforge.cli import main
+from opforge.lowering.gemm import emit
+from opforge.lowering.gemm.plan import plan
+from opforge.lowering.gemm.sizes import Sizes, size_class
+from opforge.lowering.targets import TARGETS
+from opforge.runtime.bundle_file import code_key, open_bundle
+from opforge.runtime.choose import choose_device
+from tests.hip.machine_code import need_clang
+
+TRAINING = Usage(id_types=[("int64", "int64")], calls=["train"])
+
+
+def modules_in(folder):
+    return json.loads((folder / "manifest.json").read_text())["modules"]
+
+
+def test_a_subset_is_built_for_two_targets_and_later_builds_add_to_it(build):
+    need_clang()
+    status, out, _ = build("std.quantize_row --vary q_format --target sm_90,gfx942 -j 2")
+    assert status == 0 and out.startswith("4 variant(s) for sm_90 and gfx942")
+    first = modules_in(build.folder)
+    assert [module["platform"] for module in first] == ["gfx942"] * 2 + ["sm_90"] * 2
+    for module in first:
+        data = (build.folder / module["binary"]["file"]).read_bytes()
+        assert data[:4] == b"\x7fELF" and module["seconds"] > 0
+        assert re.search(rf"{module['binary']['file']} +1 +{len(data):,} +\d+\.\d\d", out)
+    assert build("std.quantize_row --set x_format=f16,bf16")[0] == 0
+    assert len(open_bundle(build.folder).modules) == 5 == len(list(build.folder.glob("*/*"))) // 2
+
+
+def test_a_plain_build_is_no_bundle(build):
+    assert build("std.quantize_row")[0] == 0
+    assert sorted(path.suffix for path in build.folder.iterdir()) == [".cu", ".cubin"]
+    with pytest.raises(opforge.BundleError, match=r"no manifest.json. `opforge build --bundle`"):
+        opforge.use_bundle(build.folder)
+
+
+def test_the_count_comes_first_and_leaves_out_what_rules_refuse(build):
+    status, out, _ = build("std.sgd --vary pooling,weighted --calls train --dry-run")
+    assert status == 0 and not build.folder.exists()
+    assert out.startswith("7 variant(s) for sm_90; the rules refuse 1 other")
+
+
+def test_variants_share_the_modules_whose_code_is_the_same():
+    spec = opforge.load("std.sgd", emulate=True)
+    ops = [spec.op(wt="f16", rounding=r) for r in ("nearest", "stochastic")]
+    users = {}
+    for module in builder.plan_modules(ops, TRAINING):
+        users.setdefault(module.source.name, []).append(len(module.variants))
+    assert (users["sgd_update"], users["sgd_forward"], users["sort"]) == ([1, 1], [2], [2])
+
+
+def test_only_remarks_are_left_out_of_a_key():
+    code = 'int a;\nasm("x // y");'
+    assert code_key(f'// title\n#line 3 "a.op"\n\n  {code}  // why') == code_key(code)
+    assert code_key(code.replace("y", "z")) != code_key(code) != code_key(code.replace("a;", "b;"))
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("--all", r"up to \d\d,\d{3} variants, and the limit is 1,000"),
+        ("std.sgd --vary wt --max-variants 4", "up to 5 variants, and the limit is 4"),
+        ("std.sgd --set wt=f32,f64", "`wt` cannot be 'f64'"),
+        ("std.sgd --vary poolin", "did you mean `pooling`"),
+        ("std.sgd --all --op adam", "has no op `adam`"),
+        ("std.sgd --bundle --set pooling=none --set weighted=true", "take no sample weights"),
+        ("std.sgd --target sm_90,sm_1", "sm_1"),
+        ("std.gemm --target gfx90a,gfx942", "gfx90a cannot run the FP8 GEMM"),
+        ("std.sgd --tables 5x5000", r"dim is 5000"),
+        ("std.sgd --shape 8x8x8", "no op that is being built takes a --shape"),
+        ("std.gemm --tables 5x8", "--tables is for embeddings"),
+        ("std.gemm_grouped --shape 8x8x8", "of the form MxNxKxG"),
+        ("std.gemm --shape 8x8..16x8", "only M can be a range"),
+        (
+            "std.quantize_row --max-module-bytes 1k",
+            r"over the budget of 1,000 bytes.*\n  quantize_row_quantizer for sm_90, .*q_format",
+        ),
+    ],
+)
+def test_a_build_that_is_refused_says_why_and_adds_nothing(build, words, message):
+    status, _, err = build(words)
+    assert status == 1 and re.search(message, err), err
+    assert not list(build.folder.glob("*"))
+
+
+@pytest.mark.parametrize(
+    "words", ["", "std.sgd --tables 5", "std.sgd --tables 5x8:a=1", "std.sgd --id-type int8"]
+)
+def test_wrong_usage(build, words):
+    with pytest.raises(SystemExit, match="2"):
+        build(words)
+
+
+def test_a_range_of_m_covers_every_m_in_it():
+    op, target = opforge.load("std.gemm", emulate=True).op(), TARGETS["sm_90"]
+    shape = (range(1, 301), range(768, 769), range(512, 513))
+    built = {code_key(m.source.text) for m in builder.plan_modules([op], Usage(shapes=[shape]))}
+    classes = {size_class(op._described.schedule, Sizes(m, 768, 512)) for m in shape[0]}
+    plans = {plan(op._described, target, sizes) for sizes in classes}
+    assert built == {code_key(emit.sources(each)[0].text) for each in plans} and len(built) > 1
+
+
+def test_the_tuning_entries_of_each_card_are_built(tmp_path):
+    entry = {"op": "sgd", "variant": {}, "target": "sm_90", "ms": 1, "driver": "", "compiler": ""}
+    entry |= {"kernel": "", "shape": dict.fromkeys(("tables", "rows", "dim", "batch", "bag"), 128)}
+    entries = [entry | {"card": f"card {n}", "schedule": {"threads": n}} for n in (64, 256)]
+    (tmp_path / "t.json").write_text(json.dumps({"format": 1, "entries": entries}))
+    op = opforge.load("std.sgd", emulate=True, tuning=tmp_path / "t.json").op()
+    sources = [module.source for module in builder.plan_modules([op], TRAINING)]
+    assert {s.kernels[0][1].threads for s in sources if s.name == "sgd_update"} == {64, 256}
+
+
+def test_another_programs_manifest_is_not_overwritten(build):
+    build.folder.mkdir()
+    (build.folder / "manifest.json").write_text('{"name": "my app"}')
+    status, _, err = build("std.quantize_row --bundle")
+    assert status == 1 and "is not one of opforge's" in err
+    assert (build.folder / "manifest.json").read_text() == '{"name": "my app"}'
+
+
+@pytest.mark.parametrize(
+    ("spec", "target"), [("std.gemm --shape 16x64x128", "sm_90"), ("std.quantize_row", "gfx942")]
+)
+def test_source_compiles_by_the_manifests_command_and_has_its_offsets(build, spec, target):
+    if target == "gfx942":
+        need_clang()
+    elif not shutil.which("nvcc"):
+        pytest.skip("needs nvcc")
+    assert build(f"{spec} --bundle --target {target}")[0] == 0
+    (module,) = modules_in(build.folder)
+    with (build.folder / module["source"]["file"]).open("a") as source:
+        record = module["kernels"][0]["arguments"]
+        for field in record["fields"]:
+            struct, name = record["struct"], field["name"]
+            print(f"static_assert(sizeof({struct}::{name}) == {field['bytes']});", file=source)
+            offset = f"__builtin_offsetof({struct}, {name})"
+            print(f"static_assert({offset} == {field['offset']});", file=source)
+    command = module["compile"]
+    if target == "gfx942":  # The clang of ziglang has no linker beside it.
+        command = [sys.executable, "-m", "ziglang", *command, "-S"]
+    subprocess.run([*command, "-o", "plain"], cwd=build.folder, check=True)
+    assert module["kernels"][0]["name"].encode() in (build.folder / "plain").read_bytes()
+
+
+def launch_from_manifest(folder, launch, pointers):
+    (module,) = modules_in(folder)
+    (kernel,) = module["kernels"]
+    (example,), packed = kernel["launches"], bytearray(kernel["arguments"]["bytes"])
+    for field in kernel["arguments"]["fields"]:
+        value, at = (example["values"] | pointers)[field["name"]], field["offset"]
+        packed[at : at + field["bytes"]] = value.to_bytes(field["bytes"], "little")
+    launch(str(folder / module["binary"]["file"]), kernel, tuple(example["grid"]), bytes(packed))
+
+
+@pytest.mark.gpu
+def test_the_manifest_is_enough_to_launch_a_kernel(tmp_path):
+    import cupy
+
+    words = f"std.quantize_row --set x_format=f32 --shape 300x512 -o {tmp_path}"
+    assert main(["build", *words.split(), "--target", choose_device().target.name]) == 0
+    x = cupy.asarray(np.random.default_rng(0).standard_normal((300, 512), np.float32))
+    q, s = cupy.asarray(np.zeros(x.shape, np.uint8)), cupy.asarray(np.zeros(300, np.float32))
+
+    def launch(path, kernel, grid, packed):
+        function = cupy.RawModule(path=path).get_function(kernel["name"])
+        arguments = (np.frombuffer(packed, f"V{len(packed)}"),)
+        function(grid, (kernel["threads"],), arguments, shared_mem=kernel["shared_bytes"])
+
+    launch_from_manifest(tmp_path, launch, {"x_": x.data.ptr, "q_": q.data.ptr, "s_": s.data.ptr})
+    expected = opforge.load("std.quantize_row").op(x_format="f32")(x)
+    for got, want in zip((q, s), expected, strict=True):
+        np.testing.assert_array_equal(got.get(), want.get())
