@@ -56,7 +56,9 @@ class Usage:
         given = {len(shape) for shape in self.shapes}
         for form, name in forms.items() if given else ():
             if len(form) not in given:
-                raise ArgumentError(f"{name} needs a --shape of the form {'x'.join(form).upper()}")
+                raise ArgumentError(
+                    f"{name} needs a --shape of the form {'x'.join(map(str.upper, form))}"
+                )
         if unused := given - set(map(len, forms)):
             raise ArgumentError(f"no op that is being built takes a --shape of {min(unused)} sizes")
 

@@ -17,6 +17,7 @@ from opforge.lowering.source import Source
 from opforge.lowering.targets import TARGETS
 from opforge.runtime import bundle_file, bundles, nvrtc
 from opforge.runtime.choose import choose_device
+from opforge.runtime.compilers import toolchain_for
 from tests.hip.stand_in import installed
 
 ROOT = Path(__file__).parents[2]
@@ -74,12 +75,17 @@ def test_a_run_on_rocm_is_recorded_and_then_needs_no_hiprtc(tmp_path, monkeypatc
     assert path.parent == tmp_path / "gfx942" and "clang" in compiler
 
 
-def test_threads_record_into_one_bundle_and_lose_nothing(tmp_path, monkeypatch):
-    monkeypatch.setenv("OPFORGE_RECORD", str(tmp_path))
-    sources = [quantizer_source(q_format=q) for q in ("e4m3", "e5m2")] * 4
+def test_writers_that_race_lose_nothing(tmp_path):
+    source, toolchain = quantizer_source(), toolchain_for(TARGETS["sm_90"])
+    binary = toolchain.compile(source)
+
+    def add(number):
+        other = replace(source, text=f"{source.text}\nint unused{number // 2};")
+        bundle_file.add_modules(tmp_path, [bundle_file.Built(other, toolchain, binary)])
+
     with ThreadPoolExecutor(8) as pool:
-        list(pool.map(bundles.binary_for, sources))
-    assert len(bundle_file.open_bundle(tmp_path).modules) == 2 == len(list(tmp_path.glob("*/*.cu")))
+        list(pool.map(add, range(16)))
+    assert len(bundle_file.open_bundle(tmp_path).modules) == 8 == len(list(tmp_path.glob("*/*.cu")))
 
 
 def test_a_missing_variant_is_an_error_or_a_warning_that_names_it(build):

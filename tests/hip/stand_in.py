@@ -8,6 +8,7 @@ import sys
 import threading
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
@@ -15,7 +16,7 @@ from types import ModuleType, SimpleNamespace
 import numpy as np
 import pytest
 
-from opforge.bench import gemm_race, timing
+from opforge.bench import embedding, gemm_race, timing
 from opforge.lowering.targets import TARGETS
 from opforge.runtime import choose, clang
 from opforge.runtime.device import Device
@@ -269,11 +270,11 @@ def installed(arch):
             loaded += load(device, cupy.opening)
         return loaded
 
-    def race(*arguments, **keywords):
+    def race(clock, *arguments, **keywords):
         """Launches that are only timed are still checked, but not emulated."""
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(cupy, "timing", True)
-            return timing.shuffled_ms(*arguments, **keywords)
+            return clock(*arguments, **keywords)
 
     def forget():
         for cached in (choose.why_no_gpu, choose._gpu, timing.copy_rate):
@@ -291,7 +292,8 @@ def installed(arch):
             patch.setattr(timing, "_FILL_BYTES", 2**22)
             patch.setattr(timing, "_COPIED_BYTES", 2**20)
             for module in (gemm_race, session):
-                patch.setattr(module, "shuffled_ms", race)
+                patch.setattr(module, "shuffled_ms", partial(race, timing.shuffled_ms))
+            patch.setattr(embedding, "_elapsed", partial(race, embedding._elapsed))
             yield cupy
     finally:
         forget()
