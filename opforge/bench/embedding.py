@@ -1,7 +1,6 @@
 """One embedding workload: checked, then timed beside FBGEMM on the same arrays."""
 
 import gc
-from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,15 @@ from opforge.api.table_group import TableGroup
 from opforge.bench import fbgemm_tables
 from opforge.bench.result import Result
 from opforge.bench.spot_check import spot_check
-from opforge.bench.timing import Work, copy_rate, elapsed_ms, kernel_ms
+from opforge.bench.timing import (
+    Timing,
+    Work,
+    copy_rate,
+    elapsed,
+    elapsed_ms,
+    kernel_time,
+    torch_has_gpu,
+)
 from opforge.bench.workloads import Array, EmbeddingCase, draw_batch
 from opforge.dsl.loader import standard_specs
 from opforge.errors import OpforgeError
@@ -43,9 +50,10 @@ def measure(name: str, case: EmbeddingCase) -> Result:
     presorted = [_elapsed(_calls(group, b, outputs, grads, presort=True)[1]) for b in inputs]
     floor_bytes = _floor_bytes(group, drawn[0][0], grads[0].nbytes)
     extra = {
-        "forward_ms": ours["forward"],
-        "step_elapsed_ms": ours["step"],
-        "presorted_step_elapsed_ms": min(presorted),
+        "spread": ours["backward"].spread,
+        **ours["forward"].named("forward"),
+        **ours["step"].named("step_elapsed"),
+        "presorted_step_elapsed_ms": min(presorted).ms,
         "floor_bytes": floor_bytes,
         "lookups": int(drawn[0][1][-1]),
         "workspace_bytes": group.workspace_bytes(int(drawn[0][1][-1]), case.batch),
@@ -53,22 +61,21 @@ def measure(name: str, case: EmbeddingCase) -> Result:
     del group, outputs
     _release()
     peers = {}
-    if fbgemm_tables.can_run(case):
+    if torch_has_gpu() and fbgemm_tables.can_run(case):
         module = fbgemm_tables.build(case)
         peer = _best([_time(*fbgemm_tables.calls(module, batches, grads)) for batches in inputs])
-        peers["fbgemm"] = peer["backward"]
-        extra |= {"peer_forward_ms": peer["forward"], "peer_step_elapsed_ms": peer["step"]}
+        peers["fbgemm"] = peer["backward"].ms
+        extra |= {"peer_spread": peer["backward"].spread} | peer["forward"].named("peer_forward")
+        extra |= peer["step"].named("peer_step_elapsed")
         del module
         _release()
         fbgemm_tables.release()
-    return Result(name, ours["backward"], floor_bytes / copy_rate(), peers, extra)
+    return Result(name, ours["backward"].ms, floor_bytes / copy_rate(), peers, extra)
 
 
 def clock() -> str:
     return (
-        "summed kernel time"
-        if find_spec("torch")
-        else "elapsed time (PyTorch's profiler is absent)"
+        "summed kernel time" if torch_has_gpu() else "elapsed time (PyTorch's profiler is absent)"
     )
 
 
@@ -111,24 +118,26 @@ def _calls(
     return forward, step
 
 
-def _elapsed(step: Work) -> float:
+def _elapsed(step: Work) -> Timing:
     step(0)
     first = elapsed_ms(lambda _: step(1), 1, 1)
-    turns = 1 if first > 20 else 3 if first > 2 else 15
-    return first if first > 100 else elapsed_ms(step, _BATCHES * turns, 3)
+    if first > 100:
+        return Timing(first) if first > 1000 else elapsed(step, 1, 3)
+    turns = 1 if first > 20 else 2 if first > 2 else 9
+    return elapsed(step, _BATCHES * turns, 5 if turns > 1 else 3)
 
 
-def _time(forward: Work, step: Work) -> dict[str, float]:
-    elapsed = _elapsed(step)
-    if find_spec("torch"):
-        repeats = 1 if elapsed > 100 else _BATCHES * (1 if elapsed > 20 else 3)
-        whole, alone = (sum(kernel_ms(work, repeats).values()) for work in (step, forward))
+def _time(forward: Work, step: Work) -> dict[str, Timing]:
+    waited = _elapsed(step)
+    if torch_has_gpu():
+        repeats, rounds = (1, 1) if waited.ms > 100 else (1 if waited.ms > 20 else _BATCHES, 3)
+        whole, alone = (kernel_time(work, repeats, rounds) for work in (step, forward))
     else:
-        whole, alone = elapsed, elapsed_ms(forward)
-    return {"forward": alone, "backward": whole - alone, "step": elapsed}
+        whole, alone = waited, _elapsed(forward)
+    return {"forward": alone, "backward": whole - alone, "step": waited}
 
 
-def _best(timings: list[dict[str, float]]) -> dict[str, float]:
+def _best(timings: list[dict[str, Timing]]) -> dict[str, Timing]:
     return {key: min(timing[key] for timing in timings) for key in timings[0]}
 
 

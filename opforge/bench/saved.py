@@ -123,4 +123,4 @@ def read_runs(paths: Sequence[Path], only: Sequence[str]) -> Run:
 
 
 def _names(row: Row) -> set[str]:
-    return {*identity(row), *row["group"].split(", ")}
+    return {*identity(row), *row["group"].split(", "), timed_in([row])[0].title}

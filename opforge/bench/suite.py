@@ -38,7 +38,9 @@ class Job:
 
 
 def chosen(workloads: Workloads, family: str | None, only: Sequence[str]) -> Workloads:
-    named = {key: each if family in (key, None) else {} for key, each in vars(workloads).items()}
+    named: dict[str, Any] = {
+        k: v if family in (k, None) else {} for k, v in vars(workloads).items()
+    }
     known = [name for members in named.values() for name in members]
     if unknown := [name for name in only if name not in known]:
         raise ArgumentError(f"there is no workload {unknown[0]}; choose from {', '.join(known)}")

@@ -208,5 +208,5 @@ def _one(sizes: range) -> int:
     return sizes[0]
 
 
-def _no_arrays(op: GemmOp | QuantizerOp) -> dict[str, float]:
+def _no_arrays(op: Any) -> dict[str, float]:
     return {value.name: 0 for value in (*op._ir.inputs, *op._ir.outputs, *op._ir.params)}

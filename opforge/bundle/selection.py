@@ -50,8 +50,8 @@ def families(
         specs[0].op(op)  # Says what is wrong.
     known = [spec.ops[name] for spec, name in named]
     for axis, wanted in values.items():
-        for value in wanted or [None]:
-            if not any(axis in axes and value in (None, *axes[axis]) for axes in known):
+        for value in wanted or [""]:
+            if not any(axis in axes and (not wanted or value in axes[axis]) for axes in known):
                 spec, name = next((x for x in named if axis in x[0].ops[x[1]]), named[0])
                 spec.op(name, **{axis: value})  # Likewise.
     return [

@@ -116,7 +116,7 @@ def _bench(arguments: argparse.Namespace) -> int:
     if arguments.chart:
         chart.check_can_draw(arguments.chart)
     rows: list[saved.Row] = []
-    run = suite.setting() | {"results": rows, "skipped": {}}
+    run: saved.Run = suite.setting() | {"results": rows, "skipped": {}}
     if arguments.json:
         arguments.json.parent.mkdir(parents=True, exist_ok=True)
     errors = console(stderr=True)

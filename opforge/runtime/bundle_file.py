@@ -61,7 +61,7 @@ class Bundle:
 
     def checked(self, file: Json) -> Path:
         """Where a module's source or binary is. Raises unless it is as it was written."""
-        path, damaged = self.path / file["file"], f"the bundle {self.path} is damaged"
+        path, damaged = self.path / str(file["file"]), f"the bundle {self.path} is damaged"
         try:
             data = path.read_bytes()
         except OSError as error:
@@ -165,7 +165,7 @@ def _write(path: Path, built: Built) -> Json:
         "compiler": toolchain.identity(),
         "seconds": built.binary.seconds,
         **files,
-        "compile": [*toolchain.command(), files["source"]["file"]],
+        "compile": [*toolchain.command, files["source"]["file"]] if toolchain.command else None,
         "kernels": [_kernel(role, k, built.launches.get(role, ())) for role, k in source.kernels],
     }
 

@@ -19,7 +19,7 @@ class Toolchain:
     suffixes: tuple[str, str]  # Of a source and of a binary.
     identity: Callable[[], str]
     compile: Callable[[Source], Binary]
-    command: Callable[[], tuple[str, ...]]  # With a file's name, it compiles without opforge.
+    command: tuple[str, ...]  # With a file's name, it compiles without opforge.
     text: Callable[[Source], str] = str  # All that the compiler reads.
 
 
@@ -30,7 +30,7 @@ def toolchain_for(target: Target, emulated: bool = False) -> Toolchain:
             (".cpp", ".so"),
             host.identity,
             host.compile_source,
-            lambda: ("c++", *host.options_for(target)),
+            (),
             host.whole_text,
         )
     arch = target.compiler_arch
@@ -39,9 +39,7 @@ def toolchain_for(target: Target, emulated: bool = False) -> Toolchain:
         "hip": (clang, ("clang", *clang._OPTIONS, f"--offload-arch={arch}")),
     }[target.vendor]
     suffixes = target.source_suffix, target.binary_suffix
-    return Toolchain(
-        target.name, suffixes, compiler.identity, compiler.compile_source, lambda: command
-    )
+    return Toolchain(target.name, suffixes, compiler.identity, compiler.compile_source, command)
 
 
 def compile_source(source: Source) -> Binary:
