@@ -45,6 +45,7 @@ def main() -> None:
     parser.add_argument("--target", default="sm_90")
     parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)))
     arguments = parser.parse_args()
+    os.environ["CUDA_CACHE_DISABLE"] = "1"  # Beside a driver, NVRTC keeps a cache of its own.
     spec = opforge.load("std.sgd", target=arguments.target, emulate=True)
     ops = selection.select(selection.families([spec], None, {}, everything=True)).ops
     random.Random(0).shuffle(ops)

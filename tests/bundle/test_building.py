@@ -1,8 +1,11 @@
+import importlib
 import json
 import re
 import shutil
+import struct
 import subprocess
 import sys
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -10,7 +13,6 @@ import pytest
 import opforge
 from opforge.bundle import builder
 from opforge.bundle.rehearsal import Usage
-from opforge.cli import main
 from opforge.lowering.gemm import emit
 from opforge.lowering.gemm.plan import plan
 from opforge.lowering.gemm.sizes import Sizes, size_class
@@ -18,6 +20,7 @@ from opforge.lowering.targets import TARGETS
 from opforge.runtime.bundle_file import code_key, open_bundle
 from opforge.runtime.choose import choose_device
 from tests.hip.machine_code import need_clang
+from tests.hip.stand_in import installed
 
 TRAINING = Usage(id_types=[("int64", "int64")], calls=["train"])
 
@@ -145,9 +148,9 @@ def test_source_compiles_by_the_manifests_command_and_has_its_offsets(build, spe
     with (build.folder / module["source"]["file"]).open("a") as source:
         record = module["kernels"][0]["arguments"]
         for field in record["fields"]:
-            struct, name = record["struct"], field["name"]
-            print(f"static_assert(sizeof({struct}::{name}) == {field['bytes']});", file=source)
-            offset = f"__builtin_offsetof({struct}, {name})"
+            owner, name = record["struct"], field["name"]
+            print(f"static_assert(sizeof({owner}::{name}) == {field['bytes']});", file=source)
+            offset = f"__builtin_offsetof({owner}, {name})"
             print(f"static_assert({offset} == {field['offset']});", file=source)
     command = module["compile"]
     if target == "gfx942":  # The clang of ziglang has no linker beside it.
@@ -156,31 +159,34 @@ def test_source_compiles_by_the_manifests_command_and_has_its_offsets(build, spe
     assert module["kernels"][0]["name"].encode() in (build.folder / "plain").read_bytes()
 
 
-def launch_from_manifest(folder, launch, pointers):
-    (module,) = modules_in(folder)
+@pytest.fixture(params=["stand-in", pytest.param("gpu", marks=pytest.mark.gpu)])
+def cupy(request):
+    with installed("gfx942") if request.param == "stand-in" else nullcontext():
+        yield importlib.import_module("cupy")
+
+
+def test_the_manifest_is_enough_to_launch_a_kernel(build, cupy):
+    target = choose_device().target.name
+    assert build(f"std.quantize_row --set x_format=f32 --shape 9x64 --target {target}")[0] == 0
+    op = opforge.load("std.quantize_row").op(x_format="f32")
+    x = cupy.asarray(np.random.default_rng(0).standard_normal((9, 64), np.float32))
+    q, s = cupy.asarray(np.zeros(x.shape, np.uint8)), cupy.asarray(np.zeros(9, np.float32))
+    expected = op(x)
+
+    (module,) = modules_in(build.folder)
     (kernel,) = module["kernels"]
-    (example,), packed = kernel["launches"], bytearray(kernel["arguments"]["bytes"])
+    (launch,), packed = kernel["launches"], bytearray(kernel["arguments"]["bytes"])
+    values = launch["values"] | {"x_": x.data.ptr, "q_": q.data.ptr, "s_": s.data.ptr}
+    values["bound_"] = op.parameters["bound"]
     for field in kernel["arguments"]["fields"]:
-        value, at = (example["values"] | pointers)[field["name"]], field["offset"]
-        packed[at : at + field["bytes"]] = value.to_bytes(field["bytes"], "little")
-    launch(str(folder / module["binary"]["file"]), kernel, tuple(example["grid"]), bytes(packed))
-
-
-@pytest.mark.gpu
-def test_the_manifest_is_enough_to_launch_a_kernel(tmp_path):
-    import cupy
-
-    words = f"std.quantize_row --set x_format=f32 --shape 300x512 -o {tmp_path}"
-    assert main(["build", *words.split(), "--target", choose_device().target.name]) == 0
-    x = cupy.asarray(np.random.default_rng(0).standard_normal((300, 512), np.float32))
-    q, s = cupy.asarray(np.zeros(x.shape, np.uint8)), cupy.asarray(np.zeros(300, np.float32))
-
-    def launch(path, kernel, grid, packed):
-        function = cupy.RawModule(path=path).get_function(kernel["name"])
-        arguments = (np.frombuffer(packed, f"V{len(packed)}"),)
-        function(grid, (kernel["threads"],), arguments, shared_mem=kernel["shared_bytes"])
-
-    launch_from_manifest(tmp_path, launch, {"x_": x.data.ptr, "q_": q.data.ptr, "s_": s.data.ptr})
-    expected = opforge.load("std.quantize_row").op(x_format="f32")(x)
+        code = "<f" if field["type"] == "float" else {4: "<I", 8: "<Q"}[field["bytes"]]
+        struct.pack_into(code, packed, field["offset"], values[field["name"]])
+    binary = cupy.RawModule(path=str(build.folder / module["binary"]["file"]))
+    binary.get_function(kernel["name"])(
+        tuple(launch["grid"]),
+        (kernel["threads"],),
+        (np.frombuffer(bytes(packed), f"V{len(packed)}"),),
+        shared_mem=kernel["shared_bytes"],
+    )
     for got, want in zip((q, s), expected, strict=True):
         np.testing.assert_array_equal(got.get(), want.get())
