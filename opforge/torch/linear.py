@@ -46,7 +46,7 @@ def _fp8_linear(
     return shaped(y, *input.shape[:-1], weight.shape[0])
 
 
-class FP8Linear(nn.Module):  # type: ignore[misc, unused-ignore]
+class FP8Linear(nn.Module):
     """A copy of `linear` with e4m3 weights and a scale for each output feature.
 
     A call quantizes each row of its input likewise, and gives the input's dtype, or autocast's.

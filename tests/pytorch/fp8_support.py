@@ -4,7 +4,9 @@ from unittest import mock
 
 import pytest
 
-torch = pytest.importorskip("torch")
+from tests.needs import need
+
+torch = need("torch")
 
 E4M3, E5M2, BF16 = torch.float8_e4m3fn, torch.float8_e5m2, torch.bfloat16
 on_each_device = pytest.mark.parametrize(
