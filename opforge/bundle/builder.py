@@ -1,10 +1,12 @@
 """From variants to a bundle: each distinct module once, compiled side by side."""
 
 import os
+import signal
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from multiprocessing import get_context
 from typing import Any
 
 from opforge.bundle.rehearsal import Usage, rehearse
@@ -14,6 +16,7 @@ from opforge.runtime.bundle_file import Built, Json, code_key
 from opforge.runtime.compilers import Toolchain, toolchain_for
 
 MOST_BYTES = 2_000_000
+_MOST_THREADS = 4  # That share one NVRTC.
 
 
 @dataclass(frozen=True)
@@ -23,8 +26,14 @@ class Planned:
     variants: list[str] = field(default_factory=list)
     launches: dict[str, list[Json]] = field(default_factory=lambda: defaultdict(list))
 
-    def build(self) -> Built:
+    def build(self, elsewhere: Executor | None = None) -> Built:
+        """`elsewhere` only fills the kernel cache, so its files need not outlive it."""
+        cached = True
+        if elsewhere:
+            bare = replace(self.source, kernels=())  # Records cannot be pickled.
+            cached = elsewhere.submit(self.toolchain.compile, bare).result().cached
         binary = self.toolchain.compile(self.source)
+        binary = replace(binary, cached=cached and binary.cached)
         return Built(self.source, self.toolchain, binary, self.variants, self.launches)
 
 
@@ -44,12 +53,22 @@ def plan_modules(ops: Iterable[Any], usage: Usage, emulated: bool = False) -> li
 
 
 def compiled(modules: Sequence[Planned], jobs: int | None = None) -> Iterator[Built]:
-    """In order. The compilers run outside Python's lock, so threads are enough."""
-    pool = ThreadPoolExecutor(jobs or len(os.sched_getaffinity(0)))
+    """In order. NVRTC holds a lock for a part of each compile, so many jobs need processes."""
+    jobs = jobs or len(os.sched_getaffinity(0))
+    in_process = [module.toolchain.suffixes[1] == ".cubin" for module in modules]
+    many = min(jobs, sum(in_process) // 2) > _MOST_THREADS
+    deaf = (signal.SIGINT, signal.SIG_IGN)  # The parent reports an interrupt.
+    processes = (
+        ProcessPoolExecutor(jobs, get_context("spawn"), signal.signal, deaf) if many else None
+    )
+    threads = ThreadPoolExecutor(jobs)
     try:
-        yield from pool.map(Planned.build, modules)
+        yield from threads.map(
+            Planned.build, modules, [processes if x else None for x in in_process]
+        )
     finally:
-        pool.shutdown(cancel_futures=True)
+        for pool in filter(None, (threads, processes)):
+            pool.shutdown(cancel_futures=True)
 
 
 def check_sizes(modules: Iterable[Built], most_bytes: int) -> None:

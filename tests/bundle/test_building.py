@@ -32,7 +32,9 @@ def modules_in(folder):
 def test_a_subset_is_built_for_two_targets_and_later_builds_add_to_it(build, tmp_path, monkeypatch):
     need_clang()
     monkeypatch.setenv("OPFORGE_CACHE_DIR", str(tmp_path / "cache"))
-    status, out, _ = build("std.quantize_row --vary q_format --target sm_90,gfx942 -j 2")
+    monkeypatch.setattr(builder, "_MOST_THREADS", 0)
+    status, out, _ = build("std.quantize_row --vary q_format --target sm_90,gfx942 -j 1")
+    assert "with 0 module(s) from the kernel cache" in out
     assert status == 0 and out.startswith("4 variant(s) for sm_90 and gfx942")
     first = modules_in(build.folder)
     assert [module["platform"] for module in first] == ["gfx942"] * 2 + ["sm_90"] * 2
