@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 from pathlib import Path
@@ -20,6 +21,10 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--every-schedule", action="store_true", help="run all GEMM schedules")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or every full collection would walk all that PyTorch has imported.
 
 
 def pytest_runtest_setup(item):
