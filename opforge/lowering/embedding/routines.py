@@ -4,10 +4,12 @@ What is the same for every row goes to the constructor, per-row values are scala
 values are arrays over the elements that a lane holds.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from opforge.dsl import ir
+from opforge.lowering.marks import mark
 from opforge.lowering.printer import C_KINDS, REDUCTIONS, Names, cite, expression
 
 
@@ -42,15 +44,18 @@ def routine(
     """`slots` places parameters and table-wide values in the constructor's `values`."""
     writer = _Writer(inputs, slots)
     for equation in equations:
-        writer.define(equation)
+        with writer.lines_from(equation.loc):
+            writer.define(equation)
+    marks = {equation.name: mark(equation.loc) for equation in equations}
     for item in inputs:
         if item.result:
-            each = "EACH(e, HELD) " * item.per_element
+            each = marks[item.result] + "EACH(e, HELD) " * item.per_element
             writer.body.append(f"{each}{writer.spell(item.name)} = {writer.spell(item.result)};")
     if returned is not None:
         if not equations:
             writer.body.append(cite(returned.loc))
-        writer.body.append(f"return {writer.print(returned)};")
+        with writer.lines_from(returned.loc):
+            writer.body.append(f"return {writer.print(returned)};")
     parameters = ["const Team& team"] * team + [writer.parameter(item) for item in inputs]
     return Routine(
         name,
@@ -73,6 +78,14 @@ class _Writer:
         self.has_arrays = bool(self.arrays)
         self.known = set(self.varying)
         self.hoisted: dict[ir.Expr, str] = {}
+
+    @contextmanager
+    def lines_from(self, loc: ir.Loc) -> Iterator[None]:
+        """Marks the statements that are written meanwhile."""
+        starts = [(lines, len(lines)) for lines in (self.setup, self.body)]
+        yield
+        for lines, start in starts:
+            lines[start:] = [line + mark(loc) for line in lines[start:]]
 
     def parameter(self, item: Input) -> str:
         kind, name, const = C_KINDS[item.kind], self.names[item.name], "const " * (not item.result)

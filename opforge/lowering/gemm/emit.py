@@ -9,6 +9,7 @@ from opforge.lowering.gemm.mfma import MfmaLayout
 from opforge.lowering.gemm.passes import Sweep
 from opforge.lowering.gemm.plan import AnyLayout, Plan
 from opforge.lowering.gemm.tiling import TILE_K, Layout
+from opforge.lowering.marks import mark
 from opforge.lowering.printer import c_type, cite, comment, identifier
 from opforge.lowering.records import Field, Record
 from opforge.lowering.source import Kernel, Source, render
@@ -16,6 +17,7 @@ from opforge.lowering.spelling import Spelling
 from opforge.lowering.targets import Target
 
 SWEEP_THREADS = 256
+_MOST_COLUMNS = 256  # Of one wgmma.
 _SIZES = (Field("int", "m"), Field("int", "n"), Field("int", "k"))
 
 
@@ -104,6 +106,24 @@ def _cuda_fields(
     return fields, threads
 
 
+def _paired(layout: AnyLayout, loaded: dict[str, Operand]) -> bool:
+    """Whether two products of one left operand, such as a gate's, can share each instruction.
+
+    Their right operands then lie in a stage as one of twice the width, and the left is read once.
+    """
+    if not (isinstance(layout, Layout) and layout.wgmma and len(layout.work.products) == 2):
+        return False
+    (first, second), tiling = layout.work.products, layout.tiling
+    near, far = loaded[first.right], loaded[second.right]
+    return (
+        not (layout.work.promoted or tiling.swapped)
+        and first.left == second.left
+        and 2 * tiling.columns <= _MOST_COLUMNS
+        and near.tensor.dtype == far.tensor.dtype
+        and far.offset == near.offset + tiling.columns * TILE_K
+    )
+
+
 def _tile_source(plan: Plan, at: int, spelling: Spelling) -> Source:
     layout = plan.layouts[at]
     work, tiling = layout.work, layout.tiling
@@ -135,6 +155,7 @@ def _tile_source(plan: Plan, at: int, spelling: Spelling) -> Source:
         rows, columns = reversed(pair) if swapped else pair
         lines, factor = statements.block_scale(product, layout, spelling)
         head = {"name": spelling[product.name], "citation": cite(product.loc)}
+        head["mark"] = mark(product.loc)
         products.append(head | {"rows": rows, "columns": columns, "lines": lines, "factor": factor})
     formats = [(loaded[p.left].tensor.dtype, loaded[p.right].tensor.dtype) for p in work.products]
     return render(
@@ -150,6 +171,7 @@ def _tile_source(plan: Plan, at: int, spelling: Spelling) -> Source:
         spelling=spelling,
         operands=list(loaded.values()),
         products=products,
+        paired=_paired(layout, loaded),
         formats=[pair[::-1] if swapped else pair for pair in dict.fromkeys(formats)],
         epilogue=statements.epilogue(layout, spelling),
     )

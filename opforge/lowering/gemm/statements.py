@@ -7,6 +7,7 @@ from opforge.dsl import ir
 from opforge.lowering.gemm.mfma import MfmaLayout
 from opforge.lowering.gemm.passes import M, N, Sweep
 from opforge.lowering.gemm.plan import AnyLayout
+from opforge.lowering.marks import mark
 from opforge.lowering.printer import C_KINDS, REDUCTIONS, cite
 from opforge.lowering.spelling import Spelling
 
@@ -29,7 +30,7 @@ class Reduction:
 def _reduction(equation: ir.Equation, lines: list[str], spelling: Spelling) -> Reduction:
     expr = equation.expr
     assert isinstance(expr, ir.Reduce)
-    start, join = REDUCTIONS[expr.op]
+    start, join = (text + mark(equation.loc) for text in REDUCTIONS[expr.op])
     name, term = spelling[equation.name], spelling.expression(expr.body)
     mean = expr.op == "mean"
     return Reduction(

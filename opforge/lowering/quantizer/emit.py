@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from opforge.dsl import ir
+from opforge.lowering.marks import mark
 from opforge.lowering.printer import REDUCTIONS, c_type, cite, comment, identifier
 from opforge.lowering.quantizer.plan import Plan, extents
 from opforge.lowering.quantizer.stages import Stage, stages
@@ -94,7 +95,8 @@ def _statements(stage: Stage, spelling: Spelling) -> Statements:
     element += spelling.define(stage.equations)
     total = None
     if stage.reduction and isinstance(expr := stage.reduction.expr, ir.Reduce):
-        name, (start, join) = spelling[stage.reduction.name], REDUCTIONS[expr.op]
+        name = spelling[stage.reduction.name]
+        start, join = (text + mark(stage.reduction.loc) for text in REDUCTIONS[expr.op])
         total = Total(name, cite(stage.reduction.loc), start, join, expr.op == "mean")
         element.append(f"{name} = {join}()({name}, {spelling.expression(expr.body)});")
     matrices = [tensor for tensor in stage.reads if tensor.indices == _MATRIX]
