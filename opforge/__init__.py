@@ -24,6 +24,7 @@ from opforge.errors import (
     VariantError,
 )
 from opforge.runtime.bundles import use_bundle
+from opforge.runtime.embedding.cache import CacheStats
 from opforge.tune.progress import autotune
 from opforge.tune.session import TuningResult
 
@@ -31,6 +32,7 @@ __all__ = [
     "ArgumentError",
     "BatchError",
     "BundleError",
+    "CacheStats",
     "CheckpointError",
     "CompileError",
     "DeviceError",

@@ -22,6 +22,7 @@ def checked_batch(
     offsets: Any,
     sample_weights: Any,
     batch_sizes: Any,
+    only_ids: bool = False,
 ) -> Batch:
     id_view = arguments.input("ids", ids, _INDEX_TYPES, (None,))
     offset_view = arguments.input("offsets", offsets, _INDEX_TYPES, (None,))
@@ -38,14 +39,14 @@ def checked_batch(
         sizes = checked_sizes(batch_sizes, features)
         if (expected := sum(map(sum, sizes)) + 1) != entries:
             raise ArgumentError(f"offsets has {entries} entries; batch_sizes needs {expected}")
-    if plan.weighted != (sample_weights is not None):
+    if not only_ids and plan.weighted != (sample_weights is not None):
         raise ArgumentError(
             "sample_weights is missing, and this variant's coef reads it"
             if plan.weighted
             else "sample_weights is given, but this variant's coef does not read sample_weight"
         )
     weights = None
-    if plan.weighted:
+    if sample_weights is not None:
         weights = arguments.input("sample_weights", sample_weights, (F32,), (id_count,))
     return Batch(
         id_view.pointer,

@@ -3,6 +3,7 @@
 import math
 import operator
 import statistics
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
@@ -10,8 +11,16 @@ from typing import Any
 from opforge.api.op import Op
 from opforge.api.table_group import TableGroup
 from opforge.dsl import ir
-from opforge.errors import ArgumentError
-from opforge.lowering.embedding.plan import MOST_DIM, MOST_ROWS, TableShape, plan_group
+from opforge.errors import ArgumentError, OpforgeWarning
+from opforge.lowering.embedding.plan import (
+    MOST_DIM,
+    MOST_ROWS,
+    PLACEMENTS,
+    GroupPlan,
+    TableShape,
+    plan_group,
+)
+from opforge.lowering.embedding.pools import CachePlan, plan_cache
 from opforge.lowering.embedding.sources import BatchTypes, training_sources
 from opforge.lowering.source import Source
 from opforge.lowering.targets import Target
@@ -24,7 +33,10 @@ _TYPICAL = (TableShape(1_000_000, 128),) * 32
 
 @dataclass(frozen=True)
 class Table:
-    """`init` is an array of the initial weights, or a bound: they are drawn from [-init, init)."""
+    """`init` is an array of the initial weights, or a bound: they are drawn from [-init, init).
+
+    `placement` is "device", "host" for pinned host memory, or "cached" for that behind the cache.
+    """
 
     rows: int
     dim: int
@@ -32,6 +44,7 @@ class Table:
     init: Any = field(default=0.01, repr=False)
     frozen: bool = False
     padding_id: int | None = None
+    placement: str = "device"
 
 
 class EmbeddingOp(Op[ir.Embedding]):
@@ -43,16 +56,21 @@ class EmbeddingOp(Op[ir.Embedding]):
         features: Sequence[int] | None = None,
         seed: int = 0,
         strict: bool = False,
+        cache_bytes: int | None = None,
         parameters: Mapping[str, float] | None = None,
         **more_parameters: float,
     ) -> TableGroup:
         """Allocates tables, each a `Table` or `(rows, dim)`, with their optimizer state.
 
-        `features` gives each feature's table; by default there is one feature for each. The spec's
-        parameters go by keyword, or in `parameters` if one is named like an argument here.
+        `features` gives each feature's table; by default there is one feature for each. Cached
+        tables share `cache_bytes` of device memory. The spec's parameters go by keyword, or in
+        `parameters` if one is named like an argument here.
         """
         parameters = {**(parameters or {}), **more_parameters}
-        return self._group(tables, features, seed, strict, parameters, None)
+        unset = {param.name for param in self._ir.params} - set(parameters)
+        if cache_bytes is not None and "cache_bytes" in unset:  # The spec has this name too.
+            parameters, cache_bytes = parameters | {"cache_bytes": cache_bytes}, None
+        return self._group(tables, features, seed, strict, parameters, cache_bytes)
 
     def _group(
         self,
@@ -67,29 +85,16 @@ class EmbeddingOp(Op[ir.Embedding]):
     ) -> TableGroup:
         """On `device`, if not the op's own."""
         device = device or self._device
-        described = [_described(number, table) for number, table in enumerate(tables)]
-        shapes = tuple(_shape(f"tables[{number}]", table) for number, table in enumerate(described))
-        if not shapes:
-            raise ArgumentError("tables is empty; a group needs at least one table")
-        if not self._ir.pooled and len(dims := {shape.dim for shape in shapes}) > 1:
-            raise ArgumentError(
-                f"unpooled lookups share one output of [ids, dim], but tables have dims "
-                f"{sorted(dims)}; make a group for each dim"
-            )
-        chosen = range(len(shapes)) if features is None else features
-        numbers = tuple(
-            whole_number(f"features[{i}]", table, 0, len(shapes) - 1)
-            for i, table in enumerate(chosen)
-        )
-        if unused := sorted(set(range(len(shapes))) - set(numbers)):
-            raise ArgumentError(f"features names no feature for table {unused[0]}")
+        described, shapes, numbers = checked_tables(self._ir, tables, features)
+        plan = plan_group(self._tuned_for(shapes, device), device.target, shapes, numbers)
         return TableGroup(
             device,
-            plan_group(self._tuned_for(shapes, device), device.target, shapes, numbers),
+            plan,
             [table.init for table in described],
             whole_number("seed", seed, 0, 2**64 - 1),
             bool(strict),
             parameters,
+            _cache(plan, cache_bytes),
             adopted or {},
         )
 
@@ -111,6 +116,45 @@ class EmbeddingOp(Op[ir.Embedding]):
         return training_sources(plan, BatchTypes(plan.io_align))
 
 
+def checked_tables(
+    op: ir.Embedding, tables: Iterable[Table | tuple[int, int]], features: Sequence[int] | None
+) -> tuple[list[Table], tuple[TableShape, ...], tuple[int, ...]]:
+    """The tables, their shapes, and each feature's table."""
+    described = [_described(number, table) for number, table in enumerate(tables)]
+    shapes = tuple(_shape(f"tables[{number}]", table) for number, table in enumerate(described))
+    if not shapes:
+        raise ArgumentError("tables is empty; a group needs at least one table")
+    if not op.pooled and len(dims := {shape.dim for shape in shapes}) > 1:
+        raise ArgumentError(
+            f"unpooled lookups share one output of [ids, dim], but tables have dims "
+            f"{sorted(dims)}; make a group for each dim"
+        )
+    chosen = range(len(shapes)) if features is None else features
+    numbers = tuple(
+        whole_number(f"features[{i}]", table, 0, len(shapes) - 1) for i, table in enumerate(chosen)
+    )
+    if unused := sorted(set(range(len(shapes))) - set(numbers)):
+        raise ArgumentError(f"features names no feature for table {unused[0]}")
+    return described, shapes, numbers
+
+
+def _cache(plan: GroupPlan, cache_bytes: int | None) -> CachePlan | None:
+    if not plan.cached:
+        if cache_bytes is not None:
+            raise ArgumentError('cache_bytes is given, but no table has placement="cached"')
+        return None
+    if cache_bytes is None:
+        raise ArgumentError("a table is cached, so cache_bytes must give the size of the cache")
+    op = plan.op
+    if op.cache != op.table and op.cache_reasons:
+        message = (
+            f"the cache holds {op.table.dtype} rows as {op.cache.dtype}, so results differ in "
+            f"rounding from those on the device; {'; '.join(op.cache_reasons)}"
+        )
+        warnings.warn(message, OpforgeWarning, stacklevel=4)
+    return plan_cache(plan, whole_number("cache_bytes", cache_bytes, 1, 2**63))
+
+
 def _described(number: int, table: Any) -> Table:
     if isinstance(table, Table):
         return table
@@ -125,10 +169,15 @@ def _described(number: int, table: Any) -> Table:
 
 def _shape(name: str, table: Table) -> TableShape:
     rows = whole_number(f"{name}.rows", table.rows, 1, MOST_ROWS)
+    if table.placement not in PLACEMENTS:
+        raise ArgumentError(
+            f"{name}.placement is {table.placement!r:.60}; expected one of {', '.join(PLACEMENTS)}"
+        )
     padding = table.padding_id
     return TableShape(
         rows,
         whole_number(f"{name}.dim", table.dim, 1, MOST_DIM),
         not table.frozen,
         None if padding is None else whole_number(f"{name}.padding_id", padding, 0, rows - 1),
+        table.placement,
     )

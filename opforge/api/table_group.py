@@ -1,9 +1,7 @@
 """A group of tables that are looked up and trained together."""
 
-import difflib
 import numbers
 import os
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -11,13 +9,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opforge.api import batches, checkpoint
+from opforge.api.host_rows import HostRows
+from opforge.api.parameters import checked_parameters, initial_parameters
 from opforge.dsl.dtypes import F32, DType
-from opforge.errors import ArgumentError, OpforgeWarning
+from opforge.errors import ArgumentError
 from opforge.lowering.embedding.layout import lay_out, size_up
 from opforge.lowering.embedding.plan import GroupPlan
+from opforge.lowering.embedding.pools import CachePlan
 from opforge.runtime.arguments import Arguments, real_number, refuse_other_fp8, whole_number
 from opforge.runtime.device import Array, Device
 from opforge.runtime.embedding.batch import Batch
+from opforge.runtime.embedding.cache import CacheStats
 from opforge.runtime.embedding.engine import Engine
 from opforge.runtime.embedding.memory import Adopted
 from opforge.runtime.embedding.workspace import capacity
@@ -45,20 +47,15 @@ class TableGroup:
         seed: int,
         strict: bool,
         parameters: Mapping[str, float],
+        cache: CachePlan | None,
         adopted: Adopted,
     ) -> None:
         self._device, self._plan, self._strict = device, plan, strict
         self._last: Batch | None = None
         self._held: Batch | None = None
-        defaults = {p.name: p.default for p in plan.op.params if p.used}
-        given = defaults | self._checked(parameters, stacklevel=5)
-        self._parameters = {name: value for name, value in given.items() if value is not None}
-        if missing := [name for name in given if name not in self._parameters]:
-            raise ArgumentError(
-                f"{plan.op.name} has no default for {missing[0]}; pass {missing[0]}="
-            )
+        self._parameters = initial_parameters(plan.op, parameters, stacklevel=5)
         with device.on():
-            self._engine = Engine(device, plan, seed, adopted)
+            self._engine = Engine(device, plan, seed, cache, adopted)
             self._memory = self._engine.memory
             for name, value in self._parameters.items():
                 self._memory.set_value(name, value)
@@ -93,6 +90,18 @@ class TableGroup:
             self._engine.forward(batch, view, presort and self._held is None)
             self._last = batch._replace(reports=False)
         return result
+
+    def prefetch(
+        self, ids: Any, offsets: Any, *, batch_sizes: Any = None, stream: Any = None
+    ) -> None:
+        """Starts to bring a later batch's rows into the cache, beside the step under way."""
+        engine = self._engine
+        with self._call(stream, ids, offsets) as arguments:
+            batch = batches.checked_batch(
+                arguments, self._plan, engine.workspace, ids, offsets, None, batch_sizes, True
+            )
+            if engine.cache:
+                engine.cache.prefetch(batch, engine.seed)
 
     def backward(
         self,
@@ -203,20 +212,32 @@ class TableGroup:
             self._device.wait()
             self._engine.faults.raise_any()
 
+    def flush(self, stream: Any = None) -> None:
+        """Writes the cache's rows back to host memory, and empties it. Waits."""
+        self._settle(True, stream)
+
+    def cache_stats(self, *, reset: bool = False, stream: Any = None) -> CacheStats:
+        """Since the group was made, or the last `reset`. Waits."""
+        with self._device.on(stream):
+            return self._engine.cache.stats(reset) if self._engine.cache else CacheStats()
+
     @property
     def weights(self) -> tuple[Array, ...]:
         """The tables themselves, not copies."""
-        return self._memory.arrays["w"]
+        return self._exposed("w")
 
     @property
     def state(self) -> Mapping[str, tuple[Array, ...]]:
         """The optimizer's state itself, by name and then by table."""
-        return {name: arrays for name, arrays in self._memory.arrays.items() if name != "w"}
+        return {name: self._exposed(name) for name in self._memory.arrays if name != "w"}
 
     def read(self, table: int, state: str | None = None) -> np.ndarray[Any, Any]:
         """A NumPy copy of a table, or of one of its states. Waits."""
+        name, number = self._stored(state, table)
         with self._device.on():
-            return self._device.download(self._memory.view(*self._stored(state, table)))
+            if self._memory.on_host[number]:
+                self._settle(False)
+            return self._device.download(self._memory.view(name, number))
 
     def write(self, table: int, values: Any, state: str | None = None) -> None:
         """Replaces a table, or one of its states. NumPy values are rounded to its dtype."""
@@ -244,7 +265,7 @@ class TableGroup:
         self, parameters: Mapping[str, float] | None = None, /, *, stream: Any = None, **more: float
     ) -> None:
         """Changes parameters for all later work on the stream, replays of graphs included."""
-        checked = self._checked({**(parameters or {}), **more}, stacklevel=3)
+        checked = checked_parameters(self._plan.op, {**(parameters or {}), **more}, stacklevel=3)
         with self._device.on(stream):
             for name, value in checked.items():
                 self._memory.set_value(name, value)
@@ -273,7 +294,17 @@ class TableGroup:
             else whole_number("batch_size", batch_size, 0, batches.MOST_IDS)
         )
         sizes = size_up(self._plan, lay_out(self._plan, [size]), capacity(ids))
-        return sum(nbytes for _, nbytes in sizes.forward_bytes + sizes.backward_bytes)
+        misses = 8 * capacity(ids) * self._plan.cached
+        return misses + sum(nbytes for _, nbytes in sizes.forward_bytes + sizes.backward_bytes)
+
+    def _exposed(self, name: str) -> tuple[Array, ...]:
+        arrays = zip(self._memory.arrays[name], self._memory.on_host, strict=True)
+        return tuple(HostRows(array, self._settle) if host else array for array, host in arrays)
+
+    def _settle(self, changing: bool, stream: Any = None) -> None:
+        with self._device.on(stream):
+            self._engine.settle(changing)
+            self._device.wait()
 
     @contextmanager
     def _call(self, stream: Any, *arrays: Any) -> Iterator[Arguments]:
@@ -320,23 +351,6 @@ class TableGroup:
         self._held = batch if accumulate else None
         return batch, pointer
 
-    def _checked(self, parameters: Mapping[str, Any], stacklevel: int) -> dict[str, float]:
-        known, checked = {param.name: param for param in self._plan.op.params}, {}
-        for name, value in parameters.items():
-            if name not in known:
-                near = difflib.get_close_matches(name, known, 1)
-                hint = (
-                    f"did you mean {near[0]}?" if near else f"it has {', '.join(known) or 'none'}"
-                )
-                raise ArgumentError(f"{self._plan.op.name} has no parameter {name}; {hint}")
-            number = real_number(name, value)
-            if known[name].used:
-                checked[name] = number
-            elif number != known[name].default:
-                message = f"{name} has no effect in this variant of {self._plan.op.name}"
-                warnings.warn(message, OpforgeWarning, stacklevel=stacklevel)
-        return checked
-
     def _stored(self, state: str | None, table: int) -> tuple[str, int]:
         if state is not None and state not in self.state:
             raise ArgumentError(
@@ -348,10 +362,14 @@ class TableGroup:
         target, dtype = self._memory.view(name, table), self._memory.dtypes[name]
         if isinstance(values, np.ndarray):  # Rounding would clip it.
             refuse_other_fp8(argument, values.dtype, (dtype,))
+        if isinstance(values, HostRows):
+            values = np.asarray(values)
         with self._device.on() as handle:
             source = Arguments(self._device, handle).checked(
                 argument, _rounded(values, dtype), (dtype,), target.shape
             )
+            if self._memory.on_host[table]:
+                self._settle(True)
             self._device.copy(target.pointer, source)
             if source.gpu is None:
                 self._device.wait()

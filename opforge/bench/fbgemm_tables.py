@@ -29,16 +29,28 @@ def can_run(case: EmbeddingCase) -> bool:
     )
 
 
-def build(case: EmbeddingCase) -> Any:
+def build(case: EmbeddingCase, cache_lines: int = 0) -> Any:
+    """With `cache_lines`, the tables are in pinned host memory."""
     from fbgemm_gpu import split_table_batched_embeddings_ops_training as tbe
 
-    place = (tbe.EmbeddingLocation.DEVICE, tbe.ComputeDevice.CUDA)
+    place = (
+        tbe.EmbeddingLocation["MANAGED_CACHING" if cache_lines else "DEVICE"],
+        tbe.ComputeDevice.CUDA,
+    )
+    cache = {}
+    if cache_lines:
+        cache = {
+            "cache_precision": tbe.SparseType[_FORMATS[case.cache or case.weights]],
+            "cache_sets": cache_lines // tbe.DEFAULT_ASSOC,
+            "uvm_host_mapped": True,
+        }
     return tbe.SplitTableBatchedEmbeddingBagsCodegen(
         [(rows, dim, *place) for rows, dim in zip(case.rows, case.dim, strict=True)],
         weights_precision=tbe.SparseType[_FORMATS[case.weights]],
         output_dtype=tbe.SparseType[_FORMATS[case.output]],
         optimizer=tbe.OptimType[_OPTIMIZERS[case.optimizer]],
         pooling_mode=tbe.PoolingMode[case.pooling.upper()],
+        **cache,
     )
 
 

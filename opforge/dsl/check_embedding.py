@@ -11,6 +11,7 @@ from opforge.dsl.scopes import Symbol
 
 _LINEAR = "pooling is a weighted sum of rows, so that backward follows from it"
 _USE_COEF = "weight lookups with `coef`; apply the rest to the output, or in an optimizer's `read`"
+_LIKE_TABLE = "like_table"
 _TARGETS = {
     "coef": Symbol("weight of a lookup", "real"),
     "pooled": Symbol("pooling switch", "bool"),
@@ -35,7 +36,9 @@ def check_embedding(body: Body) -> checked.Embedding | None:
     for axis in optimizer.interface.axes if optimizer else ():
         if axis.name not in own:
             scope.axes.setdefault(axis.name, axis)
-    table, output = _table(body), _output(body)
+    statement = body.one(syntax.Table)
+    table, output = _table(body, statement), _output(body)
+    cache = _cache(body, statement.cached) if statement and statement.cached else None
     equations = body.equations(_TARGETS, "only `dy'` has one here: drop the prime")
     _check_uses(body, equations, {param.name for param in params})
     interface = checked.Interface(params, axes, body.rules())
@@ -44,16 +47,25 @@ def check_embedding(body: Body) -> checked.Embedding | None:
         interface = _join(interface, optimizer.interface)
     if not body.ok or table is None:
         return None
-    return checked.Embedding(body.block.name, interface, table, output, equations, optimizer)
+    return checked.Embedding(body.block.name, interface, table, cache, output, equations, optimizer)
 
 
 def on_standard_tables(
     optimizer: checked.Optimizer, tables: checked.Embedding, report: Report
 ) -> checked.Embedding:
     """The op of an optimizer that no embedding uses."""
+    if tables.cache and tables.cache.axis in _places(optimizer.interface):
+        tables = _uncached(tables, tables.cache.axis)
     _check_clashes(tables.interface, optimizer, report, alone=True)
     interface = _join(tables.interface, optimizer.interface)
     return replace(tables, name=optimizer.name, interface=interface, optimizer=optimizer)
+
+
+def _uncached(tables: checked.Embedding, axis: str | None) -> checked.Embedding:
+    """Without the cache's axis, whose name an optimizer may take. Its cache is like its table."""
+    axes = tuple(a for a in tables.interface.axes if a.name != axis)
+    rules = tuple(r for r in tables.interface.rules if axis not in checked.axes_in(r.condition))
+    return replace(tables, cache=None, interface=replace(tables.interface, axes=axes, rules=rules))
 
 
 def _optimizer(body: Body) -> checked.Optimizer | None:
@@ -71,8 +83,8 @@ def _optimizer(body: Body) -> checked.Optimizer | None:
     return optimizer
 
 
-def _table(body: Body) -> checked.Storage | None:
-    if (table := body.one(syntax.Table)) is None:
+def _table(body: Body, table: syntax.Table | None) -> checked.Storage | None:
+    if table is None:
         if body.intact:
             cause = f"`{body.block.name}` has no table"
             body.report.add(body.block.loc, cause, "add `table w[d]: f32`")
@@ -89,6 +101,20 @@ def _table(body: Body) -> checked.Storage | None:
     stochastic = body.switch(table.rounding, "stochastic", "nearest")
     zero = nodes.const(0.0, table.loc)
     return checked.Storage("w", use, True, stochastic, zero, table.loc) if use else None
+
+
+def _cache(body: Body, word: syntax.Word) -> checked.TypeUse | None:
+    if word.text == _LIKE_TABLE:
+        return None
+    axes, fix = body.scope.axes, f"use `{_LIKE_TABLE}` or f32"
+    if axis := axes.get(word.text):  # For now, only those of its values that must be dtypes.
+        axes[axis.name] = replace(axis, values=tuple(v for v in axis.values if v != _LIKE_TABLE))
+    use = None
+    if not axis or axes[axis.name].values:
+        use = body.type_use(word, lambda dtype: not dtype.is_integer, "a cache cannot be", fix)
+    if axis:
+        axes[axis.name] = axis
+    return use
 
 
 def _output(body: Body) -> checked.TypeUse | None:

@@ -135,6 +135,7 @@ class Embedding:
     name: str
     interface: Interface
     table: Storage
+    cache: TypeUse | None  # It has no case for `like_table`.
     output: TypeUse | None
     equations: tuple[Equation, ...]
     optimizer: Optimizer | None

@@ -35,6 +35,12 @@ class DType:
             return int(np.iinfo(self.numpy).max)
         return float(ml_dtypes.finfo(self.numpy).max)
 
+    def holds(self, other: "DType") -> bool:
+        """Whether it has every value of another float format."""
+        own, theirs = ml_dtypes.finfo(self.numpy), ml_dtypes.finfo(other.numpy)
+        finest = float(own.smallest_subnormal) <= float(theirs.smallest_subnormal)
+        return bool(own.nmant >= theirs.nmant and self.largest >= other.largest and finest)
+
     def round(self, values: ArrayLike) -> NDArray[Any]:
         """What a store gives: the nearest value, ties to even. FP8 and integers saturate."""
         array = np.asarray(values)

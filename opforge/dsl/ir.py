@@ -186,18 +186,21 @@ class Embedding:
     `coef` is real, and reads `sample_weight`, the int `bag_len` and parameters.
     `upstream` replaces the incoming gradient `dy[d]`, element by element, and reads parameters.
     `params` holds the embedding's own and then the optimizer's.
+    `cache` is how a device cache holds the rows of `w`; it has every value of the table's dtype.
     """
 
     name: str
     variant: Variant
     params: tuple[Param, ...]
     table: Storage
+    cache: Storage
     output: DType
     pooled: bool
     coef: Formula
     upstream: Formula | None
     optimizer: Optimizer | None
     schedule: Schedule
+    cache_reasons: tuple[str, ...] = ()  # Of the rules that chose the cache's dtype.
 
 
 @dataclass(frozen=True)

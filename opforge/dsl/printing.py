@@ -91,7 +91,7 @@ def _storage(storage: ir.Storage) -> str:
 
 
 def _embedding(op: ir.Embedding) -> Iterator[str]:
-    yield f"table {_storage(op.table)}"
+    yield f"table {_storage(op.table)}" + f" cached {op.cache.dtype}" * (op.cache != op.table)
     yield f"output: {op.output}"
     yield f"pooled = {str(op.pooled).lower()}"
     yield from _formula("coef =", op.coef)

@@ -10,6 +10,7 @@ from opforge.dsl.folding import Folder
 from opforge.dsl.ir import Equation, Expr, Formula
 from opforge.dsl.products import split_products
 from opforge.dsl.regions import find_region
+from opforge.dsl.variants import reasons_for
 
 
 def specialize(op: checked.Op, variant: ir.Variant, folder: Folder) -> ir.Op:
@@ -75,6 +76,15 @@ def _storage(storage: checked.Storage, folder: Folder) -> ir.Storage:
     return ir.Storage(storage.name, dtype, storage.per_element, stochastic, initial)
 
 
+def _cache(use: checked.TypeUse | None, table: ir.Storage, folder: Folder) -> ir.Storage:
+    if use is None or (use.axis and folder.values[use.axis] not in dict(use.cases)):
+        return table
+    if not (dtype := folder.dtype(use)).holds(table.dtype):
+        cause = f"a cache of {dtype} is narrower than a table of {table.dtype}"
+        raise Problem(use.loc, cause, "use `like_table` or f32")
+    return replace(table, dtype=dtype, stochastic=table.stochastic and dtype != F32)
+
+
 def _params(interface: checked.Interface, used: set[str], folder: Folder) -> tuple[ir.Param, ...]:
     return tuple(
         ir.Param(p.name, float(folder.constant(p.default)) if p.default else None, p.name in used)
@@ -107,12 +117,14 @@ def _embedding(
         variant=variant,
         params=_params(op.interface, used, folder),
         table=table,
+        cache=_cache(op.cache, table, folder),
         output=output,
         pooled=pooled,
         coef=coef,
         upstream=upstream,
         optimizer=optimizer,
         schedule=schedule,
+        cache_reasons=reasons_for(op.cache.axis, op.interface, variant) if op.cache else (),
     )
 
 

@@ -102,6 +102,7 @@ class Table(Node):
     target: Name
     dtype: Word
     rounding: Word | None
+    cached: Word | None
 
 
 @dataclass(frozen=True)

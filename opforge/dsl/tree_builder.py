@@ -124,8 +124,12 @@ class TreeBuilder(Transformer[Token, syntax.Node]):
     ) -> syntax.State:
         return syntax.State(target.loc, target, _word(dtype), _maybe_word(rounding), initial)
 
-    def table(self, target: Name, dtype: Located, rounding: Located | None) -> syntax.Table:
-        return syntax.Table(target.loc, target, _word(dtype), _maybe_word(rounding))
+    def table(
+        self, target: Name, dtype: Located, rounding: Located | None, cached: Located | None
+    ) -> syntax.Table:
+        return syntax.Table(
+            target.loc, target, _word(dtype), _maybe_word(rounding), _maybe_word(cached)
+        )
 
     def input(self, targets: tuple[Name, ...], dtype: Located) -> syntax.Input:
         return syntax.Input(targets[0].loc, targets, _word(dtype))

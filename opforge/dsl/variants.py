@@ -82,6 +82,12 @@ def choose(name: str, interface: Interface, arch: str, choices: Mapping[str, obj
     return ir.Variant(tuple(values.items()), tuple(reasons))
 
 
+def reasons_for(axis: str | None, interface: Interface, variant: ir.Variant) -> tuple[str, ...]:
+    """Those of the variant's reasons that are about one axis."""
+    about = {_describe(rule) for rule in interface.rules if axis in axes_in(rule.condition)}
+    return tuple(reason for reason in variant.reasons if reason in about)
+
+
 def _value(op: str, interface: Interface, name: str, value: object) -> str:
     axes = {axis.name: axis for axis in interface.axes}
     if name not in axes:

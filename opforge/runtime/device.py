@@ -11,6 +11,7 @@ import numpy as np
 from opforge.errors import DeviceError
 from opforge.lowering.source import Kernel, Source
 from opforge.lowering.targets import Target
+from opforge.runtime.host import available_bytes
 from opforge.runtime.views import View, view_of
 
 Array = Any  # A CuPy array on a GPU, and a NumPy array in the emulator.
@@ -57,6 +58,14 @@ class Device(ABC):
 
     def scratch(self, nbytes: int) -> View:
         return view_of("scratch", self.empty((nbytes,), np.dtype(np.uint8)))
+
+    def host_memory(self, nbytes: int) -> np.ndarray[Any, Any]:
+        """Like `pinned`, for tables: of any size, not zeroed, and given back once it is dropped."""
+        return self.pinned(nbytes)
+
+    def free_host_bytes(self) -> int | None:
+        """None if unknown."""
+        return available_bytes()
 
     @abstractmethod
     def versions(self) -> dict[str, str]:

@@ -1,6 +1,8 @@
 """Any GPU, through CuPy: its memory, streams and RawModule, but none of its kernels."""
 
+import ctypes
 import sys
+import weakref
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -15,6 +17,8 @@ from opforge.lowering.source import Kernel
 from opforge.lowering.targets import Target
 from opforge.runtime.device import Array, Device, Grid, Launcher
 from opforge.runtime.views import View
+
+_PORTABLE, _MAPPED = 1, 2
 
 
 class _Handle:
@@ -108,6 +112,21 @@ class Gpu(Device):
         array = np.frombuffer(cupy.cuda.alloc_pinned_memory(nbytes), np.uint8, nbytes)
         array[:] = 0
         return array
+
+    def host_memory(self, nbytes: int) -> np.ndarray[Any, Any]:
+        """Not from CuPy's pool, which rounds sizes up to a power of two and keeps what is freed."""
+        try:
+            pointer = runtime.hostAlloc(max(nbytes, 1), _PORTABLE | _MAPPED)
+        except RuntimeError as error:
+            raise DeviceError(f"cannot pin {nbytes:,} bytes of host memory: {error}") from None
+        memory = (ctypes.c_char * nbytes).from_address(pointer)
+        weakref.finalize(memory, self._unpin, pointer).atexit = False
+        return np.frombuffer(memoryview(memory), np.uint8)
+
+    def _unpin(self, pointer: int) -> None:
+        with self.on():
+            runtime.deviceSynchronize()  # Kernels on any stream may still use it.
+            runtime.freeHost(pointer)
 
     def zero(self, pointer: int, nbytes: int) -> None:
         if nbytes:

@@ -32,6 +32,8 @@ class Slot:
     read: bool
     written: bool
     salt: int  # Separates its random roundings from those of the others.
+    looked_up: bool  # If so, a frozen table has it too.
+    size: int
 
 
 @dataclass(frozen=True)
@@ -68,7 +70,8 @@ def gradient_sink(op: ir.Embedding) -> ir.Embedding:
     """An op whose "update" writes each row's gradient to an f32 table."""
     store = ir.Equation("w'", (ir.D,), _element("g"), _NOWHERE)
     optimizer = ir.Optimizer("gradient", (), (), (store,), None)
-    return replace(op, table=ir.Storage("w", F32, True, False, 0), optimizer=optimizer)
+    table = ir.Storage("w", F32, True, False, 0)
+    return replace(op, table=table, cache=table, optimizer=optimizer)
 
 
 def coef(op: ir.Embedding) -> Routine:
@@ -93,27 +96,38 @@ def read(op: ir.Embedding) -> Routine:
     return routine("Read", inputs, value_slots(op), (*formula.equations, seen))
 
 
-def update(op: ir.Embedding, optimizer: ir.Optimizer) -> tuple[Routine, tuple[Slot, ...]]:
-    defined = {equation.name for equation in optimizer.equations}
-    used = ir.names_in(*(equation.expr for equation in optimizer.equations))
-    inputs, slots = [Input("g", per_element=True)], []
-    for index, (field, storage) in enumerate(storage_fields(op).items()):
-        written, kind = f"{storage.name}'" in defined, _kind(storage)
-        result = f"{storage.name}'" if written else None
-        inputs.append(Input(storage.name, kind, storage.per_element, result))
-        slots.append(
-            Slot(
-                field,
-                c_type(storage.dtype),
-                C_KINDS[kind],
-                storage.per_element,
-                storage.stochastic,
-                read=storage.name in used,
-                written=written,
-                salt=index * 0x632BE5AB % 2**32,
-            )
+def looked_up(op: ir.Embedding) -> set[str]:
+    """The fields that a lookup reads."""
+    return {"w", *states_read(op, read_hook(op))}
+
+
+def slots(op: ir.Embedding) -> tuple[Slot, ...]:
+    equations = op.optimizer.equations if op.optimizer else ()
+    defined = {equation.name for equation in equations}
+    used = ir.names_in(*(equation.expr for equation in equations))
+    return tuple(
+        Slot(
+            field,
+            c_type(storage.dtype),
+            C_KINDS[_kind(storage)],
+            storage.per_element,
+            storage.stochastic,
+            read=storage.name in used,
+            written=f"{storage.name}'" in defined,
+            salt=index * 0x632BE5AB % 2**32,
+            looked_up=field in looked_up(op),
+            size=storage.dtype.size,
         )
-    return routine("Update", inputs, value_slots(op), optimizer.equations, team=True), tuple(slots)
+        for index, (field, storage) in enumerate(storage_fields(op).items())
+    )
+
+
+def update(op: ir.Embedding, optimizer: ir.Optimizer) -> Routine:
+    inputs = [Input("g", per_element=True)]
+    for slot, storage in zip(slots(op), storage_fields(op).values(), strict=True):
+        result = f"{storage.name}'" if slot.written else None
+        inputs.append(Input(storage.name, _kind(storage), storage.per_element, result))
+    return routine("Update", inputs, value_slots(op), optimizer.equations, team=True)
 
 
 def aggregates(op: ir.Embedding, optimizer: ir.Optimizer) -> tuple[AggregateHook, ...]:

@@ -12,6 +12,7 @@ from opforge.lowering.targets import Target
 MOST_DIM = 4096
 MOST_ROWS = 2**32 - 1
 NO_ROW = 2**32 - 1
+PLACEMENTS = ("device", "host", "cached")
 _MOST_LANES = 256
 
 
@@ -21,6 +22,7 @@ class TableShape:
     dim: int
     trained: bool = True
     padding_id: int | None = None
+    placement: str = "device"
 
 
 @dataclass(frozen=True)
@@ -34,11 +36,12 @@ class RowClass:
     update_threads: int
     lookup_threads: int
     slots: range
+    cached: bool  # Whether any of them is. Placement changes nothing else, and so no result.
 
 
 @dataclass(frozen=True)
 class PlacedTable:
-    """Its fields are those of the kernels' Table."""
+    """It has the fields of the kernels' Table."""
 
     number: int
     rows: int
@@ -51,6 +54,7 @@ class PlacedTable:
     passes: int
     digit_bits: int
     lookup_teams: int
+    placement: str
 
 
 @dataclass(frozen=True)
@@ -87,6 +91,10 @@ class GroupPlan:
         """Of one element of a row, with its state."""
         states = self.op.optimizer.states if self.op.optimizer else ()
         return sum(s.dtype.size for s in (self.op.table, *states) if s.per_element)
+
+    @cached_property
+    def cached(self) -> bool:
+        return any(row_class.cached for row_class in self.classes)
 
     @cached_property
     def padded(self) -> bool:
@@ -146,6 +154,7 @@ def plan_group(
             update_threads=max(tuning.threads, lanes),
             lookup_threads=max(tuning.lookup_threads, lanes),
             slots=range(len(tables), len(tables) + len(numbers)),
+            cached=any(shapes[number].placement == "cached" for number in numbers),
         )
         classes.append(row_class)
         tables += [_place(number, shapes[number], row_class, tuning) for number in numbers]
@@ -170,6 +179,7 @@ def _place(number: int, shape: TableShape, row_class: RowClass, tuning: Tuning) 
         passes=passes,
         digit_bits=-(-key_bits // passes),
         lookup_teams=row_class.lookup_threads // lanes,
+        placement=shape.placement,
     )
 
 

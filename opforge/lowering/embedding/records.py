@@ -163,6 +163,41 @@ UNIQUE = _record(
     "int* totals: Of each table.",
     "of_i64* const* rows",
 )
+_DIRECTORY = _record(
+    "Directory",
+    "of_u64* entries: Of each line, the epoch of its last use above its tag.",
+    "of_u8* dirty",
+    "of_u32 sets: 0 for a table that is not cached.",
+    "of_u32 first_tag",
+)
+TALLY = _record(
+    "Tally",
+    "of_u64 lookups",
+    "of_u64 misses",
+    "of_u64 bypassed: Misses that found no line to take.",
+    "of_u64 bytes_filled",
+    "of_u64 bytes_written_back",
+    "of_u32 epoch: How many batches have been admitted.",
+    "of_u32 overrun: The last epoch whose misses did not fit their list.",
+)
+CACHE = _record(
+    "CacheArguments",
+    *_BATCH,
+    "const Storage* storage",
+    "const of_i64* step",
+    "Tally* tally",
+    "uint2* misses: (table, row)",
+    "of_u32* miss_counts: Of each class.",
+    "of_u64 seed",
+    "int class_index",
+    "int class_count",
+    "int first_span",
+    "int first_table",
+    "int table_count",
+    "int pool_table",
+    "int ahead: Whether this is a prefetch.",
+    "int drop: Whether a flush empties the cache.",
+)
 FILL = _record(
     "FillArguments",
     "void* to",
@@ -180,6 +215,15 @@ def storage_fields(op: ir.Embedding) -> dict[str, ir.Storage]:
     return {"w": op.table} | {names[state.name]: state for state in states}
 
 
-def storage_record(op: ir.Embedding) -> Record:
-    fields = storage_fields(op).items()
-    return Record("Storage", tuple(Field(f"{c_type(s.dtype)}*", name) for name, s in fields))
+def line_fields(op: ir.Embedding) -> dict[str, ir.Storage]:
+    """The same as a cache holds them. Its pointers have `line_` before these names."""
+    return storage_fields(op) | {"w": op.cache}
+
+
+def storage_record(op: ir.Embedding, cached: bool = False) -> Record:
+    """If any table of a group is `cached`, all have the longer record."""
+    fields = [Field(f"{c_type(s.dtype)}*", name) for name, s in storage_fields(op).items()]
+    if cached:
+        fields += [Field(f"{c_type(s.dtype)}*", f"line_{f}") for f, s in line_fields(op).items()]
+        fields += _DIRECTORY.fields
+    return Record("Storage", tuple(fields))

@@ -7,6 +7,7 @@ from opforge.dsl import ir
 from opforge.dsl.dtypes import I64, DType
 from opforge.lowering.embedding import hooks, layout, records
 from opforge.lowering.embedding.plan import GroupPlan, RowClass
+from opforge.lowering.embedding.pools import WAYS
 from opforge.lowering.printer import c_type, comment, identifier
 from opforge.lowering.records import Record
 from opforge.lowering.source import Kernel, Source, render
@@ -16,6 +17,8 @@ _SURVEY_THREADS = 1024
 _NEAR = 8  # A team adds this many partial sums of a run by itself.
 _REGISTER_FILE = 65536
 _CROSSING_REGISTERS = 128
+_DIRECTORY_REGISTERS = 16
+_MOST_MOVERS = 32  # Lanes that copy one row to or from the cache.
 _BATCH_RECORDS = (records.TABLE, records.SPAN, records.FAULT)
 
 
@@ -26,6 +29,16 @@ class BatchTypes:
     io_align: int
     ids: DType = I64
     offsets: DType = I64
+
+
+@dataclass(frozen=True)
+class CacheForm:
+    """How lines hold `w`. They hold states as the tables do."""
+
+    ways: int
+    type: str
+    stochastic: bool
+    wide: bool  # Whether that differs from the table's type.
 
 
 def forward_source(plan: GroupPlan, row_class: RowClass, types: BatchTypes) -> Source:
@@ -48,7 +61,9 @@ def _lookup(
 ) -> Source:
     op, threads, read = plan.op, row_class.lookup_threads, hooks.read_hook(plan.op)
     name = f"{identifier(op.name)}_{job}"
-    row_words = row_class.vec * row_class.pieces * op.table.dtype.size // 4
+    held_as = op.cache if row_class.cached else op.table
+    row_words = row_class.vec * row_class.pieces * held_as.dtype.size // 4
+    registers = plan.tuning.lookup_registers + 2 * _DIRECTORY_REGISTERS * row_class.cached
     constants = _batch_constants(plan, types) | _team_constants(plan, row_class, threads)
     constants |= {
         "UNROLL": max(1, min(plan.tuning.lookup_unroll, 32 // max(row_words, 1))),
@@ -63,12 +78,13 @@ def _lookup(
         {role: Kernel(f"{name}_{role}", records.LOOKUP, threads) for role in ("bags", "chunks")},
         _batch_types(types) | {"Weight": op.table.dtype, "Output": op.output},
         constants,
-        (*_BATCH_RECORDS, records.CHUNK, records.storage_record(op), records.LOOKUP),
+        (*_BATCH_RECORDS, records.CHUNK, records.storage_record(op, plan.cached), records.LOOKUP),
         visit=f"embedding/visit_{visit}.j2",
         routines=[*routines, hooks.read(op)],
         read_states=list(hooks.states_read(op, read)),
         read_uses_step=read is not None,
-        blocks=_blocks(plan, plan.tuning.lookup_registers, row_class, threads),
+        blocks=_blocks(plan, registers, row_class, threads),
+        cache=_cache_form(op, row_class.cached),
     )
 
 
@@ -119,7 +135,10 @@ def update_source(
     assert op.optimizer is not None
     tuning, threads = plan.tuning, row_class.update_threads
     name = f"{identifier(op.optimizer.name)}_update"
-    update, slots = hooks.update(op, op.optimizer)
+    update, slots = hooks.update(op, op.optimizer), hooks.slots(op)
+    is_sink = op is not plan.op
+    cache = _cache_form(op, row_class.cached and not is_sink)
+    storage = records.storage_record(op, plan.cached and not is_sink)
     aggregates = hooks.aggregates(op, op.optimizer)
     roles = ("tiles", "crossings", *(aggregate.role for aggregate in aggregates))
     constants = _team_constants(plan, row_class, threads) | {
@@ -134,6 +153,7 @@ def update_source(
     }
     held = row_class.vec * row_class.pieces
     state_registers = held * sum(slot.per_element for slot in slots[1:])
+    registers = tuning.update_registers + state_registers + _DIRECTORY_REGISTERS * bool(cache)
     return _render(
         "update",
         name,
@@ -142,12 +162,35 @@ def update_source(
         {role: Kernel(f"{name}_{role}", records.UPDATE, threads) for role in roles},
         {"Output": op.output},
         constants,
-        (records.TABLE, records.SEGMENT, records.storage_record(op), records.UPDATE),
+        (records.TABLE, records.SEGMENT, storage, records.UPDATE),
         routines=[hooks.upstream(op), update],
         slots=slots,
         aggregates=aggregates,
         crossing_blocks=_blocks(plan, _CROSSING_REGISTERS, row_class, threads),
-        blocks=_blocks(plan, tuning.update_registers + state_registers, row_class, threads),
+        blocks=_blocks(plan, registers, row_class, threads),
+        cache=cache,
+        group_cache=_cache_form(op, plan.cached and not is_sink),
+    )
+
+
+def cache_source(plan: GroupPlan, row_class: RowClass, types: BatchTypes) -> Source:
+    op, roles = plan.op, ("begin", "probe", "admit", "flush")
+    constants = _batch_constants(plan, types) | {
+        "THREADS": THREADS,
+        "VEC": row_class.vec,
+        "LANES": min(row_class.most_lanes * row_class.pieces, _MOST_MOVERS),
+    }
+    return _render(
+        "cache",
+        "cache",
+        plan,
+        "moving rows between host memory and the cache",
+        {role: Kernel(f"cache_{role}", records.CACHE, THREADS) for role in roles},
+        _batch_types(types),
+        constants | {"IO_ALIGN": 1},
+        (*_BATCH_RECORDS, records.TALLY, records.storage_record(op, True), records.CACHE),
+        slots=hooks.slots(op),
+        cache=_cache_form(op, True),
     )
 
 
@@ -197,6 +240,14 @@ def training_sources(plan: GroupPlan, types: BatchTypes) -> tuple[Source, ...]:
         *(update_source(plan, op, row_class, types) for row_class in plan.classes),
         sort_source(plan, types),
         *(forward_source(plan, row_class, types) for row_class in plan.classes),
+        *(cache_source(plan, row_class, types) for row_class in plan.classes if row_class.cached),
+    )
+
+
+def _cache_form(op: ir.Embedding, cached: bool) -> CacheForm | None:
+    line = op.cache
+    return (
+        CacheForm(WAYS, c_type(line.dtype), line.stochastic, line != op.table) if cached else None
     )
 
 

@@ -11,8 +11,10 @@ from opforge.dsl.dtypes import I64
 from opforge.lowering.embedding import records, sources
 from opforge.lowering.embedding.layout import AGGREGATE_BLOCKS, CHECKERS
 from opforge.lowering.embedding.plan import GroupPlan
+from opforge.lowering.embedding.pools import CachePlan
 from opforge.runtime.device import Device
 from opforge.runtime.embedding.batch import Batch
+from opforge.runtime.embedding.cache import Cache
 from opforge.runtime.embedding.faults import Faults
 from opforge.runtime.embedding.memory import Adopted, GroupMemory
 from opforge.runtime.embedding.modules import Modules
@@ -31,10 +33,13 @@ class _EarlySort(NamedTuple):
 class Engine:
     """Gradients and outputs are passed as pointers, already checked."""
 
-    def __init__(self, device: Device, plan: GroupPlan, seed: int, adopted: Adopted) -> None:
+    def __init__(
+        self, device: Device, plan: GroupPlan, seed: int, cache: CachePlan | None, adopted: Adopted
+    ) -> None:
         self.device, self.plan, self.seed = device, plan, seed
-        self.memory, self.faults = GroupMemory(device, plan, adopted), Faults(device, plan)
+        self.memory, self.faults = GroupMemory(device, plan, cache, adopted), Faults(device, plan)
         self.workspace, self._modules = Workspace(device, plan), Modules(device, plan)
+        self.cache = Cache(self.memory, self.workspace, self._modules) if cache else None
         self._counters = device.upload(np.zeros(4, np.int32))  # Kernels leave them at zero.
         self._constant = _OPTIONAL_POINTERS | {
             "tables": self.memory.tables.pointer,
@@ -72,6 +77,10 @@ class Engine:
     def forward(self, batch: Batch, out: View, presort: bool) -> None:
         self._join()
         self._early = None
+        trains = ("sort", "update") if self.plan.op.optimizer and self._trained_classes else ()
+        if self.cache:
+            self._modules.get("cache", batch, self.plan.io_align, "forward", *trains)
+            self.cache.admit(batch, self.seed)
         if self.plan.counts_lengths:
             self.inspect(batch)
         if presort:
@@ -79,12 +88,15 @@ class Engine:
             self._arguments(quiet, backward=True)  # Allocates on the caller's stream.
             join = self.device.fork(lambda: self._sort(quiet, self.plan.io_align))
             self._early = _EarlySort(quiet, join)
+        if self.cache:
+            self.cache.start_waiting(self.seed)
         if not batch.shape.layout.bag_count:
             self.device.zero(out.pointer, out.nbytes)
-        trains = ("sort", "update") if self.plan.op.optimizer and self._trained_classes else ()
         self._lookup("forward", batch, out.pointer, 0, trains)
 
     def weight_grad(self, batch: Batch, gradient: int, out: View) -> None:
+        if self.cache:
+            self.cache.join(unless=batch)
         if self.plan.counts_lengths:
             self.inspect(batch)
         self.device.zero(out.pointer, out.nbytes)
@@ -140,11 +152,18 @@ class Engine:
             return self._join()
         values = self.sort(batch, gradient, "update")
         modules = self._modules.get("update", batch, self.align_of(gradient))
+        if self.cache:  # A table-wide value reads every row's state.
+            self.cache.join(unless=None if "aggregate0" in modules[0] else batch)
         for role, launch in modules[0].items():
             if role.startswith("aggregate"):
                 packed = records.UPDATE.pack(values | {"first_table": 0, "advance": False})
                 launch((min(AGGREGATE_BLOCKS, 4 * self.device.processors),), packed)
         self._apply(modules, values, advance=True)
+
+    def settle(self, changing: bool) -> None:
+        """Brings the host's rows up to date. If they are `changing`, the cache forgets its own."""
+        if self.cache:
+            self.cache.flush(self.seed, changing)
 
     def write_gradient(self, batch: Batch, values: dict[str, Any], targets: Sequence[int]) -> None:
         """Stores each sorted row's gradient at that row of its table's target; both by slot."""

@@ -1,4 +1,4 @@
-"""What a table group keeps on the device: tables, optimizer state, parameters and the step."""
+"""What a table group keeps: tables, optimizer state, cache lines, parameters and the step."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -10,6 +10,7 @@ from opforge.dsl.dtypes import F32, I64, DType
 from opforge.errors import DeviceError
 from opforge.lowering.embedding import hooks, records, sources
 from opforge.lowering.embedding.plan import GroupPlan, PlacedTable
+from opforge.lowering.embedding.pools import WAYS, CachePlan
 from opforge.runtime.device import Array, Device
 from opforge.runtime.views import View, view_of
 
@@ -22,55 +23,87 @@ def upload_bytes(device: Device, data: bytes) -> View:
 
 
 class GroupMemory:
-    def __init__(self, device: Device, plan: GroupPlan, adopted: Adopted) -> None:
+    def __init__(
+        self, device: Device, plan: GroupPlan, cache: CachePlan | None, adopted: Adopted
+    ) -> None:
         self.device, self.plan, self._adopted = device, plan, adopted
-        self.slots = hooks.value_slots(plan.op)
-        fields = records.storage_fields(plan.op)
+        self.slots, self.pools = hooks.value_slots(plan.op), cache.pools if cache else ()
+        fields, looked_up = records.storage_fields(plan.op), hooks.looked_up(plan.op)
         by_number = sorted(plan.tables, key=lambda table: table.number)
-        looked_up = {"w", *hooks.states_read(plan.op, hooks.read_hook(plan.op))}
-        shapes = {
-            field: [_shape(storage, t, t.trained or field in looked_up) for t in by_number]
+        self.on_host = tuple(table.placement != "device" for table in by_number)
+        own = {
+            (storage, t.number): _shape(storage, t, t.trained or field in looked_up)
             for field, storage in fields.items()
+            for t in by_number
+            if not self.is_adopted(storage.name, t.number)
         }
-        needed = sum(
-            math.prod(shape) * storage.dtype.size
-            for field, storage in fields.items()
-            for number, shape in enumerate(shapes[field])
-            if not self.is_adopted(storage.name, number)
-        )
-        if (free := device.free_bytes()) is not None and needed > free:
-            raise DeviceError(
-                f"the tables and their state need {needed:,} bytes, and {device.name} has "
-                f"{free:,} free"
-            )
+        self._check_room(own, cache.nbytes if cache else 0)
         (self._kernels,) = device.load(sources.fill_source(plan))
         # By the name in the spec, then by the table's number.
         self.arrays: dict[str, tuple[Array, ...]] = {
             storage.name: tuple(
-                adopted[storage.name][number]
-                if self.is_adopted(storage.name, number)
-                else device.empty(shape, storage.dtype.numpy)
-                for number, shape in enumerate(shapes[field])
+                self._allocate(own[storage, number], storage.dtype, on_host)
+                if (storage, number) in own
+                else adopted[storage.name][number]
+                for number, on_host in enumerate(self.on_host)
             )
-            for field, storage in fields.items()
+            for storage in fields.values()
         }
         self.dtypes = {storage.name: storage.dtype for storage in fields.values()}
-        for state_field, state in list(fields.items())[1:]:
-            for number, shape in enumerate(shapes[state_field]):
-                if not self.is_adopted(state.name, number):
-                    pointer = self.view(state.name, number).pointer
-                    self._fill(pointer, math.prod(shape), state.dtype, state.initial)
-        self.values, self.step = self._zeros(4 * len(self.slots)), self._zeros(16)
+        for (state, number), shape in own.items():
+            if state is not plan.op.table:
+                pointer = self.view(state.name, number).pointer
+                self._fill(pointer, math.prod(shape), state.dtype, state.initial)
+        self.values, self.step = self.zeros(4 * len(self.slots)), self.zeros(16)
         self.tables = upload_bytes(
             device, b"".join(records.TABLE.pack(vars(t)) for t in plan.tables)
         )
+        self.lines: list[dict[str, View]] = []  # The arrays of each pool.
+        record = records.storage_record(plan.op, plan.cached)
         pointers = [
-            {field: self.view(s.name, table.number).pointer for field, s in fields.items()}
+            dict.fromkeys((field.name for field in record.fields), 0)
+            | {field: self.view(s.name, table.number).pointer for field, s in fields.items()}
             for table in plan.tables
         ]
-        self.storage = upload_bytes(
-            device, b"".join(map(records.storage_record(plan.op).pack, pointers))
-        )
+        if cache:
+            self._add_lines(cache, pointers)
+        self.storage = upload_bytes(device, b"".join(map(record.pack, pointers)))
+
+    def _check_room(
+        self, own: Mapping[tuple[ir.Storage, int], tuple[int, ...]], cache: int
+    ) -> None:
+        device, needed = self.device, [cache, 0]
+        for (storage, number), shape in own.items():
+            needed[self.on_host[number]] += math.prod(shape) * storage.dtype.size
+        if (free := device.free_bytes()) is not None and needed[0] > free:
+            what = (
+                "the tables, their state and the cache" if cache else "the tables and their state"
+            )
+            raise DeviceError(
+                f"{what} need {needed[0]:,} bytes, and {device.name} has {free:,} free"
+            )
+        host = needed[1] + needed[0] * (device.gpu is None)
+        if host and (free := device.free_host_bytes()) is not None and host > free:
+            raise DeviceError(
+                f"the tables and their state need {host:,} bytes of host memory, and {free:,} "
+                "are available"
+            )
+
+    def _allocate(self, shape: tuple[int, ...], dtype: DType, on_host: bool) -> Array:
+        if on_host:
+            memory = self.device.host_memory(math.prod(shape) * dtype.size)
+            return memory.view(dtype.numpy).reshape(shape)
+        return self.device.empty(shape, dtype.numpy)
+
+    def _add_lines(self, cache: CachePlan, pointers: list[dict[str, int]]) -> None:
+        for pool in cache.pools:
+            lines = {name: self.zeros(pool.sets * WAYS * size) for name, size in pool.line_bytes}
+            self.lines.append(lines)
+            for slot in pool.slots:
+                pointers[slot] |= {name: view.pointer for name, view in lines.items()}
+                pointers[slot]["sets"] = pool.sets
+        for own, first_tag in zip(pointers, cache.first_tags, strict=True):
+            own["first_tag"] = first_tag
 
     def is_adopted(self, name: str, table: int) -> bool:
         return name in self._adopted and self._adopted[name][table] is not None
@@ -83,7 +116,7 @@ class GroupMemory:
         if scale:
             self._launch("draw", weights.pointer, math.prod(weights.shape), seed, 0, table, scale)
         else:
-            self.device.zero(weights.pointer, weights.nbytes)
+            self._fill(weights.pointer, math.prod(weights.shape), self.dtypes["w"], 0)
 
     def set_value(self, name: str, value: float) -> None:
         self._fill(self.values.pointer + 4 * self.slots[name], 1, F32, value)
@@ -97,7 +130,7 @@ class GroupMemory:
     def read_step(self) -> int:
         return int(self.device.download(self.step).view(np.int64)[0])
 
-    def _zeros(self, nbytes: int) -> View:
+    def zeros(self, nbytes: int) -> View:
         view = self.device.scratch(nbytes)
         self.device.zero(view.pointer, nbytes)
         return view

@@ -20,6 +20,7 @@ _JOBS: dict[str, _Sources] = {
     "gradient": lambda p, types: [
         sources.update_source(p, hooks.gradient_sink(p.op), c, types) for c in p.classes
     ],
+    "cache": lambda p, types: [sources.cache_source(p, c, types) for c in p.classes if c.cached],
     "inspect": lambda p, types: [sources.inspect_source(p, types)],
     "unique": lambda p, types: [sources.unique_source(p)],
 }

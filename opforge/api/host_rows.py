@@ -1,0 +1,63 @@
+"""A table or state in host memory, as an array that is never behind its group."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.lib.mixins import NDArrayOperatorsMixin
+
+_FORM = {"shape", "dtype", "ndim", "size", "nbytes", "itemsize"}
+
+
+class HostRows(NDArrayOperatorsMixin):
+    """Acts as a NumPy array. Each use first waits for the group, and for its cache's rows."""
+
+    def __init__(self, array: np.ndarray[Any, Any], settle: Callable[[bool], None]) -> None:
+        """`settle` is told whether the rows may be changed."""
+        self._array, self._settle = array, settle
+
+    def __repr__(self) -> str:
+        return f"<{self._array.dtype} {list(self._array.shape)} in host memory>"
+
+    def __len__(self) -> int:
+        return len(self._array)
+
+    def __getitem__(self, key: Any) -> Any:
+        """A copy, which leaves the cache as it is."""
+        self._settle(False)
+        return self._array[key].copy()
+
+    def __setitem__(self, key: Any, values: Any) -> None:
+        np.asarray(self)[key] = values
+
+    def __iter__(self) -> Any:
+        return iter(np.asarray(self))
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray[Any, Any]:
+        """The memory itself, which is current until the group's next call."""
+        self._settle(not copy)
+        return np.array(self._array, dtype, copy=copy)
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
+        def plain(values: tuple[Any, ...]) -> tuple[Any, ...]:
+            return tuple(np.asarray(v) if isinstance(v, HostRows) else v for v in values)
+
+        if out := options.get("out", ()):
+            options["out"] = plain(out)
+        result = getattr(ufunc, method)(*plain(inputs), **options)
+        return out[0] if len(out) == 1 else result  # So that `rows *= 2` leaves it what it is.
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return np.asarray(self).__dlpack__(**options)
+
+    def __dlpack_device__(self) -> Any:
+        return self._array.__dlpack_device__()
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(np.ndarray, name):
+            raise AttributeError(name)
+        return getattr(self._array if name in _FORM else np.asarray(self), name)
+
+    def get(self) -> np.ndarray[Any, Any]:
+        """A copy, as CuPy's arrays give."""
+        return np.array(self)
