@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from opforge.api.embedding import Table
 from opforge.api.spec import load
 from opforge.api.table_group import TableGroup
 from opforge.bench import fbgemm_tables
@@ -79,7 +80,7 @@ def clock() -> str:
     )
 
 
-def make_group(case: EmbeddingCase) -> TableGroup:
+def make_group(case: EmbeddingCase, cache_bytes: int | None = None) -> TableGroup:
     """`optimizer` is the name of a standard one, or a spec's path."""
     standard = f"std.{case.optimizer}"
     spec = load(standard if standard in standard_specs() else case.optimizer, emulate=False)
@@ -91,9 +92,13 @@ def make_group(case: EmbeddingCase) -> TableGroup:
         "weighted": case.weighted,
     }
     plain = {"wt": "f32", "output_type": "f32", "pooling": "sum", "weighted": False}
+    plain["cache"], wanted["cache"] = "like_table", case.cache or "like_table"
     op = spec.op(**{a: value for a, value in wanted.items() if a in axes or value != plain[a]})
     unset = {name: 0.01 for name, default in op.parameters.items() if default is None}
-    group: TableGroup = op.tables(zip(case.rows, case.dim, strict=True), parameters=unset)
+    tables = [
+        Table(*size, placement=case.placement) for size in zip(case.rows, case.dim, strict=True)
+    ]
+    group: TableGroup = op.tables(tables, cache_bytes=cache_bytes, parameters=unset)
     return group
 
 
