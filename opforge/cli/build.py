@@ -163,7 +163,9 @@ def _list(modules: Sequence[Json]) -> None:
         compiling = "-" if seconds is None else f"{seconds:.2f}"
         users = str(len(module["variants"]) or "-")
         listing.add_row(binary["file"], users, f"{binary['bytes']:,}", compiling)
-    console().print(listing, soft_wrap=False)
+    out = console()
+    out.width = out.width if out.is_terminal else 200  # A pipe gets each name whole.
+    out.print(listing, soft_wrap=False)
 
 
 def _tracked(items: Iterable[T], doing: str, total: int) -> Iterable[T]:

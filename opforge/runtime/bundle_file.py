@@ -22,6 +22,7 @@ from opforge.runtime.files import replacing
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 _KIND = "opforge bundle"
+_PARTS = ("source", "binary")
 # Part of the format: a change here would hide the modules of every bundle that exists.
 _REMARKS = re.compile(r'^[ \t]*#line .*|("(?:[^"\\\n]|\\.)*")|//.*', re.MULTILINE)
 
@@ -94,11 +95,8 @@ def add_modules(path: Path, built: Iterable[Built], command: str | None = None) 
     """Gives their entries. The manifest comes last, so a write that fails leaves the old bundle."""
     with _locked(path):
         old = prepare(path)
-        added = {}
-        for module in built:
-            entry = _write(path, module)
-            slot = entry["platform"], entry["key"]
-            added[slot] = _merged(old.modules[slot], entry) if slot in old.modules else entry
+        entries = (_entry(old, module) for module in built)
+        added = {(entry["platform"], entry["key"]): entry for entry in entries}
         modules = sorted(
             (old.modules | added).values(), key=lambda m: (m["platform"], m["name"], m["key"])
         )
@@ -143,31 +141,41 @@ def _read(path: Path) -> Bundle:
     return Bundle(path, modules, tuple(body["commands"]))
 
 
-def _write(path: Path, built: Built) -> Json:
-    source, toolchain = built.source, built.toolchain
-    text, binary = toolchain.text(source), built.binary.path.read_bytes()
-    # Named by content, so that no file that the old manifest names changes.
-    stem = f"{toolchain.platform}/{source.name[:100]}-{_sha256(text.encode() + binary)[:12]}"
+def _write(path: Path, built: Built, text: bytes) -> Json:
+    """The files are named by their content, so none that the old manifest names changes."""
+    binary, toolchain = built.binary.path.read_bytes(), built.toolchain
+    stem = f"{toolchain.platform}/{built.source.name[:100]}-{_sha256(text + binary)[:12]}"
     files = {}
-    for part, suffix, data in zip(
-        ("source", "binary"), toolchain.suffixes, (text.encode(), binary), strict=True
-    ):
+    for part, suffix, data in zip(_PARTS, toolchain.suffixes, (text, binary), strict=True):
         with replacing(path / (stem + suffix)) as file:
             file.write(data)
         files[part] = {"file": stem + suffix, "bytes": len(data), "sha256": _sha256(data)}
-    return {
+    return files
+
+
+def _entry(bundle: Bundle, built: Built) -> Json:
+    """Files that are there already stay, if they are sound: a running program may need them."""
+    source, toolchain = built.source, built.toolchain
+    text, compiler = toolchain.text(source), built.binary.bundled_by or toolchain.identity()
+    old, files = bundle.modules.get((toolchain.platform, code_key(text))), None
+    if old and old["compiler"] == compiler:
+        with contextlib.suppress(BundleError):
+            files = {part: old[part] for part in _PARTS if bundle.checked(old[part])}
+    files = files or _write(bundle.path, built, text.encode())
+    entry = {
         "name": source.name,
         "platform": toolchain.platform,
         "key": code_key(text),
         "variants": list(built.variants),
         "opforge": __version__,
         "generator": generator(),
-        "compiler": toolchain.identity(),
+        "compiler": compiler,
         "seconds": built.binary.seconds,
         **files,
         "compile": [*toolchain.command, files["source"]["file"]] if toolchain.command else None,
         "kernels": [_kernel(role, k, built.launches.get(role, ())) for role, k in source.kernels],
     }
+    return _merged(old, entry) if old else entry
 
 
 def _kernel(role: str, kernel: Kernel, launches: Sequence[Json]) -> Json:
@@ -202,7 +210,7 @@ def _union(old: Sequence[Any], new: Sequence[Any]) -> list[Any]:
 
 
 def _files(modules: Iterable[Json]) -> set[str]:
-    return {module[part]["file"] for module in modules for part in ("source", "binary")}
+    return {module[part]["file"] for module in modules for part in _PARTS}
 
 
 @contextlib.contextmanager

@@ -88,6 +88,18 @@ def test_writers_that_race_lose_nothing(tmp_path):
     assert len(bundle_file.open_bundle(tmp_path).modules) == 8 == len(list(tmp_path.glob("*/*.cu")))
 
 
+def test_adding_keeps_sound_files_and_mends_damaged_ones(build, monkeypatch):
+    build("std.quantize_row --bundle")
+    opforge.use_bundle(build.folder)
+    monkeypatch.setenv("OPFORGE_RECORD", str(build.folder))
+    source, files = quantizer_source(), sorted(build.folder.glob("*/*"))
+    binary = bundles.binary_for(replace(source, text=f"// Another variant.\n{source.text}"))
+    assert binary.path in files == sorted(build.folder.glob("*/*"))
+    binary.path.write_bytes(b"")
+    build("std.quantize_row --bundle")
+    opforge.use_bundle(build.folder)
+
+
 def test_a_missing_variant_is_an_error_or_a_warning_that_names_it(build):
     build("std.quantize_row --bundle")
     other, message = quantizer_source(q_format="e5m2"), "lacks .*q_format=e5m2.*OPFORGE_RECORD"
