@@ -49,7 +49,7 @@ def escaped(text: str) -> str:
 
 
 def heading(run: Run) -> str:
-    embeds = any(row["family"] == "embedding" for row in run["results"])
+    embeds = any("forward_ms" in row for row in run["results"])
     clock = run.get("embedding_clock") if embeds else None
     return str(run["card"]) + (f"; embeddings by {clock}" if clock else "")
 
@@ -63,6 +63,19 @@ def sheets(rows: Sequence[Row]) -> Iterator[Sheet]:
             footer = ("geomean", "", "", "", "", times(mean_gain(members, timed)), "")
             cells = [_cells(row, timed)[:end] for row in members]
             yield Sheet(f"{timed.after(title)} (ms)", header[:end], cells, footer[:end])
+
+
+def notes(run: Run) -> Iterator[str]:
+    for row in run["results"]:
+        if "hit_rate" in row:
+            yield (
+                f"{row['name']}: {percent(row['hit_rate'])} of lookups hit the cache, and fills "
+                f"reach {percent(row.get('bus_share'))} of the bus's rate"
+            )
+        for peer, reason in row.get("refused", {}).items():
+            yield f"{peer} refused {row['name']} of {row['group']}: {reason}"
+    for name, reason in run.get("skipped", {}).items():
+        yield f"skipped {name}: {reason}"
 
 
 def _cells(row: Row, timed: Timed) -> list[str]:

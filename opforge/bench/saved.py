@@ -37,7 +37,11 @@ class Timed(NamedTuple):
         return theirs / ours if ours and theirs else None
 
 
-_PARTS = (Timed("forward", "forward_"), Timed("step", "step_elapsed_"))
+_PARTS = (
+    Timed("forward", "forward_"),
+    Timed("step", "step_elapsed_"),
+    Timed("with prefetch", "pipelined_"),
+)
 
 
 def timed_in(rows: Sequence[Row]) -> list[Timed]:

@@ -7,7 +7,7 @@ from importlib import metadata
 from typing import Any
 
 from opforge._version import __version__
-from opforge.bench import embedding, gemm, gemm_grouped, gemm_swiglu, quantizer
+from opforge.bench import embedding, gemm, gemm_grouped, gemm_swiglu, host_cache, quantizer
 from opforge.bench.result import Result
 from opforge.bench.saved import FORMAT_VERSION, Row
 from opforge.bench.timing import copy_rate
@@ -17,6 +17,10 @@ from opforge.runtime.choose import choose_device
 
 FAMILIES = ("embedding", "gemm", "grouped", "swiglu", "quantizer")
 _PACKAGES = ("cupy", "numpy", "torch", "fbgemm_gpu")
+_BY_PLACEMENT = {
+    "device": ("embedding", embedding.measure),
+    "cached": ("embedding, cached step", host_cache.measure),
+}
 
 
 @dataclass(frozen=True)
@@ -29,7 +33,6 @@ class Job:
     measure: Callable[..., Result]
     arguments: tuple[Any, ...]
     settings: dict[str, Any] | None = None
-    skipped: str | None = None  # The reason, if it is.
 
     def run(self) -> Row:
         row = self.measure(self.name, *self.arguments).as_json()
@@ -62,10 +65,8 @@ def jobs(workloads: Workloads, modes: Sequence[str]) -> list[Job]:
 
     found = []
     for name, case in workloads.embedding.items():
-        skip = None if case.placement == "device" else "opforge keeps tables only in GPU memory"
-        found += [
-            Job("embedding", "embedding", name, embedding.measure, (case,), case.settings, skip)
-        ]
+        group, measure = _BY_PLACEMENT[case.placement]
+        found += [Job("embedding", group, name, measure, (case,), case.settings)]
     for mode in modes:
         found += shaped("gemm", gemm.measure, mode, mode)
     for name, groups in workloads.grouped.items():

@@ -31,6 +31,7 @@ from opforge.runtime.views import View
 CALLS = ("train", "gradient", "accumulate")
 _TYPICAL_GROUPS = 8
 _MOST_EXACT = 4096
+_CACHE_BYTES = 2**33  # No source depends on it.
 _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)  # Python names it from 3.13.
 
 Shape = tuple[range, ...]
@@ -142,8 +143,9 @@ def _embedding(op: EmbeddingOp, stage: _Stage, usage: Usage) -> None:
         dims = ",".join(dict.fromkeys(str(table.dim) for table in tables))
         stage.scene = f"tables={len(tables)} dim={dims} batch={usage.batch} bag={usage.bag}"
         bags = len(tables) * usage.batch
+        cache_bytes = _CACHE_BYTES if any(t.placement == "cached" for t in tables) else None
         for id_type, offset_type in usage.id_types:
-            group = op.tables(tables, strict=True, parameters=unset)
+            group = op._group(tables, None, 0, True, unset, cache_bytes)
             ids = stage.empty((bags * usage.bag,), np.dtype(id_type))
             offsets = stage.empty((bags + 1,), np.dtype(offset_type))
             weights = stage.empty(ids.shape, np.dtype("f")) if group._plan.weighted else None
@@ -164,6 +166,7 @@ def _calls(group: TableGroup, forward: Callable[[], Array], calls: Sequence[str]
     for call in last if "accumulate" in calls else ():
         group.backward(forward(), accumulate=True)
         call(forward())
+    group.flush()
 
 
 def _gemm(op: GemmOp, stage: _Stage, usage: Usage, emulated: bool) -> None:

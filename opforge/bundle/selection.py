@@ -9,8 +9,7 @@ from typing import Any
 from opforge.api.spec import Spec
 from opforge.errors import ArgumentError, SpecError, VariantError
 
-MOST_VARIANTS = 1000
-_MOST_TRIES = 20  # For each variant that is allowed: a spec's rules may refuse most combinations.
+MOST_VARIANTS = 5000
 
 
 @dataclass(frozen=True)
@@ -65,13 +64,12 @@ def families(
 
 
 def select(wanted: Sequence[Family], most: int = MOST_VARIANTS) -> Selection:
-    total = sum(family.combinations for family in wanted)
-    absurd = ArgumentError(
-        f"that is up to {total:,} variants, and the limit is {most:,}; fix some axes with --set, "
-        "or raise --max-variants"
-    )
-    if total > _MOST_TRIES * max(most, MOST_VARIANTS):
-        raise absurd
+    """`most` is held against all combinations, since trying an absurd number takes too long."""
+    if (total := sum(family.combinations for family in wanted)) > most:
+        raise ArgumentError(
+            f"that is up to {total:,} variants, and the limit is {most:,}; fix some axes with "
+            "--set, or raise --max-variants"
+        )
     ops: list[Any] = []
     for family in wanted:
         before, refusals = len(ops), []
@@ -80,8 +78,6 @@ def select(wanted: Sequence[Family], most: int = MOST_VARIANTS) -> Selection:
                 ops.append(family.spec.op(family.name, **choice))
             except (SpecError, VariantError) as refusal:
                 refusals.append(refusal)
-            if len(ops) > most:
-                raise absurd
         if len(ops) == before:
             raise refusals[0]
     return Selection(ops, total - len(ops))

@@ -124,12 +124,9 @@ def _bench(arguments: argparse.Namespace) -> int:
     hidden = not errors.is_terminal
     try:
         for job in track(jobs, "measuring", auto_refresh=False, console=errors, disable=hidden):
-            if job.skipped:
-                run["skipped"][job.name] = job.skipped
-            else:
-                rows.append(job.run())
+            rows.append(job.run())
     finally:
-        if arguments.json and (rows or len(run["skipped"]) == len(jobs)):
+        if arguments.json and (rows or not jobs):
             saved.write_run(arguments.json, run)
         _print_run(run, arguments.markdown)
     if arguments.chart:
@@ -181,8 +178,7 @@ def _compare(arguments: argparse.Namespace) -> int:
 
 
 def _print_run(run: saved.Run, markdown: bool) -> None:
-    notes = [f"skipped {name}: {reason}" for name, reason in run.get("skipped", {}).items()]
-    _print(report.heading(run), report.sheets(run["results"]), notes, markdown)
+    _print(report.heading(run), report.sheets(run["results"]), list(report.notes(run)), markdown)
 
 
 def _print(title: str, sheets: Iterable[report.Sheet], notes: list[str], markdown: bool) -> None:

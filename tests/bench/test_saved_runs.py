@@ -49,6 +49,14 @@ def test_a_file_of_the_first_release_is_shown(bench):
     assert "skipped host-cache32" in out and max(map(len, out.splitlines())) <= 80
 
 
+def test_a_cached_step_is_kept_apart_from_the_backward_times(bench, edited):
+    cached = {"group": "embedding, cached step", "forward_ms": None, "step_elapsed_ms": None}
+    path = edited(**cached, pipelined_ms=1.5, hit_rate=0.9, bus_share=None)
+    out = bench("show", path)[1]
+    assert re.search(r"(?s)cached step with prefetch.*uniform +1\.500.*90.0% of lookups hit", out)
+    assert "uniform" not in bench("show", path, "--only", "backward")[1]
+
+
 def test_markdown_keeps_a_name_as_text(bench, edited):
     path = edited(name="a|b <i>", spread=0.0123)
     out = bench("show", "--markdown", path, "--only", "embedding")[1]

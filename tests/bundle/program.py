@@ -16,13 +16,15 @@ for gone in (nvrtc, clang, compiler):
 emulate, rng = sys.argv[1] == "cpu", np.random.default_rng(0)
 
 sgd = opforge.load("std.sgd", emulate=emulate)
-tables = [opforge.Table(rows, 8, init=0) for rows in (50, 9)]
-group = sgd.op().tables(tables, lr=0.5, strict=True)
+tables = [opforge.Table(50, 8, init=0), opforge.Table(9, 8, init=0, placement="cached")]
+group = sgd.op().tables(tables, lr=0.5, strict=True, cache_bytes=1000)
 ids, offsets, grad = np.array([1, 1, 3]), np.array([0, 2, 3]), np.ones((1, 16), "f")
+group.prefetch(ids, offsets)
 group.backward(grad, ids, offsets, accumulate=True)
 group.backward(grad, ids, offsets)
 assert group.forward(ids, offsets).tolist() == [[-4] * 8 + [-1] * 8]
 assert [part.rows.tolist() for part in group.gradient(grad)] == [[1], [3]]
+assert group.read(1)[3].tolist() == [-1] * 8
 with pytest.raises(opforge.MissingKernelError, match=r"lacks the module inspect .* id types"):
     group.forward(ids.astype(np.int32), offsets)
 

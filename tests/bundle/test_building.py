@@ -77,7 +77,7 @@ def test_only_remarks_are_left_out_of_a_key():
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        ("--all", r"up to \d\d,\d{3} variants, and the limit is 1,000"),
+        ("--all", r"up to \d+,\d{3} variants, and the limit is 5,000"),
         ("std.sgd --vary wt --max-variants 4", "up to 5 variants, and the limit is 4"),
         ("std.sgd --set wt=f32,f64", "`wt` cannot be 'f64'"),
         ("std.sgd --vary poolin", "did you mean `pooling`"),

@@ -43,7 +43,7 @@ def quantizer_source(**variant):
 def test_a_program_runs_from_a_bundle_with_no_compiler(build, emulate, tmp_path):
     target = choose_device(emulate=emulate).target.name
     shapes = "--emulate" if emulate else "--shape 200..400x512x256 --shape 128x1280x8192"
-    sizes = f"--tables 50x8,9x8 --id-type int64 --shape 5x64x200 {shapes}"
+    sizes = f"--tables 50x8,9x8:placement=cached --id-type int64 --shape 5x64x200 {shapes}"
     status, _, err = build(f"std.sgd std.gemm --target {target} {sizes}")
     assert status == 0, err
     moved, cache = build.folder.rename(tmp_path / "moved"), tmp_path / "cache"
