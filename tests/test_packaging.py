@@ -7,35 +7,53 @@ import sys
 import zipfile
 from pathlib import Path
 
-import pytest
+from tests.needs import need
 
 ROOT = Path(__file__).parents[1]
 LAYERS = [
-    *("errors", "dsl", "lowering", "runtime", "api"),
-    *("verify", "bench", "tune", "bundle", "inspection", "cli"),
+    *("dsl", "lowering", "runtime", "api", "verify", "torch", "compat", "torchrec"),
+    *("bench", "tune", "bundle", "inspection", "cli"),
 ]
+MAY_IMPORT = {
+    "cupy": {"runtime", "bench"},
+    "cuda": {"runtime", "bench"},
+    "torch": {"runtime", "torch", "compat", "torchrec", "bench"},
+    "torchrec": {"torchrec"},
+    "fbgemm_gpu": {"torchrec", "bench"},
+}
+
+
+def files_of(folder):
+    files = (path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
+    return {path for path in files if "__pycache__" not in path.parts}
 
 
 def test_the_wheel_runs_outside_the_checkout(tmp_path):
-    builders = pytest.importorskip("hatchling.builders.wheel")
+    builders = need("hatchling.builders.wheel")
     (wheel,) = builders.WheelBuilder(str(ROOT)).build(
         directory=str(tmp_path), versions=["standard"]
     )
     zipfile.ZipFile(wheel).extractall(tmp_path / "site")
+    assert files_of(tmp_path / "site" / "opforge") == files_of(ROOT / "opforge")
     program = """
-import opforge.cli, opforge.bench.workloads as w
+import sys, opforge.cli, opforge.bench.workloads as w
+assert not {"torch", "cupy", "matplotlib"} & set(sys.modules)
 assert "site" in opforge.cli.__file__ and w.read_workloads().gemm
 raise SystemExit(sum(opforge.cli.main(["run", s, "--emulate"]) for s in ("std.sgd", "std.gemm")))"""
     environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
     subprocess.run([sys.executable, "-c", program], cwd=tmp_path, env=environment, check=True)
 
 
-def test_imports_go_one_way_and_only_the_runtime_and_benchmarks_see_a_gpu():
-    for level, layer in enumerate(LAYERS[:-1]):
-        for path in (ROOT / "opforge" / layer).rglob("*.py"):
-            nodes = list(ast.walk(ast.parse(path.read_text())))
-            names = [n.module for n in nodes if isinstance(n, ast.ImportFrom)]
-            names += [alias.name for n in nodes if isinstance(n, ast.Import) for alias in n.names]
-            banned = [f"opforge.{later}" for later in LAYERS[level + 1 :]]
-            banned += ["cupy", "cuda", "torch"] * (layer not in ("runtime", "bench"))
-            assert not [name for name in names if name.startswith(tuple(banned))], path
+def imports_of(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            package = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            yield from (f"{package}{alias.name}." for alias in node.names)
+
+
+def test_imports_go_one_way_and_few_packages_see_a_gpu_or_pytorch():
+    for path in ROOT.glob("opforge/*/**/*.py"):
+        layer = path.relative_to(ROOT).parts[1]
+        banned = [f"opforge.{later}." for later in LAYERS[LAYERS.index(layer) + 1 :]]
+        banned += [f"{name}." for name, layers in MAY_IMPORT.items() if layer not in layers]
+        assert not [name for name in imports_of(path) if name.startswith(tuple(banned))], path

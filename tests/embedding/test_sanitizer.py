@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.needs import need_program, need_that
+
 PLANTED = """
 import numpy as np
 from tests.embedding.helpers import make
@@ -18,10 +20,11 @@ group.backward(np.ones((1, 32), np.float32))
 
 
 def sanitized(*arguments):
-    asked = subprocess.run(["g++", "-print-file-name=libasan.so"], capture_output=True, text=True)
-    if not Path(library := asked.stdout.strip()).is_absolute():
-        pytest.skip("g++ has no AddressSanitizer here")
-    settings = {"LD_PRELOAD": library, "ASAN_OPTIONS": "detect_leaks=0", "OPFORGE_SANITIZE": "1"}
+    asking = [need_program("g++"), "-print-file-name=libasan.so"]
+    library = subprocess.check_output(asking, text=True).strip()
+    need_that(Path(library).is_absolute(), "the AddressSanitizer of g++")
+    options = "detect_leaks=0:malloc_context_size=0"  # Python allocates too often to trace each.
+    settings = {"LD_PRELOAD": library, "ASAN_OPTIONS": options, "OPFORGE_SANITIZE": "1"}
     return subprocess.run(
         [sys.executable, *arguments],
         env=os.environ | settings | {"CXX": "g++"},
