@@ -9,9 +9,26 @@ from typing import Any
 import numpy as np
 import torch
 
+from opforge.dsl.dtypes import DTYPES
 from opforge.errors import ArgumentError, DeviceError
 from opforge.runtime.choose import choose_device, why_no_gpu
 from opforge.runtime.device import Array, Device
+from opforge.runtime.views import View
+
+TORCH_DTYPES = {dtype: getattr(torch, dtype.numpy.name) for dtype in DTYPES.values()}
+_NUMPY_DTYPES = {theirs: ours.numpy for ours, theirs in TORCH_DTYPES.items()}
+
+
+def torch_view(tensor: torch.Tensor) -> View:
+    """Of a tensor with one of `TORCH_DTYPES`. Unlike DLPack, this orders no streams."""
+    return View(
+        tensor.data_ptr(),
+        tuple(tensor.shape),
+        _NUMPY_DTYPES[tensor.dtype],
+        tensor.is_contiguous(),
+        tensor.get_device() if tensor.is_cuda else None,
+        tensor,
+    )
 
 
 def torch_device(where: torch.device, target: str | None = None) -> Device:

@@ -65,6 +65,8 @@ _DLPACK_DTYPES: dict[tuple[int, int], Any] = {
 
 def view_of(name: str, array: Any, stream: int = 0) -> View:
     """Describes `array` without copying it. Work on `stream` will see its contents."""
+    if isinstance(array, View):
+        return array
     if isinstance(array, np.ndarray):
         return View(
             array.ctypes.data, array.shape, array.dtype, array.flags.c_contiguous, None, array

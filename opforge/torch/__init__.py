@@ -3,7 +3,8 @@
 The names exported here are public; every submodule is private.
 """
 
+from opforge.torch.embedding import EmbeddingTables
 from opforge.torch.gemm import function
 from opforge.torch.linear import FP8Linear
 
-__all__ = ["FP8Linear", "function"]
+__all__ = ["EmbeddingTables", "FP8Linear", "function"]

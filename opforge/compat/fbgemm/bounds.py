@@ -1,0 +1,117 @@
+"""FBGEMM's bounds check, on a copy of the batch. The same kernel counts the forward."""
+
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opforge.api.batches import MOST_IDS
+from opforge.compat.fbgemm.options import BoundsCheckMode
+from opforge.errors import ArgumentError, BatchError, OpforgeWarning
+from opforge.lowering.embedding.plan import TableShape, plan_group
+from opforge.runtime.embedding.repair import Repairer
+from opforge.runtime.torch_device import torch_device
+from opforge.torch.embedding_ops import define, flat, live, nested, traced
+from opforge.torch.table_module import resolved
+from opforge.torch.tables import BatchSizes, Tables, checked_view
+
+_INDEX_TYPES = (torch.int64, torch.int32)
+
+
+@dataclass(eq=False)
+class CheckedTables(Tables):
+    mode: BoundsCheckMode = BoundsCheckMode.WARNING
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._repairers: dict[torch.device, Repairer] = {}
+        self._warned = False
+
+    def repair(
+        self, forwards: Tensor, repairs: Tensor, indices: Tensor, offsets: Tensor, sizes: BatchSizes
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Gives new indices and offsets, and the step that this batch's kernels are to read."""
+        where, features = forwards.device, len(self.features)
+        for name, tensor in (("indices", indices), ("offsets", offsets)):
+            if tensor.dtype not in _INDEX_TYPES or tensor.dim() != 1 or len(tensor) > MOST_IDS:
+                raise ArgumentError(
+                    f"{name} is {tensor.dtype} {list(tensor.shape)}; expected one dimension of "
+                    f"int64 or int32, with at most {MOST_IDS:,} entries"
+                )
+        views = checked_view("indices", indices, where), checked_view("offsets", offsets, where)
+        (entries,) = views[1].shape
+        bags = (entries - 1) // features if sizes is None else tuple(map(sum, sizes))
+        total = bags * features if isinstance(bags, int) else sum(bags)
+        if total + 1 != entries or not entries:
+            expected = f"{features} features x batch size + 1" if sizes is None else total + 1
+            raise ArgumentError(f"offsets has {entries} entries; expected {expected}")
+        repairer = self._repairers.get(where) or self._prepare(where)
+        results = _results(forwards, repairs, indices, offsets)
+        with repairer.device.on():
+            self._report(repairer, "an earlier forward skipped it, and this one did nothing")
+            repairer.repair(
+                *views,
+                bags,
+                new_ids=results[0].data_ptr(),
+                new_offsets=results[1].data_ptr(),
+                step=results[2].data_ptr(),
+                forwards=forwards.data_ptr(),
+                repairs=repairs.data_ptr() if self.mode is BoundsCheckMode.WARNING else 0,
+            )
+            if repairer.device.gpu is None:
+                self._report(repairer, "no table was changed")
+        return results
+
+    def _report(self, repairer: Repairer, if_fatal: str) -> None:
+        if self.mode is BoundsCheckMode.FATAL:
+            repairer.faults.raise_any(if_fatal)
+        elif self.mode is BoundsCheckMode.WARNING and not self._warned:
+            try:
+                repairer.faults.raise_any("bad ids become 0, and bad offsets are clamped")
+            except BatchError as error:
+                self._warned = True
+                message = f"{error}. From now on, only bounds_check_warning tells of them"
+                warnings.warn(message, OpforgeWarning, stacklevel=2)
+
+    def _prepare(self, where: torch.device) -> Repairer:
+        op = self.op_for(False)
+        device = torch_device(where, op._target)
+        shapes = tuple(TableShape(table.rows, table.dim) for table in self.tables)
+        plan = plan_group(resolved(op, where), device.target, shapes, tuple(self.features))
+        rows = [self.tables[t].rows if self.places["w"][t] else 0 for t in self.features]
+        with device.on():
+            made = Repairer(device, plan, rows, -1 if self.mode is BoundsCheckMode.FATAL else 0)
+        return self._repairers.setdefault(where, made)
+
+
+def repaired(
+    tables: CheckedTables,
+    forwards: Tensor,
+    repairs: Tensor,
+    indices: Tensor,
+    offsets: Tensor,
+    sizes: BatchSizes,
+) -> Any:
+    if traced() or forwards.is_meta:
+        op = torch.ops.opforge.embedding_repair
+        return op(tables.handle, forwards, repairs, indices, offsets, flat(sizes))
+    return tables.repair(forwards, repairs, indices, offsets, sizes)
+
+
+def _results(forwards: Tensor, _: Tensor, indices: Tensor, offsets: Tensor) -> Any:
+    return indices.new_empty(indices.shape), indices.new_empty(offsets.shape), forwards.new_empty(2)
+
+
+def _repair(handle: str, *arguments: Any) -> Any:
+    tables = live(handle)
+    return tables.repair(*arguments[:-1], nested(arguments[-1], len(tables.features)))
+
+
+define(
+    "embedding_repair(str tables, Tensor(a!) forwards, Tensor(b!) repairs, Tensor indices, "
+    "Tensor offsets, SymInt[] batch_sizes) -> (Tensor, Tensor, Tensor)",
+    _repair,
+    lambda _, *arguments: _results(*arguments[:-1]),
+)

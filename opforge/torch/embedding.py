@@ -1,0 +1,270 @@
+"""Any embedding spec as an `nn.Module`."""
+
+import numbers
+import weakref
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from opforge.api.embedding import EmbeddingOp, Table, checked_tables
+from opforge.api.parameters import checked_parameters, initial_parameters
+from opforge.dsl.dtypes import F32
+from opforge.errors import ArgumentError, CheckpointError
+from opforge.runtime.arguments import real_number, refuse_other_fp8, whole_number
+from opforge.runtime.torch_device import TORCH_DTYPES
+from opforge.torch.scheduling import TableOptimizer
+from opforge.torch.table_module import TableModule, check_tensors, draw, resolved
+from opforge.torch.tables import Lookups, Place, Tables, storages, stored_shape
+
+FORMAT_VERSION = 1  # Of the state_dict.
+
+
+class EmbeddingTables(TableModule):
+    """The tables of an embedding op. Its arguments are those of `EmbeddingOp.tables`.
+
+    If the spec has an optimizer, backward updates the tables. If not, they are parameters and get
+    gradients, which are `sparse` on request. `seed` is drawn from PyTorch's generator by default.
+    """
+
+    step: Tensor  # How many updates have finished.
+    seed: Tensor
+
+    def __init__(
+        self,
+        op: EmbeddingOp,
+        tables: Iterable[Table | tuple[int, int]],
+        /,
+        *,
+        features: Sequence[int] | None = None,
+        seed: int | None = None,
+        strict: bool = False,
+        sparse: bool = False,
+        cache_bytes: int | None = None,
+        device: torch.device | str | int | None = None,
+        parameters: Mapping[str, float] | None = None,
+        **more_parameters: float,
+    ) -> None:
+        if not isinstance(op, EmbeddingOp):
+            raise ArgumentError(f"op is a {type(op).__name__}; expected an opforge.EmbeddingOp")
+        where = torch.empty(0, device=device).device
+        checked = resolved(op, where)
+        described, _, chosen = checked_tables(checked, tables, features)
+        given = initial_parameters(checked, {**(parameters or {}), **more_parameters}, stacklevel=3)
+        fused = checked.optimizer is not None
+        if sparse and fused:
+            raise ArgumentError(f"sparse is set, but {op.name} updates its tables itself")
+        hosted = [table.placement != "device" for table in described]
+        if any(hosted) and not fused:
+            raise ArgumentError(f"{op.name} has no `update`, so its tables must be on the device")
+        if any(table.placement == "cached" for table in described) == (cache_bytes is None):
+            raise ArgumentError('give cache_bytes if, and only if, a table has placement="cached"')
+        if seed is None:
+            seed = int(torch.randint(2**62, (), device="cpu"))
+        places = {
+            storage.name: [
+                Place(_name(storage.name, number), 0, stored_shape(checked, storage, table))
+                for number, table in enumerate(described)
+            ]
+            for storage in storages(checked)
+        }
+        core = Tables(
+            partial(_whatever_the_weights, replace(op)),
+            [replace(table, init=0) for table in described],
+            chosen,
+            places,
+            [
+                p.tensor
+                for some in places.values()
+                for p, h in zip(some, hosted, strict=True)
+                if not h
+            ],
+            whole_number("seed", seed, 0, 2**64 - 1),
+            cache_bytes,
+            bool(strict),
+        )
+        super().__init__(checked, core, where, bool(sparse))
+        self._op, self._inits = checked, [table.init for table in described]
+        self._optimizers: weakref.WeakSet[TableOptimizer] | None = None
+        for storage in storages(checked):
+            for place, table in zip(places[storage.name], described, strict=True):
+                tensor = self._allocate(place.tensor, place.shape, TORCH_DTYPES[storage.dtype])
+                if fused:
+                    self.register_buffer(place.tensor, tensor)
+                else:
+                    self.register_parameter(place.tensor, nn.Parameter(tensor, not table.frozen))
+        # It has no elements, and only makes autograd call backward.
+        self.register_parameter(
+            "anchor", nn.Parameter(self._values.new_empty(0)) if fused else None
+        )
+        self.register_buffer(
+            "_step", self._values.new_zeros(2, dtype=torch.int64), persistent=False
+        )
+        for name in ("version", "seed", "step"):
+            self.register_buffer(name, self._step.new_zeros(()))
+        self._set(given)
+        aggregates = checked.optimizer.aggregates if checked.optimizer else ()
+        self._named = {f"parameter_{name}": name for name in given}
+        self._named |= {f"global_{aggregate.name}": aggregate.name for aggregate in aggregates}
+        for buffer, name in self._named.items():
+            self.register_buffer(buffer, self._values[self._slots[name]])
+        self._link()
+        self.reset_parameters()
+        if not self._values.is_meta:  # An array is not kept alive for another reset.
+            self._inits = [i if isinstance(i, numbers.Real) else None for i in self._inits]
+
+    def forward(
+        self,
+        ids: Tensor,
+        offsets: Tensor,
+        sample_weights: Tensor | None = None,
+        *,
+        batch_sizes: Any = None,
+    ) -> Tensor:
+        """Looks up and pools. Each call's backward is an update of its own."""
+        check_tensors(ids=ids, offsets=offsets, sample_weights=sample_weights)
+        weights = None if sample_weights is None else sample_weights.float()
+        lookups = Lookups(ids, offsets, weights, self._by_rank("batch_sizes", batch_sizes))
+        return self._look_up(self._parameters["anchor"], self._buffers["_step"], lookups)
+
+    def prefetch(self, ids: Tensor, offsets: Tensor, *, batch_sizes: Any = None) -> None:
+        """Starts to bring a later batch's rows into the cache, beside the step under way."""
+        check_tensors(ids=ids, offsets=offsets)
+        lookups = Lookups(ids, offsets, None, self._by_rank("batch_sizes", batch_sizes))
+        self._tables.prefetch(self._stored(self._step), lookups)
+
+    @property
+    def weights(self) -> tuple[Tensor, ...]:
+        """The tables themselves, not copies. Cached rows are written back first."""
+        self.flush()
+        return tuple(self._tensor(_name("w", number)) for number in range(len(self._inits)))
+
+    @property
+    def state(self) -> Mapping[str, tuple[Tensor, ...]]:
+        """The optimizer's state itself, by name and then by table."""
+        return {name: tuple(self._split(name)) for name in self._initial if name != "w"}
+
+    @property
+    def hyperparameters(self) -> Mapping[str, float]:
+        """The spec's parameters."""
+        return dict(self._numbers)
+
+    def set(self, parameters: Mapping[str, float] | None = None, /, **more: float) -> None:
+        """Changes the spec's parameters for all later work, replays of graphs included."""
+        checked = checked_parameters(self._op, {**(parameters or {}), **more}, stacklevel=3)
+        self._set(checked)
+        for optimizer in self._optimizers or ():
+            optimizer.show(checked)
+
+    def optimizer(self) -> torch.optim.Optimizer:
+        """For learning-rate schedulers: its one group holds the spec's parameters."""
+        if self.anchor is None:
+            raise ArgumentError(
+                f"{self._op.name} has no `update`; give `parameters()` to a PyTorch optimizer"
+            )
+        optimizer = TableOptimizer(self.anchor, self.hyperparameters, self.set)
+        if self._optimizers is None:
+            self._optimizers = weakref.WeakSet()
+        self._optimizers.add(optimizer)
+        return optimizer
+
+    def check(self) -> None:
+        """Waits, and raises `BatchError` if a kernel has skipped a lookup."""
+        if self._tables.current is not None:
+            self._tables.current.check()
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        """Starts training anew. A table that was given as an array stays as it is."""
+        if self._values.is_meta:
+            return
+        seed = self._tables.seed
+        for number, (weights, init) in enumerate(zip(self.weights, self._inits, strict=True)):
+            name = f"tables[{number}].init"
+            if isinstance(init, numbers.Real):
+                bound = abs(real_number(name, init))
+                own = int(np.random.SeedSequence((seed, number)).generate_state(1, np.uint64)[0])
+                draw(weights, -bound, bound, torch.Generator(weights.device).manual_seed(own))
+            elif init is not None:
+                weights.copy_(self._as_table(name, init, weights))
+        for name, tensors in self.state.items():
+            for tensor in tensors:
+                tensor.fill_(self._initial[name])
+        self._restore_values()
+        self._step.zero_()
+        self.version.fill_(FORMAT_VERSION)
+        self.seed.fill_(seed - 2**64 * (seed >= 2**63))
+
+    def extra_repr(self) -> str:
+        shapes = [(table.rows, table.dim) for table in self._tables.tables]
+        shown = str(shapes) if len(shapes) <= 4 else f"{len(shapes)} tables"
+        return f"{self._op.variant.of(self._op.name)}, {shown}"
+
+    def _as_table(self, name: str, values: Any, like: Tensor) -> Tensor:
+        dtype = self._op.table.dtype
+        if isinstance(values, np.ndarray):
+            refuse_other_fp8(name, values.dtype, (dtype,))
+            raw = dtype.is_fp8 and values.dtype == np.uint8
+            rounded = np.array(values if raw else dtype.round(values), order="C", ndmin=1)
+            values = torch.from_numpy(rounded.view(np.uint8)).view(like.dtype)
+        elif not isinstance(values, Tensor):
+            if not hasattr(values, "__dlpack__"):
+                raise ArgumentError(f"{name} is a {type(values).__name__}; expected an array")
+            values = torch.from_dlpack(values)
+        if values.shape != like.shape:
+            expected = tuple(like.shape)
+            raise ArgumentError(f"{name} has shape {tuple(values.shape)}; expected {expected}")
+        if dtype.is_fp8 and values.dtype == torch.uint8:
+            return values.view(like.dtype)
+        if dtype.is_fp8 and values.dtype != like.dtype:
+            return values.float().clamp(-dtype.largest, dtype.largest)
+        return values
+
+    def _link(self) -> None:
+        """The step and each parameter are buffers by name, and views of what the kernels read."""
+        super()._link()
+        if self._values.is_meta and not self.seed.is_meta:  # It was loaded with `assign`.
+            self._values = torch.zeros_like(self._values, device=self.seed.device)
+            self._step = torch.zeros_like(self._step, device=self.seed.device)
+            super()._link()
+        views = {buffer: self._values.data[self._slots[n]] for buffer, n in self._named.items()}
+        for buffer, view in (views | {"step": self._step.data[0]}).items():
+            self._buffers[buffer] = view.copy_(self._buffers[buffer])
+
+    def _restore_values(self) -> None:
+        super()._restore_values()
+        for buffer, name in self._named.items():
+            self._buffers[buffer] = self._values.data[self._slots[name]]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_optimizers": None}
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *arguments: Any) -> None:
+        version = int(state_dict.get(prefix + "version", FORMAT_VERSION))
+        if version != FORMAT_VERSION:
+            raise CheckpointError(
+                f"{prefix}version is {version}, and this opforge reads up to {FORMAT_VERSION}"
+            )
+        seed = int(state_dict.get(prefix + "seed", self._tables.seed)) % 2**64
+        if seed != self._tables.seed and self._tables.recorded:
+            raise CheckpointError(
+                f"{prefix}seed is {seed}, and this module's CUDA graphs would keep "
+                f"{self._tables.seed}; load before recording them, or give the module that seed"
+            )
+        super()._load_from_state_dict(state_dict, prefix, *arguments)
+        self._tables.reseed(seed)
+        if not self._values.is_meta:
+            loaded = {name: self._values[self._slots[name]].item() for name in self._numbers}
+            self.set({n: x for n, x in loaded.items() if x != float(F32.round(self._numbers[n]))})
+
+
+def _whatever_the_weights(op: EmbeddingOp, weighted: bool) -> EmbeddingOp:
+    return op
+
+
+def _name(storage: str, table: int) -> str:
+    return f"weight_{table}" if storage == "w" else f"state_{storage}_{table}"

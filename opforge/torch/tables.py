@@ -1,0 +1,266 @@
+"""Table groups over a module's tensors: the inside of the embedding ops."""
+
+import itertools
+import math
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from opforge.api.embedding import EmbeddingOp, Table
+from opforge.api.table_group import TableGroup
+from opforge.dsl import ir
+from opforge.errors import ArgumentError, DeviceError
+from opforge.lowering.embedding import hooks, records
+from opforge.runtime.embedding.batch import Batch
+from opforge.runtime.embedding.cache import CacheStats
+from opforge.runtime.torch_device import TORCH_DTYPES, torch_device, torch_view
+from opforge.runtime.views import View
+
+_HANDLES = (f"tables{number}" for number in itertools.count())
+LIVE: "weakref.WeakValueDictionary[str, Tables]" = weakref.WeakValueDictionary()
+
+BatchSizes = Sequence[Sequence[int]] | None  # By feature and rank.
+
+
+class Place(NamedTuple):
+    """Where a table, or one of its states, lies in the module's buffer or parameter `tensor`."""
+
+    tensor: str
+    offset: int
+    shape: tuple[int, ...]
+
+    def of(self, whole: Tensor) -> Tensor:
+        size = math.prod(self.shape)
+        return whole.detach().view(-1)[self.offset : self.offset + size].view(self.shape)
+
+
+class Lookups(NamedTuple):
+    ids: Tensor
+    offsets: Tensor
+    sample_weights: Tensor | None
+    batch_sizes: BatchSizes
+
+
+@dataclass(eq=False)
+class Tables:
+    """An op is given `stored`: the step, the parameters' values, then the tensors of `on_device`.
+
+    It works on just those, so a module may be moved, and the compiler may pass copies. A group is
+    made when they are first seen. Tensors in host memory are held here instead.
+    """
+
+    op_for: Callable[[bool], EmbeddingOp]  # By whether lookups have sample weights.
+    tables: Sequence[Table]
+    features: Sequence[int]
+    places: Mapping[str, Sequence[Place | None]]  # By "w" or a state's name, and then by table.
+    on_device: Sequence[str]
+    seed: int
+    cache_bytes: int | None = None
+    strict: bool = False
+    quiet: bool = False  # Whether lookups that are skipped go unreported.
+
+    def __post_init__(self) -> None:
+        self.handle = next(_HANDLES)
+        self.on_host: dict[str, Tensor] = {}
+        self.current: TableGroup | None = None  # No other group has rows in its cache.
+        self._groups: dict[tuple[int, ...], TableGroup] = {}
+        LIVE[self.handle] = self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), tuple(getattr(self, name) for name in self.__match_args__)
+
+    def forward(self, stored: Sequence[Tensor], lookups: Lookups, out: Tensor) -> Tensor:
+        group = self.group(stored, lookups.sample_weights is not None)
+        group.forward(*_views(lookups, out), batch_sizes=lookups.batch_sizes, out=torch_view(out))
+        return out
+
+    def update(self, stored: Sequence[Tensor], lookups: Lookups, grad: Tensor) -> None:
+        self._with_grad(TableGroup.backward, stored, lookups, grad)
+
+    def weight_gradient(self, stored: Sequence[Tensor], lookups: Lookups, grad: Tensor) -> Tensor:
+        out = grad.new_empty(lookups.ids.shape, dtype=torch.float32)
+        call = TableGroup.sample_weight_gradient
+        self._with_grad(call, stored, lookups, grad, out=torch_view(out))
+        return out
+
+    def dense_gradients(
+        self, stored: Sequence[Tensor], lookups: Lookups, grad: Tensor
+    ) -> list[Tensor]:
+        """Of each tensor of `on_device` that is trained, and an empty one for the others."""
+        whole = {name: grad.new_empty(0, dtype=torch.float32) for name in self.on_device}
+        targets: list[Any] = [None] * len(self.tables)
+        for number, place in self._trained():
+            if not whole[place.tensor].numel():
+                like = stored[2 + self.on_device.index(place.tensor)]
+                whole[place.tensor] = torch.empty_like(like, dtype=torch.float32)
+            targets[number] = torch_view(place.of(whole[place.tensor]))
+        self._with_grad(TableGroup.gradient, stored, lookups, grad, out=targets)
+        return list(whole.values())
+
+    def sparse_gradients(
+        self, stored: Sequence[Tensor], lookups: Lookups, grad: Tensor
+    ) -> list[Tensor | None]:
+        found = self._with_grad(TableGroup.gradient, stored, lookups, grad)
+        parts: dict[str, list[tuple[Tensor, Tensor]]] = {name: [] for name in self.on_device}
+        for number, place in self._trained():
+            rows, values = (torch.as_tensor(array, device=grad.device) for array in found[number])
+            parts[place.tensor].append((rows + place.offset // place.shape[1], values))
+        return [
+            _sparse(like, *map(torch.cat, zip(*some, strict=True))) if some else None
+            for like, some in zip(stored[2:], parts.values(), strict=True)
+        ]
+
+    def group(self, stored: Sequence[Tensor], weighted: bool) -> TableGroup:
+        """The group over `stored`, ready for a call."""
+        step, values, *pointers = [tensor.data_ptr() for tensor in stored]
+        key = (weighted, *pointers)
+        group = self._groups.get(key)
+        if group is None or group is not self.current:
+            self.flush()
+            group = self.current = group or self._bind(stored, key)
+        group._engine._constant.update(step=step, values=values)
+        if (
+            self.cache_bytes is not None
+        ):  # The step keys the rounding of rows that are written back.
+            group._memory.step = torch_view(stored[0])
+        return group
+
+    def flush(self) -> None:
+        if self.cache_bytes is not None and self.current is not None:
+            self.current.flush()
+
+    def prefetch(self, stored: Sequence[Tensor], lookups: Lookups) -> None:
+        if self.cache_bytes is not None:
+            group = self.current or self.group(stored, False)
+            group.prefetch(*_views(lookups, stored[0])[:2], batch_sizes=lookups.batch_sizes)
+
+    def discard(self) -> None:
+        if self.current is not None and self.current._engine.cache:
+            with self.current._device.on():
+                self.current._engine.cache.discard()
+
+    def cache_stats(self, reset: bool) -> CacheStats:
+        each = [group.cache_stats(reset=reset) for group in self._groups.values()]
+        return CacheStats(*map(sum, zip(*each, strict=True)))
+
+    def release(self) -> None:
+        """Lets go of the tensors, with whatever is in the cache."""
+        self.current, self._groups = None, {}
+
+    def reseed(self, seed: int) -> None:
+        self.seed = seed
+        for group in self._groups.values():
+            group._engine.seed = seed
+
+    @property
+    def recorded(self) -> bool:
+        """Whether a CUDA graph may be using them."""
+        return any(group._engine.workspace.recorded for group in self._groups.values())
+
+    def _with_grad(
+        self,
+        call: Callable[..., Any],
+        stored: Sequence[Tensor],
+        lookups: Lookups,
+        grad: Tensor,
+        **more: Any,
+    ) -> Any:
+        group = self.group(stored, lookups.sample_weights is not None)
+        views, last = _views(lookups, grad), group._last
+        upstream = torch_view(grad.contiguous())
+        # Only the batch of the last forward lets a prefetch overlap, and it is checked already.
+        if last and _same(last, views, lookups.batch_sizes):
+            return call(group, upstream, **more)
+        return call(group, upstream, *views, batch_sizes=lookups.batch_sizes, **more)
+
+    def _trained(self) -> list[tuple[int, Place]]:
+        places = enumerate(self.places["w"])
+        return [(n, place) for n, place in places if place and not self.tables[n].frozen]
+
+    def _bind(self, stored: Sequence[Tensor], key: tuple[int, ...]) -> TableGroup:
+        op, where = self.op_for(bool(key[0])), stored[0].device
+        if op._emulate not in (None, where.type == "cpu"):
+            raise DeviceError(
+                f"{op.name} was loaded with emulate={op._emulate}, and cannot take tensors on "
+                f"{where}; leave emulate out, and the tensors decide"
+            )
+        device = torch_device(where, op._target)
+        op = replace(op)
+        vars(op)["_device"] = device
+        given = dict(zip(self.on_device, stored[2:], strict=True))
+
+        def array(storage: ir.Storage, place: Place | None) -> Any:
+            if place is None:
+                return None
+            whole = given.get(place.tensor, self.on_host.get(place.tensor))
+            _check(place, whole, storage, where if place.tensor in given else torch.device("cpu"))
+            view = torch_view(place.of(whole))
+            return view if place.tensor in given else view.host_array()
+
+        adopted = {s.name: [array(s, p) for p in self.places[s.name]] for s in storages(op._ir)}
+        unread = {name: 0 for name, default in op.parameters.items() if default is None}
+        group = op._group(
+            self.tables, self.features, self.seed, self.strict, unread, self.cache_bytes, device,
+            adopted,
+        )  # fmt: skip
+        if self.quiet:
+            group._engine.faults.arguments = dict.fromkeys(group._engine.faults.arguments, 0)
+        self._groups = {
+            other: old
+            for other, old in self._groups.items()
+            if other[1:] == key[1:] or old._engine.workspace.recorded
+        } | {key: group}
+        return group
+
+
+def storages(op: ir.Embedding) -> tuple[ir.Storage, ...]:
+    return (op.table, *(op.optimizer.states if op.optimizer else ()))
+
+
+def stored_shape(op: ir.Embedding, storage: ir.Storage, table: Table) -> tuple[int, ...]:
+    """A frozen table has only the states that lookups read."""
+    fields = records.storage_fields(op)
+    read = storage in [fields[field] for field in hooks.looked_up(op)]
+    rows = table.rows if read or not table.frozen else 0
+    return (rows, table.dim) if storage.per_element else (rows,)
+
+
+def _check(place: Place, tensor: Tensor, storage: ir.Storage, where: torch.device) -> None:
+    dtype, least = TORCH_DTYPES[storage.dtype], place.offset + math.prod(place.shape)
+    if (tensor.dtype, tensor.device) != (dtype, where) or tensor.numel() < least:
+        raise ArgumentError(
+            f"{place.tensor} is {tensor.dtype} {list(tensor.shape)} on {tensor.device}; expected "
+            f"{least:,} elements of {dtype} on {where}"
+        )
+    if not tensor.is_contiguous() or tensor.data_ptr() % 16:
+        raise ArgumentError(f"{place.tensor} must be contiguous, and aligned to 16 bytes")
+
+
+def _views(lookups: Lookups, beside: Tensor) -> list[Any]:
+    where, named = beside.device, zip(Lookups._fields, lookups[:3], strict=False)
+    return [None if tensor is None else checked_view(name, tensor, where) for name, tensor in named]
+
+
+def checked_view(name: str, tensor: Tensor, where: torch.device) -> View:
+    if tensor.device != where:
+        raise ArgumentError(f"{name} is on {tensor.device}, but the tables are on {where}")
+    try:
+        return torch_view(tensor.contiguous())
+    except KeyError:
+        raise ArgumentError(f"{name} has dtype {tensor.dtype}; expected int64 or int32") from None
+
+
+def _same(batch: Batch, views: Sequence[View | None], batch_sizes: BatchSizes) -> bool:
+    (sizes,) = batch.sizes
+    alike = isinstance(sizes, int) if batch_sizes is None else sizes == batch_sizes
+    return alike and [v and v[:3] for v in batch.owners] == [v and v[:3] for v in views]
+
+
+def _sparse(like: Tensor, rows: Tensor, values: Tensor) -> Tensor:
+    return torch.sparse_coo_tensor(
+        rows[None], values.to(like.dtype), like.shape, is_coalesced=True, check_invariants=False
+    )
