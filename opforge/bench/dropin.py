@@ -1,0 +1,105 @@
+"""An embedding workload through the drop-in module: a step's elapsed time, beside FBGEMM's."""
+
+from typing import Any
+
+from opforge.bench import embedding, fbgemm_tables
+from opforge.bench.result import Result
+from opforge.bench.spot_check import spot_check
+from opforge.bench.timing import Timing, copy_rate, torch_has_gpu
+from opforge.bench.workloads import EmbeddingCase, draw_batch
+from opforge.errors import OpforgeError
+
+
+def why_not(case: EmbeddingCase) -> str | None:
+    if not torch_has_gpu():
+        return "the drop-in module needs PyTorch with a GPU"
+    if case.placement != "device":
+        return "the drop-in module is timed with tables on the device"
+    if case.optimizer not in fbgemm_tables.OPTIMIZERS or case.weights not in fbgemm_tables.FORMATS:
+        return "FBGEMM has no name for its optimizer or its weights"
+    return "FBGEMM has no such pooling" if case.pooling == "sqrt" else None
+
+
+def measure(name: str, case: EmbeddingCase) -> Result:
+    """`ms` is forward and autograd's backward, by the wall clock, for the better type of ids."""
+    import cupy
+    import torch
+
+    from opforge.compat import fbgemm
+
+    drawn = [draw_batch(case, seed) for seed in range(embedding.BATCHES)]
+    inputs = embedding.device_batches(case, drawn)
+    module = fbgemm_tables.build(case, library=fbgemm)
+    module.init_embedding_weights_uniform(-0.01, 0.01)
+    group: Any = _AsGroup(module)
+    grads = [cupy.from_dlpack(torch.randn_like(group.run(*batch))) for batch in inputs[0]]
+    for batches in inputs:
+        if wrong := [c for c in spot_check(group, batches[0], grads[0]) if not c.ok]:
+            raise OpforgeError(f"{name} gives wrong results, so it is not timed: {wrong[0]}")
+    floor_bytes = embedding.floor_bytes(group, drawn[0][0], grads[0].nbytes, forward=True)
+    ours = _steps(module, inputs, grads)
+    extra = {"spread": min(ours).spread, "int64_ms": ours[0].ms, "int32_ms": ours[1].ms}
+    del module, group
+    _release()
+    peers = {}
+    if fbgemm_tables.can_run(case):
+        module = fbgemm_tables.build(case)
+        module.init_embedding_weights_uniform(-0.01, 0.01)
+        peer = _steps(module, inputs, grads)
+        peers["fbgemm"], extra["peer_spread"] = min(peer).ms, min(peer).spread
+        extra |= {"peer_int64_ms": peer[0].ms, "peer_int32_ms": peer[1].ms}
+        del module
+        _release()
+    return Result(name, min(ours).ms, floor_bytes / copy_rate(), peers, extra)
+
+
+def _steps(module: Any, inputs: list[list[Any]], grads: list[Any]) -> list[Timing]:
+    times = []
+    for batches in inputs:
+        _, step = fbgemm_tables.calls(module, batches, grads)
+        for repeat in range(2 * len(batches)):
+            step(repeat)
+        times.append(embedding.step_elapsed(step))
+    return times
+
+
+def _release() -> None:
+    embedding.release()
+    fbgemm_tables.release()
+
+
+class _AsGroup:
+    """The module with as much of a table group's face as `spot_check` uses, on CuPy arrays."""
+
+    def __init__(self, module: Any) -> None:
+        import cupy
+
+        self._module = module
+        self.weights = tuple(map(cupy.from_dlpack, module.split_embedding_weights()))
+        self.state = {
+            name: tuple(map(cupy.from_dlpack, module._views(name))) for name in module._state_names()
+        }
+        self.parameters = module._numbers
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._module._tables.current, name)
+
+    @property
+    def step(self) -> int:
+        return int(self._module.iter)
+
+    def run(self, *batch: Any) -> Any:
+        import torch
+
+        self._output = self._module(*(a if a is None else torch.from_dlpack(a) for a in batch))
+        return self._output.detach()
+
+    def forward(self, *batch: Any) -> Any:
+        import cupy
+
+        return cupy.from_dlpack(self.run(*batch))
+
+    def backward(self, grad: Any) -> None:
+        import torch
+
+        self._output.backward(torch.from_dlpack(grad))
