@@ -447,7 +447,7 @@ def test_a_graph_advances_the_step():
         {"cache_algorithm": ours.CacheAlgorithm.LFU, "locations": ["MANAGED_CACHING"] * 2},
         {"cache_precision": SparseType.FP16, "locations": ["MANAGED_CACHING"] * 2},
         {
-            "weights_precision": SparseType.BF16,
+            "gradient_clipping": True,
             "optimizer": Path(__file__).parents[2] / "examples" / "rowwise_adagrad.op",
         },
     ],

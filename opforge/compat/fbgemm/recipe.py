@@ -148,11 +148,8 @@ def _table_choices(given: Mapping[str, Any], cached: bool) -> dict[str, tuple[st
         "pooling_mode": ("pooling", pooling.name.lower()),
         "gradient_clipping": ("clip", bool(given["gradient_clipping"])),
     }
-    if table != "f32":  # FBGEMM rounds FP8 to the nearest.
-        stochastic = given["stochastic_rounding"] and table != "fp8"
-        choices["stochastic_rounding"] = ("rounding", "stochastic" if stochastic else "nearest")
-    elif not given["stochastic_rounding"]:
-        choices["stochastic_rounding"] = ("rounding", "nearest")
+    stochastic = given["stochastic_rounding"] and table != "fp8"  # FBGEMM's FP8 never is.
+    choices["stochastic_rounding"] = ("rounding", "stochastic" if stochastic else "nearest")
     if cached:
         cache = table
         if given["cache_precision"] is not None:
@@ -243,7 +240,8 @@ def _of_spec(
         "cache": "like_table" if checked.cache.dtype == table.dtype else checked.cache.dtype.name,
     }
     for name, (axis, value, argument) in choices.items():
-        if axis not in axes and value != fixed[axis]:
+        exact = axis == "rounding" and fixed["wt"] == "f32"
+        if axis not in axes and value != fixed[axis] and not exact:
             raise refuse(name, argument, f"{op.name} has no variant {axis}, and is {fixed[axis]}")
     parameters = {}
     for theirs, ours in PARAMETERS.items():
