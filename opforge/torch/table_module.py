@@ -55,7 +55,7 @@ class TableModule(nn.Module):
         self._tables, self._sparse, self._slots = tables, sparse, hooks.value_slots(op)
         self._pooled, self._output_dtype = op.pooled, TORCH_DTYPES[op.output]
         self._dims = tuple(tables.tables[table].dim for table in tables.features)
-        self._width = sum(self._dims)
+        self._width, self._learned = sum(self._dims), op.optimizer is None
         self._numbers: dict[str, float] = {}  # The parameters, as `_values` has them.
         self._initial = {storage.name: storage.initial for storage in storages(op)}
         names = {place.tensor for places in tables.places.values() for place in places if place}
@@ -90,7 +90,8 @@ class TableModule(nn.Module):
         ]
 
     def _stored(self, step: Tensor) -> list[Tensor]:
-        return [step, self._buffers["_values"], *map(self._tensor, self._tables.on_device)]
+        own = self._parameters if self._learned else self._buffers
+        return [step, self._buffers["_values"], *[own[name] for name in self._tables.on_device]]
 
     def _set(self, numbers: Mapping[str, float]) -> None:
         for name, number in numbers.items():

@@ -170,11 +170,11 @@ class Tables:
         **more: Any,
     ) -> Any:
         group = self.group(stored, lookups.sample_weights is not None)
-        views, last = _views(lookups, grad), group._last
         upstream = torch_view(grad.contiguous())
         # Only the batch of the last forward lets a prefetch overlap, and it is checked already.
-        if last and _same(last, views, lookups.batch_sizes):
+        if group._last and _same(group._last, lookups):
             return call(group, upstream, **more)
+        views = _views(lookups, grad)
         return call(group, upstream, *views, batch_sizes=lookups.batch_sizes, **more)
 
     def _trained(self) -> list[tuple[int, Place]]:
@@ -241,8 +241,12 @@ def _check(place: Place, tensor: Tensor, storage: ir.Storage, where: torch.devic
 
 
 def _views(lookups: Lookups, beside: Tensor) -> list[Any]:
-    where, named = beside.device, zip(Lookups._fields, lookups[:3], strict=False)
-    return [None if tensor is None else checked_view(name, tensor, where) for name, tensor in named]
+    (ids, offsets, weights, _), where = lookups, beside.device
+    return [
+        checked_view("ids", ids, where),
+        checked_view("offsets", offsets, where),
+        None if weights is None else checked_view("sample_weights", weights, where),
+    ]
 
 
 def checked_view(name: str, tensor: Tensor, where: torch.device) -> View:
@@ -254,10 +258,14 @@ def checked_view(name: str, tensor: Tensor, where: torch.device) -> View:
         raise ArgumentError(f"{name} has dtype {tensor.dtype}; expected int64 or int32") from None
 
 
-def _same(batch: Batch, views: Sequence[View | None], batch_sizes: BatchSizes) -> bool:
-    (sizes,) = batch.sizes
-    alike = isinstance(sizes, int) if batch_sizes is None else sizes == batch_sizes
-    return alike and [v and v[:3] for v in batch.owners] == [v and v[:3] for v in views]
+def _same(batch: Batch, lookups: Lookups) -> bool:
+    (sizes,), (ids, offsets, weights) = batch.sizes, batch.owners
+    return (
+        ids.owner is lookups.ids
+        and offsets.owner is lookups.offsets
+        and (weights and weights.owner) is lookups.sample_weights
+        and (None if isinstance(sizes, int) else sizes) == lookups.batch_sizes
+    )
 
 
 def _sparse(like: Tensor, rows: Tensor, values: Tensor) -> Tensor:

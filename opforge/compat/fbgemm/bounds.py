@@ -35,7 +35,7 @@ class CheckedTables(Tables):
         """Gives new indices and offsets, and the step that this batch's kernels are to read."""
         where, features = forwards.device, len(self.features)
         for name, tensor in (("indices", indices), ("offsets", offsets)):
-            if tensor.dtype not in _INDEX_TYPES or tensor.dim() != 1 or len(tensor) > MOST_IDS:
+            if tensor.dtype not in _INDEX_TYPES or tensor.dim() != 1 or tensor.numel() > MOST_IDS:
                 raise ArgumentError(
                     f"{name} is {tensor.dtype} {list(tensor.shape)}; expected one dimension of "
                     f"int64 or int32, with at most {MOST_IDS:,} entries"
