@@ -194,7 +194,7 @@ class EmbeddingTables(TableModule):
         for name, tensors in self.state.items():
             for tensor in tensors:
                 tensor.fill_(self._initial[name])
-        self._restore_values()
+        self._rewrite_values()
         self._step.zero_()
         self.version.fill_(FORMAT_VERSION)
         self.seed.fill_(seed - 2**64 * (seed >= 2**63))
@@ -227,18 +227,9 @@ class EmbeddingTables(TableModule):
     def _link(self) -> None:
         """The step and each parameter are buffers by name, and views of what the kernels read."""
         super()._link()
-        if self._values.is_meta and not self.seed.is_meta:  # It was loaded with `assign`.
-            self._values = torch.zeros_like(self._values, device=self.seed.device)
-            self._step = torch.zeros_like(self._step, device=self.seed.device)
-            super()._link()
         views = {buffer: self._values.data[self._slots[n]] for buffer, n in self._named.items()}
         for buffer, view in (views | {"step": self._step.data[0]}).items():
             self._buffers[buffer] = view.copy_(self._buffers[buffer])
-
-    def _restore_values(self) -> None:
-        super()._restore_values()
-        for buffer, name in self._named.items():
-            self._buffers[buffer] = self._values.data[self._slots[name]]
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_optimizers": None}

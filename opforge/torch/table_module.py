@@ -60,7 +60,7 @@ class TableModule(nn.Module):
         self._initial = {storage.name: storage.initial for storage in storages(op)}
         names = {place.tensor for places in tables.places.values() for place in places if place}
         self._on_host = sorted(names - set(tables.on_device))
-        values = torch.zeros(len(self._slots), dtype=torch.float32, device=where)
+        values = torch.zeros(len(self._slots) + 1, dtype=torch.float32, device=where)
         self.register_buffer("_values", values, persistent=False)
 
     def flush(self) -> None:
@@ -126,6 +126,10 @@ class TableModule(nn.Module):
 
     def _link(self) -> None:
         """Takes up the tensors, after any of them may have been replaced."""
+        if self._values.is_meta:  # Tensors may have been loaded with `assign`.
+            tensors = self._parameters | self._buffers
+            loaded = (t for name, t in tensors.items() if t is not None and name not in self._on_host)
+            self._leave_meta(next((t for t in loaded if not t.is_meta), self._values).device)
         where = self._values.device
         for name in self._on_host:
             tensor = self._buffers[name]
@@ -154,11 +158,17 @@ class TableModule(nn.Module):
         if before != [tensor.data_ptr() for tensor in self._stored(self._values)]:
             self._tables.release()
         if was_meta:
-            self._restore_values()
+            self._leave_meta(self._values.device)
         self._link()
         return self
 
-    def _restore_values(self) -> None:
+    def _leave_meta(self, where: torch.device) -> None:
+        """Makes what no state_dict will fill."""
+        for name in self._non_persistent_buffers_set:
+            self._buffers[name] = torch.zeros_like(self._buffers[name], device=where)
+        self._rewrite_values()
+
+    def _rewrite_values(self) -> None:
         numbers, self._numbers = self._numbers, {}
         self._values.data.zero_()
         self._set(numbers)

@@ -159,7 +159,7 @@ class Tables:
     @property
     def recorded(self) -> bool:
         """Whether a CUDA graph may be using them."""
-        return any(group._engine.workspace.recorded for group in self._groups.values())
+        return any(map(_recorded, self._groups.values()))
 
     def _with_grad(
         self,
@@ -202,6 +202,11 @@ class Tables:
             return view if place.tensor in given else view.host_array()
 
         adopted = {s.name: [array(s, p) for p in self.places[s.name]] for s in storages(op._ir)}
+        # The other variant over the same tensors is worth keeping, unless it has a second cache.
+        kept = (not key[0], *key[1:]) if self.cache_bytes is None else None
+        self.current, self._groups = None, {
+            other: old for other, old in self._groups.items() if other == kept or _recorded(old)
+        }
         unread = {name: 0 for name, default in op.parameters.items() if default is None}
         group = op._group(
             self.tables, self.features, self.seed, self.strict, unread, self.cache_bytes, device,
@@ -209,11 +214,7 @@ class Tables:
         )  # fmt: skip
         if self.quiet:
             group._engine.faults.arguments = dict.fromkeys(group._engine.faults.arguments, 0)
-        self._groups = {
-            other: old
-            for other, old in self._groups.items()
-            if other[1:] == key[1:] or old._engine.workspace.recorded
-        } | {key: group}
+        self._groups[key] = group
         return group
 
 
@@ -227,6 +228,10 @@ def stored_shape(op: ir.Embedding, storage: ir.Storage, table: Table) -> tuple[i
     read = storage in [fields[field] for field in hooks.looked_up(op)]
     rows = table.rows if read or not table.frozen else 0
     return (rows, table.dim) if storage.per_element else (rows,)
+
+
+def _recorded(group: TableGroup) -> bool:
+    return bool(group._engine.workspace.recorded)
 
 
 def _check(place: Place, tensor: Tensor, storage: ir.Storage, where: torch.device) -> None:

@@ -275,6 +275,20 @@ def test_a_graph_follows_its_inputs_and_the_scheduler():
 
 
 @pytest.mark.gpu
+@pytest.mark.nvidia
+def test_the_compilers_own_graphs_leave_the_ops_out():
+    def loss(module, ids, offsets):
+        return module(ids, offsets).sin().sum()
+
+    module, eager, (ids, offsets, _) = make("cuda"), make("cuda"), batch(0, "cuda")
+    compiled = torch.compile(loss, fullgraph=True, mode="reduce-overhead")
+    for _ in range(4):
+        compiled(module, ids, offsets).backward()
+        loss(eager, ids, offsets).backward()
+    close(module.state_dict(), eager.state_dict(), 1e-4)
+
+
+@pytest.mark.gpu
 def test_uses_the_current_stream_and_allocator():
     import cupy
 

@@ -11,13 +11,17 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.needs import need
+from tests.needs import need, need_installed
 
 torch = need("torch")
 
 import opforge
 from opforge.compat import fbgemm as ours
 from opforge.compat.fbgemm import BoundsCheckMode, OptimType, SparseType
+from opforge.dsl.dtypes import I32, I64
+from opforge.lowering.embedding.repair import repair_source
+from opforge.lowering.targets import target_named
+from opforge.runtime.compilers import compile_source
 from opforge.torch import EmbeddingTables
 from tests import fbgemm_cases
 from tests.pytorch.table_support import (
@@ -208,10 +212,24 @@ def test_bad_batches_are_mended_in_a_copy(device, case):
     assert (module.bounds_check_warning, plain.bounds_check_warning) == (count, 0)
 
 
-@on_each_device
-def test_mending_spans_many_blocks(device):
-    features, rng = [0, 1, 1, 0, 1], np.random.default_rng(0)
-    module = make(device, feature_table_map=features, bounds_check_mode=BoundsCheckMode.IGNORE)
+@pytest.mark.parametrize("target", ["sm_90", "gfx942"])
+def test_mending_compiles(target):
+    need_installed("ziglang" if target == "gfx942" else "cuda")
+    assert compile_source(repair_source(target_named(target), I32, I64)).path.stat().st_size
+
+
+@pytest.mark.parametrize(
+    ("device", "target"),
+    [("cpu", None), ("cpu", "gfx942"), pytest.param("cuda", None, marks=pytest.mark.gpu)],
+)
+def test_mending_spans_many_blocks(device, target):
+    rng, spec = np.random.default_rng(0), opforge.load("std.sgd", target=target)
+    module = make(
+        device,
+        feature_table_map=[0, 1, 1, 0, 1],
+        optimizer=spec,
+        bounds_check_mode=BoundsCheckMode.IGNORE,
+    )
     sizes = [[300], [0], [1], [2], [400]]
     offsets = np.concatenate([[0], rng.integers(0, 30, 703).cumsum()])
     ids = rng.integers(-3, 26, offsets[-1]).astype(np.int32)
@@ -258,12 +276,13 @@ def test_each_backward_has_the_step_of_its_forward(device):
 
 
 @on_each_device
-@pytest.mark.parametrize("how", ["state_dict", "pickle"])
+@pytest.mark.parametrize("how", ["state_dict", "assign", "pickle"])
 def test_the_counter_optimizer_resumes(device, how):
     module, resumed = (recorded_module("rowwise_adagrad_counter", device) for _ in range(2))
+    resumed.to("meta" if how == "assign" else device)
     train(module, [0, 1], device)
     assert module.state_dict()["max_counter"] == 2
-    resumed.load_state_dict(module.state_dict())
+    resumed.load_state_dict(copy.deepcopy(module.state_dict()), assign=how == "assign")
     resumed.set_optimizer_step(2)
     if how == "pickle":
         resumed = pickle.loads(pickle.dumps(module))

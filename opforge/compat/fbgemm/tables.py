@@ -148,6 +148,7 @@ class SplitTableBatchedEmbeddingBagsCodegen(TableModule):
         self._mean = member("pooling_mode", pooling_mode, PoolingMode) is PoolingMode.MEAN
         self._decay_start = numbers.get("start_step") if self._standard else None
         self._learning_rate = float(learning_rate)
+        self._described: dict[str, list[int]] = {}
         self._set(numbers)
 
         self.embedding_specs, self.feature_table_map = embedding_specs, list(features)
@@ -405,7 +406,8 @@ class SplitTableBatchedEmbeddingBagsCodegen(TableModule):
 
     def _describe(self, name: str, values: Sequence[int], bits: int = 64) -> None:
         dtype = torch.int64 if bits == 64 else torch.int32
-        self.register_buffer(name, self._values.new_tensor([*map(int, values)], dtype=dtype))
+        self._described[name] = [*map(int, values)]
+        self.register_buffer(name, self._values.new_tensor(self._described[name], dtype=dtype))
 
     def _globals(self) -> dict[str, tuple[int, int]]:
         """By its key in the state_dict: each table-wide value's slot, and what is added to it."""
@@ -414,7 +416,8 @@ class SplitTableBatchedEmbeddingBagsCodegen(TableModule):
             return {f"global_{a.name}": (self._slots[a.name], 0) for a in aggregates}
         if not {"last", "count"} <= set(self._places):
             return {}
-        return {"max_counter": (self._slots.get("max_count", len(self._values) - 1), 1)}
+        # CowClip has the key and no use for it, so it gets the spare slot.
+        return {"max_counter": (self._slots.get("max_count", len(self._slots)), 1)}
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
@@ -424,16 +427,17 @@ class SplitTableBatchedEmbeddingBagsCodegen(TableModule):
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *arguments: Any) -> None:
         missing, errors = arguments[2], arguments[4]
         for name in ("D_offsets", "hash_size_cumsum", "weights_offsets"):
-            theirs, ours = state_dict.get(prefix + name), self._buffers[name]
-            if theirs is not None and not ours.is_meta and theirs.tolist() != ours.tolist():
-                errors.append(f"{prefix}{name} is {theirs.tolist()}, and {ours.tolist()} here")
+            theirs, ours = state_dict.get(prefix + name), self._described[name]
+            if theirs is not None and not theirs.is_meta and theirs.tolist() != ours:
+                errors.append(f"{prefix}{name} is {theirs.tolist()}, and {ours} here")
                 return
-        for key, (slot, added) in self._globals().items():
-            if prefix + key in state_dict:
-                self._values.data[slot : slot + 1] = state_dict.pop(prefix + key) - added
-            else:
-                missing.append(prefix + key)
+        saved = {key: state_dict.pop(prefix + key, None) for key in self._globals()}
         super()._load_from_state_dict(state_dict, prefix, *arguments)
+        for key, (slot, added) in self._globals().items():
+            if saved[key] is None:
+                missing.append(prefix + key)
+            else:
+                self._values.data[slot : slot + 1] = saved[key] - added
 
     def _with_scaled_gradient(
         self, weights: Tensor, offsets: Tensor, sizes: BatchSizes, wanted: Tensor | None
