@@ -92,7 +92,9 @@ class DLRM(nn.Module):
         self.register_buffer("pairs", pairs[0] * (CATEGORIES + 1) + pairs[1])
         self.tables = tables
         self.bottom = nn.Sequential(nn.Linear(COUNTS, 256), nn.ReLU(), nn.Linear(256, dim))
-        self.top = nn.Sequential(nn.Linear(dim + len(self.pairs), 256), nn.ReLU(), nn.Linear(256, 1))
+        self.top = nn.Sequential(
+            nn.Linear(dim + len(self.pairs), 256), nn.ReLU(), nn.Linear(256, 1)
+        )
 
     def forward(self, batch: Batch) -> Tensor:
         dense = self.bottom(batch.counts)

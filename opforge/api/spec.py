@@ -2,8 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
-from functools import cache
+from dataclasses import dataclass, field
 from typing import Any
 
 from opforge.api.embedding import EmbeddingOp
@@ -15,6 +14,21 @@ from opforge.dsl.resolve import resolve
 from opforge.runtime.choose import expected_target
 
 _FAMILIES: dict[str, Any] = {"Embedding": EmbeddingOp, "Gemm": GemmOp, "Quantizer": QuantizerOp}
+
+
+@dataclass(frozen=True, eq=False)
+class _Resolver:
+    """An op's IR by the name of a target. Unlike a closure, it can be pickled with a model."""
+
+    module: Module
+    name: str | None
+    variant: Mapping[str, object]
+    known: dict[str, Any] = field(default_factory=dict)
+
+    def __call__(self, arch: str) -> Any:
+        if arch not in self.known:
+            self.known[arch] = resolve(self.module, self.name, arch, self.variant)
+        return self.known[arch]
 
 
 @dataclass(frozen=True)
@@ -33,7 +47,7 @@ class Spec:
 
     def op(self, name: str | None = None, /, **variant: object) -> Any:
         """An `EmbeddingOp`, `GemmOp` or `QuantizerOp`. A file with one op needs no `name`."""
-        for_target = cache(lambda arch: resolve(self._module, name, arch, variant))
+        for_target = _Resolver(self._module, name, variant)
         checked = for_target(expected_target(self._target, self._emulate).name)
         return _FAMILIES[type(checked).__name__](
             for_target, self._target, self._emulate, self._tuned

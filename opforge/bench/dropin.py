@@ -2,12 +2,16 @@
 
 from typing import Any
 
+import numpy as np
+
 from opforge.bench import embedding, fbgemm_tables
 from opforge.bench.result import Result
 from opforge.bench.spot_check import spot_check
-from opforge.bench.timing import Timing, copy_rate, torch_has_gpu
+from opforge.bench.timing import Timing, copy_rate, elapsed, torch_has_gpu
 from opforge.bench.workloads import EmbeddingCase, draw_batch
 from opforge.errors import OpforgeError
+
+_ROUND_MS = 40  # So long that the wait at its end does not count.
 
 
 def why_not(case: EmbeddingCase) -> str | None:
@@ -25,18 +29,16 @@ def measure(name: str, case: EmbeddingCase) -> Result:
     import cupy
     import torch
 
-    from opforge.compat import fbgemm
-
     drawn = [draw_batch(case, seed) for seed in range(embedding.BATCHES)]
     inputs = embedding.device_batches(case, drawn)
-    module = fbgemm_tables.build(case, library=fbgemm)
+    module = fbgemm_tables.build(case, library="opforge.compat.fbgemm")
     module.init_embedding_weights_uniform(-0.01, 0.01)
     group: Any = _AsGroup(module)
     grads = [cupy.from_dlpack(torch.randn_like(group.run(*batch))) for batch in inputs[0]]
     for batches in inputs:
         if wrong := [c for c in spot_check(group, batches[0], grads[0]) if not c.ok]:
             raise OpforgeError(f"{name} gives wrong results, so it is not timed: {wrong[0]}")
-    floor_bytes = embedding.floor_bytes(group, drawn[0][0], grads[0].nbytes, forward=True)
+    floor_bytes = _floor_bytes(group, drawn[0][0], grads[0].nbytes)
     ours = _steps(module, inputs, grads)
     extra = {"spread": min(ours).spread, "int64_ms": ours[0].ms, "int32_ms": ours[1].ms}
     del module, group
@@ -57,10 +59,18 @@ def _steps(module: Any, inputs: list[list[Any]], grads: list[Any]) -> list[Timin
     times = []
     for batches in inputs:
         _, step = fbgemm_tables.calls(module, batches, grads)
-        for repeat in range(2 * len(batches)):
-            step(repeat)
-        times.append(embedding.step_elapsed(step))
+        step(0)
+        turns = min(max(round(_ROUND_MS / elapsed(step, len(batches), 1).ms / len(batches)), 1), 20)
+        times.append(elapsed(step, turns * len(batches), 7))
     return times
+
+
+def _floor_bytes(group: Any, ids: list[Any], output_bytes: int) -> int:
+    """The backward's, with the ids and each touched row read once more, and the output written."""
+    tables = zip(ids, group.weights, strict=True)
+    rows = sum(np.count_nonzero(np.bincount(some)) * (w.nbytes // len(w)) for some, w in tables)
+    forward = int(rows) + 8 * sum(map(len, ids)) + output_bytes
+    return forward + embedding.backward_bytes(group, ids, output_bytes)
 
 
 def _release() -> None:
@@ -77,7 +87,8 @@ class _AsGroup:
         self._module = module
         self.weights = tuple(map(cupy.from_dlpack, module.split_embedding_weights()))
         self.state = {
-            name: tuple(map(cupy.from_dlpack, module._views(name))) for name in module._state_names()
+            name: tuple(map(cupy.from_dlpack, module._views(name)))
+            for name in module._state_names()
         }
         self.parameters = module._numbers
 

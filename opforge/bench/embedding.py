@@ -24,7 +24,7 @@ from opforge.bench.workloads import Array, EmbeddingCase, draw_batch
 from opforge.dsl.loader import standard_specs
 from opforge.errors import OpforgeError
 
-_BATCHES = 3  # Used in turn, so that a step does not find its rows in the cache.
+BATCHES = 3  # Used in turn, so that a step does not find its rows in the cache.
 _ID_TYPES = (np.int64, np.int32)
 
 
@@ -32,16 +32,9 @@ def measure(name: str, case: EmbeddingCase) -> Result:
     """`ms` is backward with its sort. Each figure is the better of int32 and int64 ids."""
     import cupy
 
-    drawn = [draw_batch(case, seed) for seed in range(_BATCHES)]
+    drawn = [draw_batch(case, seed) for seed in range(BATCHES)]
     group = make_group(case)
-    weights = [cupy.random.random(int(o[-1]), "f") if case.weighted else None for _, o in drawn]
-    inputs = [
-        [
-            (cupy.asarray(np.concatenate(ids, dtype=kind)), cupy.asarray(offsets.astype(kind)), w)
-            for (ids, offsets), w in zip(drawn, weights, strict=True)
-        ]
-        for kind in _ID_TYPES
-    ]
+    inputs = device_batches(case, drawn)
     outputs = [group.forward(*batch) for batch in inputs[0]]
     grads = [cupy.random.standard_normal(out.shape, "f").astype(out.dtype) for out in outputs]
     for batches in inputs:
@@ -49,7 +42,7 @@ def measure(name: str, case: EmbeddingCase) -> Result:
             raise OpforgeError(f"{name} gives wrong results, so it is not timed: {wrong[0]}")
     ours = _best([_time(*_calls(group, batches, outputs, grads)) for batches in inputs])
     presorted = [_elapsed(_calls(group, b, outputs, grads, presort=True)[1]) for b in inputs]
-    floor_bytes = _floor_bytes(group, drawn[0][0], grads[0].nbytes)
+    floor_bytes = backward_bytes(group, drawn[0][0], grads[0].nbytes)
     extra = {
         "spread": ours["backward"].spread,
         **ours["forward"].named("forward"),
@@ -60,7 +53,7 @@ def measure(name: str, case: EmbeddingCase) -> Result:
         "workspace_bytes": group.workspace_bytes(int(drawn[0][1][-1]), case.batch),
     }
     del group, outputs
-    _release()
+    release()
     peers = {}
     if torch_has_gpu() and fbgemm_tables.can_run(case):
         module = fbgemm_tables.build(case)
@@ -69,9 +62,23 @@ def measure(name: str, case: EmbeddingCase) -> Result:
         extra |= {"peer_spread": peer["backward"].spread} | peer["forward"].named("peer_forward")
         extra |= peer["step"].named("peer_step_elapsed")
         del module
-        _release()
+        release()
         fbgemm_tables.release()
     return Result(name, ours["backward"].ms, floor_bytes / copy_rate(), peers, extra)
+
+
+def device_batches(case: EmbeddingCase, drawn: list[Any]) -> list[list[Any]]:
+    """With int64 ids, and again with int32."""
+    import cupy
+
+    weights = [cupy.random.random(int(o[-1]), "f") if case.weighted else None for _, o in drawn]
+    return [
+        [
+            (cupy.asarray(np.concatenate(ids, dtype=kind)), cupy.asarray(offsets.astype(kind)), w)
+            for (ids, offsets), w in zip(drawn, weights, strict=True)
+        ]
+        for kind in _ID_TYPES
+    ]
 
 
 def clock() -> str:
@@ -112,13 +119,13 @@ def _calls(
     weight_grads = [None if batch[2] is None else batch[2].copy() for batch in batches]
 
     def forward(repeat: int) -> None:
-        group.forward(*batches[repeat % _BATCHES], out=outputs[repeat % _BATCHES], presort=presort)
+        group.forward(*batches[repeat % BATCHES], out=outputs[repeat % BATCHES], presort=presort)
 
     def step(repeat: int) -> None:
         forward(repeat)
-        if (out := weight_grads[repeat % _BATCHES]) is not None:
-            group.sample_weight_gradient(grads[repeat % _BATCHES], out=out)
-        group.backward(grads[repeat % _BATCHES])
+        if (out := weight_grads[repeat % BATCHES]) is not None:
+            group.sample_weight_gradient(grads[repeat % BATCHES], out=out)
+        group.backward(grads[repeat % BATCHES])
 
     return forward, step
 
@@ -129,13 +136,13 @@ def _elapsed(step: Work) -> Timing:
     if first > 100:
         return Timing(first) if first > 1000 else elapsed(step, 1, 3)
     turns = 1 if first > 20 else 2 if first > 2 else 9
-    return elapsed(step, _BATCHES * turns, 5 if turns > 1 else 3)
+    return elapsed(step, BATCHES * turns, 5 if turns > 1 else 3)
 
 
 def _time(forward: Work, step: Work) -> dict[str, Timing]:
     waited = _elapsed(step)
     if torch_has_gpu():
-        repeats, rounds = (1, 1) if waited.ms > 100 else (1 if waited.ms > 20 else _BATCHES, 3)
+        repeats, rounds = (1, 1) if waited.ms > 100 else (1 if waited.ms > 20 else BATCHES, 3)
         whole, alone = (kernel_time(work, repeats, rounds) for work in (step, forward))
     else:
         whole, alone = waited, _elapsed(forward)
@@ -146,7 +153,7 @@ def _best(timings: list[dict[str, Timing]]) -> dict[str, Timing]:
     return {key: min(timing[key] for timing in timings) for key in timings[0]}
 
 
-def _floor_bytes(group: TableGroup, ids: list[Array], grad_bytes: int) -> int:
+def backward_bytes(group: TableGroup, ids: list[Array], grad_bytes: int) -> int:
     """Each touched row and its state read and written once; the gradient and ids read once."""
     total = grad_bytes + sum(map(len, ids)) * (16 if group._plan.weighted else 8)
     for number, table_ids in enumerate(ids):
@@ -156,7 +163,7 @@ def _floor_bytes(group: TableGroup, ids: list[Array], grad_bytes: int) -> int:
     return total
 
 
-def _release() -> None:
+def release() -> None:
     import cupy
 
     gc.collect()

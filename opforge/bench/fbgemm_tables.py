@@ -1,13 +1,15 @@
 """FBGEMM's table-batched embeddings, with its defaults, as the peer of an embedding workload."""
 
+from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
 from opforge.bench.timing import Work
 from opforge.bench.workloads import EmbeddingCase
 
-_FORMATS = {"f32": "FP32", "f16": "FP16", "bf16": "BF16"}
-_OPTIMIZERS = {
+_TRAINING = "fbgemm_gpu.split_table_batched_embeddings_ops_training"
+FORMATS = {"f32": "FP32", "f16": "FP16", "bf16": "BF16"}
+OPTIMIZERS = {
     "sgd": "EXACT_SGD",
     "adagrad": "EXACT_ADAGRAD",
     "rowwise_adagrad": "EXACT_ROWWISE_ADAGRAD",
@@ -22,17 +24,16 @@ _OPTIMIZERS = {
 def can_run(case: EmbeddingCase) -> bool:
     return (
         find_spec("fbgemm_gpu") is not None
-        and case.optimizer in _OPTIMIZERS
+        and case.optimizer in OPTIMIZERS
         and case.weights in ("f32", "f16")
         and case.pooling in ("sum", "mean", "none")
         and all(dim % 4 == 0 and dim <= 2048 for dim in case.dim)
     )
 
 
-def build(case: EmbeddingCase, cache_lines: int = 0) -> Any:
+def build(case: EmbeddingCase, cache_lines: int = 0, library: str = _TRAINING) -> Any:
     """With `cache_lines`, the tables are in pinned host memory."""
-    from fbgemm_gpu import split_table_batched_embeddings_ops_training as tbe
-
+    tbe = import_module(library)
     place = (
         tbe.EmbeddingLocation["MANAGED_CACHING" if cache_lines else "DEVICE"],
         tbe.ComputeDevice.CUDA,
@@ -40,15 +41,15 @@ def build(case: EmbeddingCase, cache_lines: int = 0) -> Any:
     cache = {}
     if cache_lines:
         cache = {
-            "cache_precision": tbe.SparseType[_FORMATS[case.cache or case.weights]],
+            "cache_precision": tbe.SparseType[FORMATS[case.cache or case.weights]],
             "cache_sets": cache_lines // tbe.DEFAULT_ASSOC,
             "uvm_host_mapped": True,
         }
     return tbe.SplitTableBatchedEmbeddingBagsCodegen(
         [(rows, dim, *place) for rows, dim in zip(case.rows, case.dim, strict=True)],
-        weights_precision=tbe.SparseType[_FORMATS[case.weights]],
-        output_dtype=tbe.SparseType[_FORMATS[case.output]],
-        optimizer=tbe.OptimType[_OPTIMIZERS[case.optimizer]],
+        weights_precision=tbe.SparseType[FORMATS[case.weights]],
+        output_dtype=tbe.SparseType[FORMATS[case.output]],
+        optimizer=tbe.OptimType[OPTIMIZERS[case.optimizer]],
         pooling_mode=tbe.PoolingMode[case.pooling.upper()],
         **cache,
     )

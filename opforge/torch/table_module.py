@@ -128,7 +128,9 @@ class TableModule(nn.Module):
         """Takes up the tensors, after any of them may have been replaced."""
         if self._values.is_meta:  # Tensors may have been loaded with `assign`.
             tensors = self._parameters | self._buffers
-            loaded = (t for name, t in tensors.items() if t is not None and name not in self._on_host)
+            loaded = (
+                t for name, t in tensors.items() if t is not None and name not in self._on_host
+            )
             self._leave_meta(next((t for t in loaded if not t.is_meta), self._values).device)
         where = self._values.device
         for name in self._on_host:

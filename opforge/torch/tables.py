@@ -204,9 +204,10 @@ class Tables:
         adopted = {s.name: [array(s, p) for p in self.places[s.name]] for s in storages(op._ir)}
         # The other variant over the same tensors is worth keeping, unless it has a second cache.
         kept = (not key[0], *key[1:]) if self.cache_bytes is None else None
-        self.current, self._groups = None, {
-            other: old for other, old in self._groups.items() if other == kept or _recorded(old)
-        }
+        self.current, self._groups = (
+            None,
+            {other: old for other, old in self._groups.items() if other == kept or _recorded(old)},
+        )
         unread = {name: 0 for name, default in op.parameters.items() if default is None}
         group = op._group(
             self.tables, self.features, self.seed, self.strict, unread, self.cache_bytes, device,

@@ -44,7 +44,9 @@ def on_host(*placements):
 def test_trains_as_a_table_group_does(device):
     module = make(device, "std.adam")
     op = opforge.load("std.adam", emulate=device == "cpu").op(rounding="nearest")
-    group = op.tables([opforge.Table(*w.shape, init=w.cpu().numpy()) for w in module.weights], lr=0.1)
+    group = op.tables(
+        [opforge.Table(*w.shape, init=w.cpu().numpy()) for w in module.weights], lr=0.1
+    )
     for seed in range(2):
         ids, offsets, grad = batch(seed)
         output = module(ids.to(device), offsets.to(device))
@@ -231,7 +233,8 @@ def test_ops_pass_opcheck(device):
     ids, offsets, grad = batch(0, device)
     weights = torch.ones(len(ids), device=device, requires_grad=True)
     check_ops(
-        lambda: fused(ids, offsets, weights).backward(grad), {"forward", "weight_gradient", "update"}
+        lambda: fused(ids, offsets, weights).backward(grad),
+        {"forward", "weight_gradient", "update"},
     )
     check_ops(lambda: plain(ids, offsets).backward(grad), {"forward", "gradients"})
 

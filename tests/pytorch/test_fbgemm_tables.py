@@ -177,9 +177,7 @@ def test_blocks_go_to_the_callers_buffer(device):
     expected = plain(ids, offsets, batch_size_per_feature_per_rank=sizes)
     starts = torch.tensor([[130, 0], [100, 0]], device=device)
     buffer = torch.full((150,), 7.0, device=device)
-    output = module(
-        ids, offsets, None, None, sizes, vbe_output=buffer, vbe_output_offsets=starts
-    )
+    output = module(ids, offsets, None, None, sizes, vbe_output=buffer, vbe_output_offsets=starts)
     gathered = torch.cat([output[130:146], output[:124]])
     same(gathered.detach(), expected.detach())
     assert output is buffer and (buffer[124:130] == 7).all()
