@@ -85,7 +85,7 @@ def read_batches(path: Path, options: argparse.Namespace) -> list[Batch]:
     return batches
 
 
-class DLRM(nn.Module):
+class DLRM(nn.Module):  # type: ignore[misc]
     def __init__(self, tables: nn.Module, dim: int) -> None:
         super().__init__()
         pairs = torch.triu_indices(CATEGORIES + 1, CATEGORIES + 1, 1)

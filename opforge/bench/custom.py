@@ -46,7 +46,7 @@ def custom_shapes(
         if (chosen := family or implied or "gemm") == "grouped":
             name = "x".join(map(str, shape))
             data.setdefault(chosen, {})[name] = _grouped(shape, group_sizes)
-        elif chosen == "embedding" or group_sizes:
+        elif chosen in ("embedding", "dropin") or group_sizes:
             raise ArgumentError(
                 f"{chosen} takes no {'--group-sizes' if group_sizes else '--shape'}"
             )

@@ -7,7 +7,7 @@ from importlib import metadata
 from typing import Any
 
 from opforge._version import __version__
-from opforge.bench import embedding, gemm, gemm_grouped, gemm_swiglu, host_cache, quantizer
+from opforge.bench import dropin, embedding, gemm, gemm_grouped, gemm_swiglu, host_cache, quantizer
 from opforge.bench.result import Result
 from opforge.bench.saved import FORMAT_VERSION, Row
 from opforge.bench.timing import copy_rate
@@ -15,7 +15,7 @@ from opforge.bench.workloads import Workloads
 from opforge.errors import ArgumentError
 from opforge.runtime.choose import choose_device
 
-FAMILIES = ("embedding", "gemm", "grouped", "swiglu", "quantizer")
+FAMILIES = ("embedding", "dropin", "gemm", "grouped", "swiglu", "quantizer")
 _PACKAGES = ("cupy", "numpy", "torch", "fbgemm_gpu")
 _BY_PLACEMENT = {
     "device": ("embedding", embedding.measure),
@@ -41,6 +41,7 @@ class Job:
 
 
 def chosen(workloads: Workloads, family: str | None, only: Sequence[str]) -> Workloads:
+    family = "embedding" if family == "dropin" else family
     named: dict[str, Any] = {
         k: v if family in (k, None) else {} for k, v in vars(workloads).items()
     }
@@ -76,6 +77,13 @@ def jobs(workloads: Workloads, modes: Sequence[str]) -> list[Job]:
     for region in quantizer.REGIONS:
         found += shaped("quantizer", quantizer.measure, region, region)
     return found
+
+
+def dropin_jobs(workloads: Workloads) -> list[Job]:
+    return [
+        Job("dropin", "dropin step", name, dropin.measure, (c,), c.settings, dropin.why_not(c))
+        for name, c in workloads.embedding.items()
+    ]
 
 
 def setting() -> dict[str, Any]:

@@ -59,7 +59,7 @@ def register(commands: Commands) -> None:
         nargs=argparse.PARSER,
         action=Word,
         choices=[*suite.FAMILIES, *tools],
-        help="a family, or all if left out; show and compare read saved runs, and need no GPU",
+        help="a family, or all but dropin; show and compare read saved runs, and need no GPU",
     ).required = False
     add("--json", type=Path, metavar="FILE", help="also write the results here")
     add("--workloads", type=Path, default=SHIPPED, metavar="FILE")
@@ -112,7 +112,8 @@ def _compare_parser(prog: str) -> argparse.ArgumentParser:
 
 def _bench(arguments: argparse.Namespace) -> int:
     modes = arguments.mode or ["row-fast"]
-    jobs = suite.jobs(_workloads(arguments), modes)
+    workloads, dropin = _workloads(arguments), arguments.family == "dropin"
+    jobs = suite.dropin_jobs(workloads) if dropin else suite.jobs(workloads, modes)
     if arguments.chart:
         chart.check_can_draw(arguments.chart)
     rows: list[saved.Row] = []
@@ -146,7 +147,7 @@ def _workloads(arguments: argparse.Namespace) -> Workloads:
     sized = custom.custom_shapes(family, arguments.shape or (), arguments.group_sizes)
     if not (settings or ids):
         return sized
-    if family not in (None, "embedding"):
+    if family not in (None, "embedding", "dropin"):
         raise ArgumentError(f"--{next(iter(settings), 'ids')} is for embeddings, not for {family}")
     bases: dict[str, Any] = {ids[0].name.partition(".")[0] if ids else custom.NAME: None}
     if only or arguments.workloads != SHIPPED:

@@ -16,6 +16,7 @@ from tests.needs import need, need_installed
 torch = need("torch")
 
 import opforge
+from opforge import cli
 from opforge.compat import fbgemm as ours
 from opforge.compat.fbgemm import BoundsCheckMode, OptimType, SparseType
 from opforge.dsl.dtypes import I32, I64
@@ -488,3 +489,11 @@ def test_refusals_in_forward_do_not_count_a_step():
         with pytest.raises(opforge.ArgumentError, match=name):
             module(**{"indices": ids, "offsets": offsets, name: value})
     assert module.iter == 0
+
+
+@pytest.mark.gpu
+def test_the_benchmark_checks_and_times_it(tmp_path):
+    flags = f"--rows 23,7 --dim 8,20 --batch 64 --bag 3 --weighted --json {tmp_path / 'run.json'}"
+    assert cli.main(["bench", "dropin", *flags.split()]) == 0
+    (row,) = json.loads((tmp_path / "run.json").read_text())["results"]
+    assert row["ms"] == min(row["int32_ms"], row["int64_ms"]) > row["floor_ms"] > 0

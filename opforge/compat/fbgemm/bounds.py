@@ -100,7 +100,9 @@ def repaired(
     return tables.repair(forwards, repairs, indices, offsets, sizes)
 
 
-def _results(forwards: Tensor, _: Tensor, indices: Tensor, offsets: Tensor) -> Any:
+def _results(
+    forwards: Tensor, _: Tensor, indices: Tensor, offsets: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
     return indices.new_empty(indices.shape), indices.new_empty(offsets.shape), forwards.new_empty(2)
 
 
