@@ -1,27 +1,35 @@
 """An embedding workload through the drop-in module: a step's elapsed time, beside FBGEMM's."""
 
+from collections.abc import Mapping
+from itertools import product
 from typing import Any
 
 import numpy as np
 
 from opforge.bench import embedding, fbgemm_tables
+from opforge.bench.fbgemm_tables import FORMATS, OPTIMIZERS
 from opforge.bench.result import Result
 from opforge.bench.spot_check import spot_check
 from opforge.bench.timing import Timing, copy_rate, elapsed, torch_has_gpu
 from opforge.bench.workloads import EmbeddingCase, draw_batch
-from opforge.errors import OpforgeError
+from opforge.errors import ArgumentError, DeviceError, OpforgeError
 
+_POOLINGS = ("sum", "mean", "none")
 _ROUND_MS = 40  # So long that the wait at its end does not count.
 
 
-def why_not(case: EmbeddingCase) -> str | None:
+def runnable(cases: Mapping[str, EmbeddingCase]) -> list[tuple[str, EmbeddingCase]]:
+    """Those with tables on the device."""
+    chosen = [(name, case) for name, case in cases.items() if case.placement == "device"]
+    if not chosen:
+        raise ArgumentError("dropin times only workloads with tables on the device")
+    names = {"optimizer": OPTIMIZERS, "weights": FORMATS, "output": FORMATS, "pooling": _POOLINGS}
+    for (name, case), (setting, known) in product(chosen, names.items()):
+        if (value := getattr(case, setting)) not in known:
+            raise ArgumentError(f"{name}.{setting} is {value}; FBGEMM has {', '.join(known)}")
     if not torch_has_gpu():
-        return "the drop-in module needs PyTorch with a GPU"
-    if case.placement != "device":
-        return "the drop-in module is timed with tables on the device"
-    if case.optimizer not in fbgemm_tables.OPTIMIZERS or case.weights not in fbgemm_tables.FORMATS:
-        return "FBGEMM has no name for its optimizer or its weights"
-    return "FBGEMM has no such pooling" if case.pooling == "sqrt" else None
+        raise DeviceError("dropin needs PyTorch with a GPU")
+    return chosen
 
 
 def measure(name: str, case: EmbeddingCase) -> Result:

@@ -80,10 +80,8 @@ def jobs(workloads: Workloads, modes: Sequence[str]) -> list[Job]:
 
 
 def dropin_jobs(workloads: Workloads) -> list[Job]:
-    return [
-        Job("dropin", "dropin step", name, dropin.measure, (c,), c.settings, dropin.why_not(c))
-        for name, c in workloads.embedding.items()
-    ]
+    cases = dropin.runnable(workloads.embedding)
+    return [Job("dropin", "dropin step", n, dropin.measure, (c,), c.settings) for n, c in cases]
 
 
 def setting() -> dict[str, Any]:

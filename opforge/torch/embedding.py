@@ -1,7 +1,6 @@
 """Any embedding spec as an `nn.Module`."""
 
 import numbers
-import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -17,7 +16,7 @@ from opforge.dsl.dtypes import F32
 from opforge.errors import ArgumentError, CheckpointError
 from opforge.runtime.arguments import real_number, refuse_other_fp8, whole_number
 from opforge.runtime.torch_device import TORCH_DTYPES
-from opforge.torch.scheduling import TableOptimizer
+from opforge.torch.scheduling import OPTIMIZERS, TableOptimizer
 from opforge.torch.table_module import TableModule, check_tensors, draw, resolved
 from opforge.torch.tables import Lookups, Place, Tables, storages, stored_shape
 
@@ -89,7 +88,6 @@ class EmbeddingTables(TableModule):
         )
         super().__init__(checked, core, where, bool(sparse))
         self._op, self._inits = checked, [table.init for table in described]
-        self._optimizers: weakref.WeakSet[TableOptimizer] | None = None
         for storage in storages(checked):
             for place, table in zip(places[storage.name], described, strict=True):
                 tensor = self._allocate(place.tensor, place.shape, TORCH_DTYPES[storage.dtype])
@@ -157,7 +155,7 @@ class EmbeddingTables(TableModule):
         """Changes the spec's parameters for all later work, replays of graphs included."""
         checked = checked_parameters(self._op, {**(parameters or {}), **more}, stacklevel=3)
         self._set(checked)
-        for optimizer in self._optimizers or ():
+        for optimizer in OPTIMIZERS.get(self, ()):
             optimizer.show(checked)
 
     def optimizer(self) -> torch.optim.Optimizer:
@@ -166,11 +164,7 @@ class EmbeddingTables(TableModule):
             raise ArgumentError(
                 f"{self._op.name} has no `update`; give `parameters()` to a PyTorch optimizer"
             )
-        optimizer = TableOptimizer(self.anchor, self.hyperparameters, self.set)
-        if self._optimizers is None:
-            self._optimizers = weakref.WeakSet()
-        self._optimizers.add(optimizer)
-        return optimizer
+        return TableOptimizer(self)
 
     def check(self) -> None:
         """Waits, and raises `BatchError` if a kernel has skipped a lookup."""
@@ -230,9 +224,6 @@ class EmbeddingTables(TableModule):
         views = {buffer: self._values.data[self._slots[n]] for buffer, n in self._named.items()}
         for buffer, view in (views | {"step": self._step.data[0]}).items():
             self._buffers[buffer] = view.copy_(self._buffers[buffer])
-
-    def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_optimizers": None}
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *arguments: Any) -> None:
         version = int(state_dict.get(prefix + "version", FORMAT_VERSION))

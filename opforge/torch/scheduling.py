@@ -1,23 +1,23 @@
 """A spec's parameters in the form that PyTorch's learning-rate schedulers change."""
 
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
-Setter = Callable[[Mapping[str, float]], None]
-
 
 class _Group(dict[str, Any]):
     """Passes on each change at once, since a graph's replay runs no Python that could look."""
 
-    def __init__(self, entries: Mapping[str, Any], known: Mapping[str, float], change: Setter):
-        super().__init__(entries)
-        self._known, self._change = known, change
+    def __init__(self, entries: Mapping[str, Any], tables: Any) -> None:
+        super().__init__()
+        self._tables = tables
+        self.update(entries)
 
     def __setitem__(self, name: str, value: Any) -> None:
-        if name in self._known:
-            self._change({name: value.item() if isinstance(value, torch.Tensor) else value})
+        if name in self._tables.hyperparameters:
+            self._tables.set({name: value.item() if isinstance(value, torch.Tensor) else value})
         super().__setitem__(name, value)
 
     def update(self, *entries: Any, **more: Any) -> None:
@@ -29,11 +29,12 @@ class _Group(dict[str, Any]):
 
 
 class TableOptimizer(torch.optim.Optimizer):
-    """Backward has already updated the tables, so `step` has nothing left to do."""
+    """Of an `EmbeddingTables`. Backward has updated them, so `step` has nothing left to do."""
 
-    def __init__(self, anchor: torch.Tensor, parameters: Mapping[str, float], change: Setter):
-        self._change = change
-        super().__init__([_Group({"params": [anchor]}, parameters, change)], dict(parameters))
+    def __init__(self, tables: Any) -> None:
+        super().__init__([tables.anchor], dict(tables.hyperparameters))
+        self._tables = tables
+        self._connect()
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
@@ -42,8 +43,19 @@ class TableOptimizer(torch.optim.Optimizer):
     def show(self, parameters: Mapping[str, float]) -> None:
         dict.update(self.param_groups[0], parameters)
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        group = self.param_groups[0]
-        super().load_state_dict(state_dict)
-        loaded, self.param_groups[0] = self.param_groups[0], group
-        group.update(loaded)
+    def __getstate__(self) -> dict[str, Any]:
+        return dict(super().__getstate__(), _tables=self._tables)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """`load_state_dict` ends here too."""
+        super().__setstate__(state)
+        self._connect()
+
+    def _connect(self) -> None:
+        self.param_groups[0] = _Group(dict(self.param_groups[0]), self._tables)
+        OPTIMIZERS.setdefault(self._tables, weakref.WeakSet()).add(self)
+
+
+OPTIMIZERS: weakref.WeakKeyDictionary[Any, weakref.WeakSet[TableOptimizer]] = (
+    weakref.WeakKeyDictionary()
+)

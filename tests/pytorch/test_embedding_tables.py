@@ -125,6 +125,9 @@ def test_a_scheduler_sets_the_rate(device):
     other.param_groups[0]["lr"] = 2
     module.set(eps=0.5)
     assert (by_hand.hyperparameters["lr"], optimizer.param_groups[0]["eps"]) == (2, 0.5)
+    twin, its_own = copy.deepcopy((module, optimizer))
+    its_own.param_groups[0]["lr"] = 3
+    assert (twin.hyperparameters["lr"], module.hyperparameters["lr"]) == (3, 0.0125)
 
 
 def rounding_module(device, **options):
