@@ -10,6 +10,7 @@ from opforge.api.gemm import GemmOp
 from opforge.api.quantizer import QuantizerOp
 from opforge.api.spec import Spec, load, loads
 from opforge.api.table_group import SparseGradient, TableGroup
+from opforge.dsl.loader import standard_specs
 from opforge.errors import (
     ArgumentError,
     BatchError,
@@ -23,6 +24,8 @@ from opforge.errors import (
     SpecError,
     VariantError,
 )
+from opforge.inspection.explanation import Explanation, explain
+from opforge.inspection.stages import diff, emit
 from opforge.runtime.bundles import use_bundle
 from opforge.runtime.embedding.cache import CacheStats
 from opforge.tune.progress import autotune
@@ -37,6 +40,7 @@ __all__ = [
     "CompileError",
     "DeviceError",
     "EmbeddingOp",
+    "Explanation",
     "GemmOp",
     "MissingKernelError",
     "OpforgeError",
@@ -52,7 +56,11 @@ __all__ = [
     "__version__",
     "autotune",
     "convert_fp8",
+    "diff",
+    "emit",
+    "explain",
     "load",
     "loads",
+    "standard_specs",
     "use_bundle",
 ]

@@ -2,13 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import Generic, Self, TypeVar
 
 from opforge.api.tuned import Tuned
 from opforge.dsl import ir
+from opforge.dsl.loader import OpInfo
 from opforge.lowering.source import Source, combined
 from opforge.lowering.targets import DEFAULT_TARGET, Target, target_named
 from opforge.runtime.choose import choose_device, expected_target
@@ -19,6 +20,16 @@ IR = TypeVar("IR", ir.Embedding, ir.Gemm, ir.Quantizer)
 
 
 @dataclass(frozen=True)
+class Written:
+    """Where an op came from. `text` is kept if there is no file."""
+
+    file: str
+    text: str | None
+    info: OpInfo
+    chosen: frozenset[str]  # The axes that the caller set.
+
+
+@dataclass(frozen=True)
 class Op(ABC, Generic[IR]):
     """One op of a spec, with its variant chosen. Nothing is compiled until it is used."""
 
@@ -26,6 +37,7 @@ class Op(ABC, Generic[IR]):
     _target: str | None
     _emulate: bool | None
     _tuned: Tuned = field(default_factory=Tuned)
+    _written: Written | None = field(default=None, compare=False)
 
     @cached_property
     def _device(self) -> Device:
@@ -62,6 +74,12 @@ class Op(ABC, Generic[IR]):
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self._expected.variant.of(self.name)}>"
+
+    def _on(self, device: Device, tuned: Tuned) -> Self:
+        """A copy that is planned for `device`."""
+        copy = replace(self, _tuned=tuned)
+        vars(copy)["_device"] = device
+        return copy
 
     def _pick(self, target: str | None) -> Target:
         return target_named(target or self._target or DEFAULT_TARGET.name)

@@ -7,6 +7,7 @@ from typing import Any
 
 from opforge.api.embedding import EmbeddingOp
 from opforge.api.gemm import GemmOp
+from opforge.api.op import Written
 from opforge.api.quantizer import QuantizerOp
 from opforge.api.tuned import Tuned, read_tuned
 from opforge.dsl.loader import Module, load_module, module_from_text
@@ -39,6 +40,7 @@ class Spec:
     _target: str | None
     _emulate: bool | None
     _tuned: Tuned
+    _text: str | None = None  # If there is no file.
 
     @property
     def ops(self) -> Mapping[str, Mapping[str, tuple[str, ...]]]:
@@ -49,8 +51,10 @@ class Spec:
         """An `EmbeddingOp`, `GemmOp` or `QuantizerOp`. A file with one op needs no `name`."""
         for_target = _Resolver(self._module, name, variant)
         checked = for_target(expected_target(self._target, self._emulate).name)
+        info = self._module.ops[checked.name]
+        written = Written(self._module.name, self._text, info, frozenset(variant))
         return _FAMILIES[type(checked).__name__](
-            for_target, self._target, self._emulate, self._tuned
+            for_target, self._target, self._emulate, self._tuned, written
         )
 
     def __repr__(self) -> str:
@@ -81,4 +85,4 @@ def loads(
     tuning: str | os.PathLike[str] | None = None,
 ) -> Spec:
     """Like `load`, from a spec's text."""
-    return Spec(module_from_text(text), target, emulate, read_tuned(tuning))
+    return Spec(module_from_text(text), target, emulate, read_tuned(tuning), text)

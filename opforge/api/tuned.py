@@ -56,7 +56,8 @@ class Tuned:
             return f"{name} is no longer legal and is ignored: {refusal}"
         if entry.unmeasured:
             return f"{name} was not measured: {entry.unmeasured}"
-        return f"{name} is stale: {changed}" if changed else f"{name} took {entry.ms} ms"
+        took = f"took {entry.ms} ms" + f" on {entry.card}" * (not device.name)
+        return f"{name} is stale: {changed}" if changed else f"{name} {took}"
 
     def _warn(self, entry: Entry, problem: str) -> None:
         """Shipped entries are stale on most machines, through no fault of the user's."""
@@ -115,7 +116,7 @@ def staleness(entry: Entry, op: Tunable, device: Device) -> str:
     return "; ".join(
         f"the {name} was {getattr(entry, name)} and is {now}"
         for name, now in (setting_of(device) | {"kernel": kernel}).items()
-        if getattr(entry, name) != now
+        if now and getattr(entry, name) != now
     )
 
 

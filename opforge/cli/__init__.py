@@ -7,10 +7,10 @@ import warnings
 from collections.abc import Sequence
 
 from opforge import OpforgeError, __version__
-from opforge.cli import bench, build, check, emit, run, tune
+from opforge.cli import bench, build, check, diff, doctor, emit, explain, listing, run, tune
 from opforge.cli.common import complain, say
 
-_COMMANDS = (check, emit, build, run, tune, bench)
+_COMMANDS = (check, listing, explain, emit, diff, build, run, tune, bench, doctor)
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -1,12 +1,16 @@
 """What the commands share: their output, and the flags that choose an op."""
 
 import argparse
+import os
+import sys
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from rich.console import Console
 
 from opforge import SpecError, load
+from opforge.inspection.stages import STAGES
+from opforge.inspection.text import printable
 from opforge.lowering.targets import TARGETS
 
 Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
@@ -18,7 +22,16 @@ def console(stderr: bool = False) -> Console:
 
 
 def say(text: str, style: str | None = None, stderr: bool = False) -> None:
-    console(stderr).print(text, style=style)
+    console(stderr).print(printable(text), style=style)
+
+
+def show(text: str, language: str) -> None:
+    """Highlighted on a terminal, and plain in a pipe."""
+    if sys.stdout.isatty() and not os.environ.get("NO_COLOR") and text:
+        from opforge.inspection.colours import for_terminal
+
+        text = for_terminal(text, language)
+    sys.stdout.write(text)
 
 
 def complain(error: Exception) -> None:
@@ -39,6 +52,33 @@ def setting(text: str) -> tuple[str, str]:
     if not (name and equals and value):
         raise argparse.ArgumentTypeError(f"{text!r} is not NAME=VALUE")
     return name, value
+
+
+def add_stage(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--stage", choices=STAGES, default="source", help="%(default)s if left out")
+
+
+def add_sizes(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--size",
+        action="extend",
+        default=[],
+        type=lambda text: [_size(part) for part in text.split(",")],
+        metavar="NAME=N,...",
+        help="m, n, k and g; or tables, rows, dim, batch and bag",
+    )
+
+
+def sizes(arguments: argparse.Namespace) -> dict[str, int] | None:
+    return dict(arguments.size) or None
+
+
+def _size(text: str) -> tuple[str, int]:
+    name, value = setting(text)
+    try:
+        return name.lower(), int(value)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{value!r} is not a whole number") from None
 
 
 def command(

@@ -1,21 +1,20 @@
-"""`opforge emit`: what an op becomes."""
+"""`opforge emit`: what an op becomes, at one stage."""
 
 import argparse
-import sys
 
-from rich.syntax import Syntax
+from opforge import emit
+from opforge.cli.common import Commands, add_sizes, add_stage, chosen_op, command, show, sizes
 
-from opforge.cli.common import Commands, chosen_op, command, console
+_LANGUAGES = {"ir": "spec", "plan": "spec", "source": "cuda", "ptx": "asm", "asm": "asm"}
 
 
 def register(commands: Commands) -> None:
-    command(commands, "emit", _emit, "print the source that an op becomes")
+    parser = command(commands, "emit", _emit, "print an op's IR, plan, source, PTX or assembly")
+    add_stage(parser)
+    add_sizes(parser)
 
 
 def _emit(arguments: argparse.Namespace) -> int:
-    source = chosen_op(arguments, emulate=True).source()
-    if sys.stdout.isatty():
-        console().print(Syntax(source, "cuda", theme="ansi_dark", word_wrap=True))
-    else:
-        sys.stdout.write(source)
+    op = chosen_op(arguments, emulate=None if arguments.size else True)
+    show(emit(op, arguments.stage, sizes=sizes(arguments)), _LANGUAGES[arguments.stage])
     return 0

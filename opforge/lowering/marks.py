@@ -5,10 +5,15 @@ again, so they never change the source.
 """
 
 import json
+import os
 import re
+from pathlib import Path
 from typing import NamedTuple
 
 from opforge.dsl import ir
+from opforge.dsl.diagnostics import Problem
+from opforge.dsl.loader import _STANDARD, _is_standard
+from opforge.dsl.source import from_file, from_text
 
 _MARK = re.compile("\x01(.*?)\x02")
 
@@ -19,6 +24,24 @@ class Origin(NamedTuple):
     file: str
     line: int
     text: str
+
+
+def spec_path(file: str) -> Path:
+    """Where the spec that a `Loc` names is, if it is a file."""
+    return _STANDARD / f"{file[4:]}.op" if _is_standard(file) else Path(os.path.abspath(file))
+
+
+def spec_lines(file: str, text: str | None, origins: list[Origin]) -> list[str]:
+    """Of `text`, or else of the file; if that has gone or changed, only those that are cited."""
+    cited = {origin.line: origin.text for origin in origins if origin.file == file}
+    try:
+        read = from_file(spec_path(file), file) if text is None else from_text(text, file)
+        lines = list(read.lines)
+        if all(n <= len(lines) and lines[n - 1].startswith(was) for n, was in cited.items()):
+            return lines[:-1] if lines[-1] == "" else lines
+    except Problem:
+        pass
+    return [cited.get(number + 1, "") for number in range(max(cited, default=0))]
 
 
 def mark(loc: ir.Loc) -> str:

@@ -13,6 +13,9 @@ class Target:
     compiler_arch: str
     processors: int  # Of the usual card. It shapes schedules; launches use the real count.
     smem_limit: int  # Bytes of shared memory (LDS) that one block can have.
+    processor_smem: int  # The same, that a processor has for all its blocks.
+    resident_waves: int  # The most on a processor at a time.
+    resident_blocks: int
     has_fp8: bool = True  # Instructions for it. Without them, conversions are done in software.
     has_wgmma: bool = False
     wave: int = 32
@@ -40,6 +43,9 @@ def _amd(name: str, cdna: int, units: int, xcds: int, lds: int, mfma_k: int) -> 
         name,
         units,
         lds,
+        processor_smem=lds,
+        resident_waves=32,
+        resident_blocks=16,
         has_fp8=mfma_k > 0,
         wave=64,
         xcds=xcds,
@@ -54,11 +60,11 @@ def _amd(name: str, cdna: int, units: int, xcds: int, lds: int, mfma_k: int) -> 
 TARGETS = {
     target.name: target
     for target in (
-        Target("sm_80", "sm_80", 108, 101376, has_fp8=False),
-        Target("sm_89", "sm_89", 142, 101376),
-        Target("sm_90", "sm_90a", 132, 232448, has_wgmma=True),
-        Target("sm_100", "sm_100", 148, 232448),
-        Target("sm_120", "sm_120", 170, 101376),
+        Target("sm_80", "sm_80", 108, 101376, 167936, 64, 32, has_fp8=False),
+        Target("sm_89", "sm_89", 142, 101376, 102400, 48, 24),
+        Target("sm_90", "sm_90a", 132, 232448, 233472, 64, 32, has_wgmma=True),
+        Target("sm_100", "sm_100", 148, 232448, 233472, 64, 32),
+        Target("sm_120", "sm_120", 170, 101376, 102400, 48, 24),
         _amd("gfx90a", cdna=2, units=110, xcds=1, lds=65536, mfma_k=0),  # One die of an MI250X.
         _amd("gfx942", cdna=3, units=304, xcds=8, lds=65536, mfma_k=32),
         _amd("gfx950", cdna=4, units=256, xcds=8, lds=163840, mfma_k=128),

@@ -10,6 +10,7 @@ from pathlib import Path
 from opforge.errors import CompileError
 from opforge.lowering.source import Source
 from opforge.runtime.cache import Binary, Key, fetch
+from opforge.runtime.line_info import Located
 
 _OPTIONS = (
     *("-x", "hip", "--cuda-device-only", "--no-gpu-bundle-output", "-nogpulib", "-nogpuinc"),
@@ -18,6 +19,8 @@ _OPTIONS = (
 # For the clang inside hipRTC. CuPy ends these with an option that flushes subnormals, which
 # stochastic rounding needs. What follows -Xclang skips the compiler's driver, and so outranks it.
 HIPRTC_OPTIONS = ("--std=c++17", "-O3", "-Xclang", "-fdenormal-fp-math-f32=ieee")
+# In this order, since -gdwarf-4 asks for all debug information, which changes the machine code.
+LINE_OPTIONS = ("-fdebug-compilation-dir=.", "-gdwarf-4", "-gline-tables-only")
 
 
 @cache
@@ -32,14 +35,19 @@ def identity() -> str:
     return _zig()[1]
 
 
-def compile_source(source: Source) -> Binary:
-    """The binary's log is its assembly, whose comments tell each kernel's resources."""
-    options = (*_OPTIONS, f"--offload-arch={source.target.compiler_arch}")
-    key = Key(source.text, options, identity(), source.target.name)
-    return fetch(key, source.target.binary_suffix, lambda: _compile(source, options))
+def compile_source(source: Source, lines: bool = True) -> Binary:
+    """The binary's log is its assembly. `lines` adds a line table."""
+    located = Located(source)
+    options = (*_OPTIONS, *LINE_OPTIONS * lines, f"--offload-arch={source.target.compiler_arch}")
+    key = Key(located.text() if lines else source.text, options, identity(), source.target.name)
+    return fetch(
+        key,
+        source.target.binary_suffix,
+        lambda: _compile(source, located.saved() if lines else source.text, options),
+    )
 
 
-def _compile(source: Source, options: tuple[str, ...]) -> tuple[bytes, str]:
+def _compile(source: Source, text: str, options: tuple[str, ...]) -> tuple[bytes, str]:
     name, arch = source.name + source.target.source_suffix, source.target.compiler_arch
     steps = (  # This clang cannot call its own linker.
         ("clang", *options, "-S", f"./{name}", "-o", "k.s"),
@@ -47,7 +55,7 @@ def _compile(source: Source, options: tuple[str, ...]) -> tuple[bytes, str]:
         ("ld.lld", "-shared", "k.o", "-o", "k.hsaco"),
     )
     with tempfile.TemporaryDirectory(prefix="opforge-") as folder:
-        Path(folder, name).write_text(source.text)
+        Path(folder, name).write_text(text)
         for step in steps:
             done = subprocess.run([_zig()[0], *step], cwd=folder, capture_output=True, text=True)
             if done.returncode:

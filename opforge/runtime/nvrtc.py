@@ -4,12 +4,15 @@ CuPy's own `RawModule(code=)` is not used, because it forces flush-to-zero and i
 """
 
 import os
+import warnings
 from functools import cache
 from typing import Any
 
-from opforge.errors import CompileError
+from opforge.errors import CompileError, OpforgeWarning
 from opforge.lowering.source import Source
-from opforge.runtime.cache import Binary, Key, fetch
+from opforge.runtime import line_table
+from opforge.runtime.cache import Binary, Key, directory, fetch
+from opforge.runtime.line_info import Located
 
 # 177 and 550 are about unused names, which a skeleton leaves wherever a spec needs less than all.
 _OPTIONS = ("--std=c++17", "--ptxas-options=-v", "--diag-suppress=177,550")
@@ -36,15 +39,38 @@ def identity() -> str:
     return _library()[1]
 
 
-def compile_source(source: Source) -> Binary:
-    options = (f"--gpu-architecture={source.target.compiler_arch}", *_OPTIONS)
-    key = Key(source.text, options, identity(), source.target.name)
-    return fetch(key, source.target.binary_suffix, lambda: _compile(source, options))
+def compile_source(source: Source, lines: bool = True) -> Binary:
+    """`lines` adds a line table, which leaves the machine code as it is."""
+    located, options = Located(source), _options(source) + ("-lineinfo",) * lines
+    key = Key(located.text() if lines else source.text, options, identity(), source.target.name)
+
+    def build() -> tuple[bytes, str]:
+        if lines:
+            cubin, log = _compile(source, located.saved(line_table.STRIDE), options, "CUBIN")
+            try:
+                return line_table.mended(cubin, located.files(directory())), log
+            except (ValueError, LookupError) as error:
+                problem = f"opforge cannot read the line table of {identity()} ({error})"
+                warnings.warn(f"{problem}, so profilers will show no lines", OpforgeWarning, 1)
+        return _compile(source, source.text, _options(source), "CUBIN")
+
+    return fetch(key, source.target.binary_suffix, build)
 
 
-def _compile(source: Source, options: tuple[str, ...]) -> tuple[bytes, str]:
+def ptx(source: Source) -> str:
+    options = _options(source)
+    key = Key(source.text, (*options, "PTX"), identity(), source.target.name)
+    found = fetch(key, ".ptx", lambda: _compile(source, source.text, options, "PTX"))
+    return found.path.read_text().rstrip("\0")
+
+
+def _options(source: Source) -> tuple[str, ...]:
+    return (f"--gpu-architecture={source.target.compiler_arch}", *_OPTIONS)
+
+
+def _compile(source: Source, text: str, options: tuple[str, ...], form: str) -> tuple[bytes, str]:
     nvrtc, name = _library()[0], source.name + source.target.source_suffix
-    _, program = nvrtc.nvrtcCreateProgram(source.text.encode(), name.encode(), 0, [], [])
+    _, program = nvrtc.nvrtcCreateProgram(text.encode(), name.encode(), 0, [], [])
     try:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [o.encode() for o in options])
         raw_log = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
@@ -55,8 +81,8 @@ def _compile(source: Source, options: tuple[str, ...]) -> tuple[bytes, str]:
                 f"{identity()} refused {name}. Unless it is too old for {source.target.name}, "
                 f"this is a bug in opforge; please report it with the spec.\n{log}"
             )
-        cubin = bytearray(nvrtc.nvrtcGetCUBINSize(program)[1])
-        nvrtc.nvrtcGetCUBIN(program, cubin)
-        return bytes(cubin), log
+        result = bytearray(getattr(nvrtc, f"nvrtcGet{form}Size")(program)[1])
+        getattr(nvrtc, f"nvrtcGet{form}")(program, result)
+        return bytes(result), log
     finally:
         nvrtc.nvrtcDestroyProgram(program)

@@ -19,10 +19,10 @@ import pytest
 from opforge.bench import embedding, gemm_race, timing
 from opforge.lowering.targets import TARGETS
 from opforge.runtime import choose, clang
+from opforge.runtime.binaries import amd_kernels
 from opforge.runtime.device import Device
 from opforge.runtime.emulator.device import Emulator
 from opforge.tune import session
-from tests.hip.code_object import kernels_of
 from tests.hip.machine_code import need_clang
 
 _LDS = {"gfx90a": 65536, "gfx942": 65536, "gfx950": 163840}
@@ -145,7 +145,7 @@ class RawModule:
         source = self.cupy.opening
         built = Path(self.path) if self.path else clang.compile_source(source).path
         assert self.code in (None, source.text)
-        return Function(self.cupy, source, name, kernels_of(built.read_bytes())[name])
+        return Function(self.cupy, source, name, amd_kernels(built.read_bytes())[name])
 
 
 def _streams(cupy):

@@ -14,9 +14,9 @@ from opforge.lowering import recode
 from opforge.lowering.embedding.plan import TableShape, plan_group
 from opforge.lowering.embedding.sources import BatchTypes, fill_source
 from opforge.lowering.targets import TARGETS
+from opforge.runtime.binaries import amd_kernels
 from opforge.runtime.clang import HIPRTC_OPTIONS
 from opforge.runtime.embedding.modules import _JOBS
-from tests.hip.code_object import kernels_of
 from tests.hip.test_formats import conversions
 from tests.hip.test_functions import functions
 from tests.hip.test_lanes import instructions
@@ -47,7 +47,7 @@ def compiled(source, options=HIPRTC_OPTIONS):
     command = [sys.executable, "-S", "-c", PROGRAM, LIBRARY, *options]
     done = subprocess.run(command, input=source.text.encode(), capture_output=True)
     assert done.returncode == 0, done.stderr.decode(errors="replace")
-    return kernels_of(done.stdout)
+    return amd_kernels(done.stdout)
 
 
 def check(source):

@@ -1,0 +1,1 @@
+"""Seeing what an op becomes: explanations, stages, differences, the page and the doctor."""

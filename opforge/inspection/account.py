@@ -1,0 +1,47 @@
+"""What each family of ops tells about a call of given sizes."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from opforge.dsl import ir
+from opforge.dsl.printing import format_expr
+from opforge.errors import ArgumentError
+from opforge.lowering.source import Source
+from opforge.runtime.arguments import whole_number
+
+LARGEST = 2**31 - 2**17
+
+
+@dataclass(frozen=True)
+class Account:
+    sizes: Mapping[str, int]
+    sources: tuple[Source, ...]
+    jobs: Mapping[str, str]  # What each kernel does, by its name, in running order.
+    plan: tuple[str, ...]
+    origin: str  # Of the schedule.
+    work: Mapping[str, int]  # Bytes and operations.
+    assumption: str  # Under which `work` holds.
+
+
+def sizes_from(
+    given: Mapping[str, int], usual: Mapping[str, int], most: Mapping[str, int]
+) -> dict[str, int]:
+    """`usual` names the sizes, and gives those that are left out."""
+    if not isinstance(given, Mapping):
+        raise ArgumentError(f"sizes is {given!r:.60}; expected a mapping like {dict(usual)}")
+    for name in given:
+        if name not in usual:
+            raise ArgumentError(f"this op has no size {name!r}; its sizes are {', '.join(usual)}")
+    return {
+        name: whole_number(name, given.get(name, size), 1, most.get(name, LARGEST))
+        for name, size in usual.items()
+    }
+
+
+def schedule_limits(schedule: ir.Schedule) -> Iterable[str]:
+    """What the spec's own `schedule` asks for."""
+    for knob, values in schedule.knobs:
+        yield f"the spec allows {knob} in {{{', '.join(map(str, values))}}}"
+    for rule in schedule.constraints:
+        because = f": {rule.reason}" if rule.reason else ""
+        yield f"the spec requires {format_expr(rule.condition)}{because}"

@@ -1,0 +1,105 @@
+"""The account of a training step on equal tables."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+
+from opforge.api.embedding import EmbeddingOp
+from opforge.api.tuned import Tuned
+from opforge.dsl import ir
+from opforge.dsl.knobs import KNOBS
+from opforge.inspection.account import Account, sizes_from
+from opforge.lowering.embedding.plan import MOST_DIM, MOST_ROWS, GroupPlan, TableShape, plan_group
+from opforge.lowering.embedding.sources import BatchTypes, training_sources
+from opforge.lowering.source import Source
+from opforge.lowering.tunable import OP
+from opforge.runtime.device import Device
+from opforge.runtime.tuning_file import Entry
+
+_USUAL = {"tables": 32, "rows": 1_000_000, "dim": 128, "batch": 4096, "bag": 20}
+_MOST = {"tables": 65536, "rows": MOST_ROWS, "dim": MOST_DIM}
+_JOBS = {  # By role, in running order.
+    "bags": "checks the ids, gathers the rows{pools}",
+    "chunks": "the same for long bags, spread over the chip",
+    "survey": "cuts the batch into tiles, and checks its offsets",
+    "count_batch": "counts the first digit of each id",
+    "scan": "turns a pass's counts into places",
+    "scatter_batch": "sorts by the first digit, and drops what is skipped",
+    "count": "counts a later digit",
+    "scatter": "sorts by a later digit",
+    "aggregate": "reduces over every row for a table-wide value, when that is due",
+    "tiles": "sums each row's gradients and {updates}, in one kernel",
+    "crossings": "the same for rows whose lookups cross a tile",
+}
+
+
+@dataclass(frozen=True)
+class _Noting(Tuned):
+    """Notes the entry that is applied."""
+
+    notes: list[str] = field(default_factory=list)
+
+    def apply(self, entry: Entry, op: OP, device: Device) -> OP:
+        self.notes.append(self.describe(entry, op, device))
+        return super().apply(entry, op, device)
+
+    def _warn(self, entry: Entry, problem: str) -> None:
+        pass
+
+
+def account(op: EmbeddingOp, device: Device, given: Mapping[str, int], tuned: bool) -> Account:
+    sizes, noting = sizes_from(given, _USUAL, _MOST), _Noting(op._tuned.path, op._tuned.entries)
+    op = op._on(device, noting)
+    shapes = (TableShape(sizes["rows"], sizes["dim"]),) * sizes["tables"]
+    chosen = op._tuned_for(shapes, device) if tuned else op._ir
+    plan = plan_group(chosen, device.target, shapes, tuple(range(len(shapes))))
+    sources = training_sources(plan, BatchTypes(plan.io_align))
+    default = "there is no tuning entry" if tuned else "tuning entries were not looked at"
+    return Account(
+        sizes,
+        sources,
+        _jobs(chosen, sources),
+        tuple(_plan(plan)),
+        noting.notes[0] if noting.notes else f"{default}, so these are the nearest to the defaults",
+        _work(plan, sizes),
+        "one step with uniform int64 ids, not counting the sort's own traffic",
+    )
+
+
+def _jobs(op: ir.Embedding, sources: tuple[Source, ...]) -> dict[str, str]:
+    words = {
+        "pools": " and pools each bag" * op.pooled,
+        "updates": f"applies {op.optimizer.name}" if op.optimizer else "writes them out",
+    }
+    order = {role: at for at, role in enumerate(_JOBS)}
+    kernels = [(role.rstrip("0123456789"), k) for source in sources for role, k in source.kernels]
+    kernels.sort(key=lambda pair: order.get(pair[0], -1))
+    return {k.name: _JOBS.get(role, role.replace("_", " ")).format(**words) for role, k in kernels}
+
+
+def _plan(plan: GroupPlan) -> Iterator[str]:
+    yield " ".join(f"{knob}={getattr(plan.tuning, knob)}" for knob in KNOBS["embedding"])
+    for rows in plan.classes:
+        yield f"a row takes {rows.most_lanes} lanes x {rows.pieces} vectors x {rows.vec} elements"
+    yield f"the sort takes {plan.passes} pass(es) of {plan.tables[0].digit_bits} bits"
+
+
+def _work(plan: GroupPlan, sizes: Mapping[str, int]) -> dict[str, int]:
+    op, (tables, rows, dim, batch, bag) = plan.op, (sizes[name] for name in _USUAL)
+    states = op.optimizer.states if op.optimizer else ()
+    row = dim * op.table.dtype.size
+    state = sum(s.dtype.size * (dim if s.per_element else 1) for s in states)
+    lookups, bags = tables * batch * bag, tables * batch
+    missed = batch * bag * math.log1p(-1 / rows) if rows > 1 else -math.inf
+    touched = round(tables * rows * -math.expm1(missed))
+    inputs = lookups * (8 + 4 * plan.weighted) + 8 * (bags + 1)
+    output = (bags if op.pooled else lookups) * dim * op.output.size
+    updated = touched * (2 * (row + state) if op.optimizer else 4 * dim)
+    return {
+        "table bytes": tables * rows * row,
+        "state bytes": tables * rows * state,
+        "lookups": lookups,
+        "distinct rows": touched,
+        "forward bytes": inputs + lookups * row + output,
+        "backward bytes": inputs + output + updated,
+    }

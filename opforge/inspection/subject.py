@@ -1,0 +1,75 @@
+"""An op, seen on one target at given sizes. It needs no GPU and no compiler."""
+
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from opforge.api.embedding import EmbeddingOp
+from opforge.api.gemm import GemmOp
+from opforge.api.op import Op, Written
+from opforge.api.quantizer import QuantizerOp
+from opforge.dsl import ir
+from opforge.errors import ArgumentError, DeviceError
+from opforge.inspection import embedding, tensors
+from opforge.inspection.account import Account
+from opforge.lowering.marks import Origin, spec_lines
+from opforge.lowering.targets import Target
+from opforge.runtime.choose import choose_device, why_no_gpu
+from opforge.runtime.device import Device
+from opforge.runtime.emulator.device import Emulator
+
+_ACCOUNTS: dict[type, Callable[[Any, Device, Mapping[str, int], bool], Account]] = {
+    EmbeddingOp: embedding.account,
+    GemmOp: tensors.gemm,
+    QuantizerOp: tensors.quantizer,
+}
+
+
+class _Absent(Emulator):
+    """Stands for a card that is not here, so that only a changed kernel makes an entry stale."""
+
+    def __init__(self, target: Target) -> None:
+        super().__init__(target)
+        self.name = ""
+
+    def versions(self) -> dict[str, str]:
+        return {}
+
+
+@dataclass(frozen=True)
+class Subject:
+    op: Op[Any]
+    target: Target
+    ir: ir.Op
+    account: Account
+
+    @property
+    def written(self) -> Written:
+        assert self.op._written is not None
+        return self.op._written
+
+    def specs(self, origins: list[Origin]) -> dict[str, list[str]]:
+        """The lines of the op's own file, and of the others that `origins` cite."""
+        own = self.written
+        files = dict.fromkeys([own.file, *(origin.file for origin in origins)])
+        return {f: spec_lines(f, own.text if f == own.file else None, origins) for f in files}
+
+    @property
+    def title(self) -> str:
+        return f"{self.ir.variant.of(self.ir.name)} for {self.target.name}"
+
+
+def subject_of(
+    op: Op[Any], target: str | None, sizes: Mapping[str, int] | None, tuned: bool
+) -> Subject:
+    """If `tuned`, it is what a call would run, by default on this machine's GPU."""
+    if type(op) not in _ACCOUNTS:
+        hint = "; `.op()` gives one" * hasattr(op, "ops")
+        raise ArgumentError(f"op is {op!r:.60}; expected an op of a spec{hint}")
+    device: Device = _Absent(op._pick(target))
+    if tuned and not op._emulate and why_no_gpu() is None:
+        with suppress(DeviceError):  # Another target's card, or one that opforge does not run on.
+            device = choose_device(target or op._target, emulate=False)
+    account = _ACCOUNTS[type(op)](op, device, {} if sizes is None else sizes, tuned)
+    return Subject(op, device.target, op._resolve(device.target.name), account)

@@ -1,0 +1,86 @@
+"""The account of a call of a GEMM or a quantizer."""
+
+import math
+from collections.abc import Iterable, Mapping
+
+from opforge.api.gemm import GemmOp
+from opforge.api.gemm_runner import Runner
+from opforge.api.quantizer import QuantizerOp
+from opforge.dsl import ir
+from opforge.inspection.account import Account, sizes_from
+from opforge.lowering.gemm import emit as gemm_emit
+from opforge.lowering.gemm import plan as gemm_plan
+from opforge.lowering.gemm.sizes import TYPICAL, Sizes
+from opforge.lowering.quantizer import emit as quantizer_emit
+from opforge.lowering.quantizer import plan as quantizer_plan
+from opforge.lowering.quantizer.stages import stages
+from opforge.lowering.tunable import size_names
+from opforge.runtime.device import Device
+
+_ASSUMPTION = "one call with aligned arrays, each of which is moved once"
+
+
+def gemm(op: GemmOp, device: Device, given: Mapping[str, int], tuned: bool) -> Account:
+    spec = op._resolve(device.target.name)
+    named = sizes_from(given, {name: getattr(TYPICAL, name) for name in size_names(spec)}, {})
+    sizes = Sizes(**named)
+    if tuned:
+        runner = Runner(spec, device, portable=False, tuned=op._tuned)
+        plan, origin = runner.plan(sizes), runner.origin(sizes)
+    else:
+        plan = gemm_plan.plan(spec, device.target, sizes)
+        origin = "tuning entries were not looked at, so the cost model chose"
+    sources, passes = gemm_emit.sources(plan), plan.passes
+    jobs = [
+        f"multiplies {_listed(f'{p.left} by {p.right}' for p in work.products)}; "
+        f"fuses {_names(work.equations) or 'nothing'}; writes {_names(work.writes)}"
+        for work in passes.tiles
+    ]
+    for sweep in passes.sweeps:
+        reduces = f"reduces {sweep.reduction.name} across tiles; " if sweep.reduction else ""
+        jobs.append(f"{reduces}reads {_names(sweep.reads)}; writes {_names(sweep.writes)}")
+    names = [kernel.name for source in sources for _, kernel in source.kernels]
+    matrices = sizes.g if spec.batched else 1
+    work = {"operations": 2 * sizes.m * sizes.n * sizes.k * len(spec.products) * matrices}
+    work |= _traffic(spec, sizes._asdict())
+    work["scratch bytes"] = _bytes(passes.scratch, sizes._asdict())
+    lines = tuple(str(plan).splitlines())
+    return Account(
+        named, sources, dict(zip(names, jobs, strict=True)), lines, origin, work, _ASSUMPTION
+    )
+
+
+def quantizer(op: QuantizerOp, device: Device, given: Mapping[str, int], tuned: bool) -> Account:
+    spec, side = op._resolve(device.target.name), quantizer_plan.TYPICAL_COLUMNS
+    sizes = sizes_from(given, {"m": side, "n": side}, {})
+    plan = quantizer_plan.plan(spec, device.target, sizes["n"])
+    source = quantizer_emit.source(plan)
+    reduced = [stage.reduction.name for stage in stages(spec) if stage.reduction]
+    jobs = [f"reads the input and reduces {name}" for name in reduced if plan.streamed]
+    held = f"reduces {_listed(reduced)}; " * bool(reduced and not plan.streamed)
+    jobs.append(f"{held}fuses {_names(spec.equations)}; writes {_names(spec.outputs)}")
+    return Account(
+        sizes,
+        (source,),
+        {kernel.name: job for (_, kernel), job in zip(source.kernels, jobs, strict=True)},
+        (str(plan),),
+        "it follows from the region and n; a quantizer is not tuned",
+        _traffic(spec, sizes),
+        _ASSUMPTION + f"; its kernels read the input {len(jobs)} times" * (len(jobs) > 1),
+    )
+
+
+def _listed(words: Iterable[str]) -> str:
+    return ", ".join(words)
+
+
+def _names(values: Iterable[ir.Tensor | ir.Equation]) -> str:
+    return _listed(value.name for value in values)
+
+
+def _bytes(tensors: Iterable[ir.Tensor], sizes: Mapping[str, int]) -> int:
+    return sum(math.prod(tensor.shape(sizes)) * tensor.dtype.size for tensor in tensors)
+
+
+def _traffic(op: ir.TensorOp, sizes: Mapping[str, int]) -> dict[str, int]:
+    return {"input bytes": _bytes(op.inputs, sizes), "output bytes": _bytes(op.outputs, sizes)}
