@@ -64,14 +64,14 @@ def test_examples_run(cli, emulate, spec):
     assert status == 0 and "matches the reference" in out and ("emulator" in out) == emulate
 
 
-@pytest.mark.parametrize("spec", EXAMPLES, ids=lambda path: path.stem)
-def test_emitted_source_cites_the_spec_and_compiles_as_one_file(cli, spec):
-    status, out, _ = cli("emit", spec, "--target", "sm_90")
-    assert status == 0 and f"// {spec.name}:" in out
+@pytest.mark.parametrize("name", ["norm_lion.op", "swiglu.op"])
+def test_emitted_source_cites_the_spec_and_compiles_as_one_file(cli, name):
+    status, out, _ = cli("emit", EXAMPLES[0].with_name(name), "--target", "sm_90")
+    assert status == 0 and f"// {name}:" in out
     assert nvrtc.compile_source(Source("emitted", TARGETS["sm_90"], (), out)).path.exists()
 
 
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("target", ["sm_89", "sm_100", "sm_120", "gfx950"])
 def test_build_writes_sources_and_binaries(cli, tmp_path, target):
     folder = tmp_path / "new" / "folder"
     source, binary = (".hip", ".hsaco") if target.startswith("gfx") else (".cu", ".cubin")

@@ -11,6 +11,7 @@ from rich.console import Console
 from opforge import SpecError, load
 from opforge.inspection.stages import STAGES
 from opforge.inspection.text import printable
+from opforge.lowering.embedding.plan import PLACEMENTS
 from opforge.lowering.targets import TARGETS
 
 Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
@@ -58,7 +59,8 @@ def add_stage(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--stage", choices=STAGES, default="source", help="%(default)s if left out")
 
 
-def add_sizes(parser: argparse.ArgumentParser) -> None:
+def add_call(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--placement", choices=PLACEMENTS, default="device", help="of the tables")
     parser.add_argument(
         "--size",
         action="extend",
@@ -69,8 +71,9 @@ def add_sizes(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def sizes(arguments: argparse.Namespace) -> dict[str, int] | None:
-    return dict(arguments.size) or None
+def call(arguments: argparse.Namespace) -> dict[str, Any]:
+    """The flags of `add_call`, as the keywords of `explain`, `emit` and `diff`."""
+    return {"sizes": dict(arguments.size) or None, "placement": arguments.placement}
 
 
 def _size(text: str) -> tuple[str, int]:

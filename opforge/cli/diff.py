@@ -3,7 +3,7 @@
 import argparse
 
 from opforge import ArgumentError, diff, load
-from opforge.cli.common import Commands, add_sizes, add_stage, command, say, setting, show, sizes
+from opforge.cli.common import Commands, add_call, add_stage, call, command, say, setting, show
 
 
 def register(commands: Commands) -> None:
@@ -19,7 +19,7 @@ def register(commands: Commands) -> None:
     )
     parser.add_argument("--to-op", metavar="NAME", help="the second side's op")
     add_stage(parser)
-    add_sizes(parser)
+    add_call(parser)
 
 
 def _diff(arguments: argparse.Namespace) -> int:
@@ -35,7 +35,7 @@ def _diff(arguments: argparse.Namespace) -> int:
         old.op(arguments.op, **variant),
         new.op(arguments.to_op or arguments.op, **variant | changes),
         arguments.stage,
-        sizes=sizes(arguments),
+        **call(arguments),
     )
     show(text, "diff")
     if not text:

@@ -4,13 +4,13 @@ import argparse
 from pathlib import Path
 
 from opforge import ArgumentError, explain, load
-from opforge.cli.common import Commands, add_sizes, command, say, sizes
+from opforge.cli.common import Commands, add_call, call, command, say
 
 
 def register(commands: Commands) -> None:
     summary = "show an op's variant, rules, kernels, schedule, resources and work"
     parser = command(commands, "explain", _explain, summary)
-    add_sizes(parser)
+    add_call(parser)
     parser.add_argument(
         "--html", type=Path, metavar="FILE", help="also write spec, source and assembly as a page"
     )
@@ -20,7 +20,7 @@ def _explain(arguments: argparse.Namespace) -> int:
     if arguments.html and arguments.html.suffix == ".op":
         raise ArgumentError(f"--html would overwrite the spec {arguments.html}; name an .html file")
     op = load(arguments.spec, target=arguments.target).op(arguments.op, **dict(arguments.set))
-    explanation = explain(op, sizes=sizes(arguments))
+    explanation = explain(op, **call(arguments))
     for line in str(explanation).split("\n"):
         say(line, None if line.startswith(" ") else "bold")
     if arguments.html:

@@ -13,6 +13,15 @@ LARGEST = 2**31 - 2**17
 
 
 @dataclass(frozen=True)
+class Call:
+    """What is asked about. If `real`, it is planned as it would run, with tuning entries."""
+
+    sizes: Mapping[str, int]
+    placement: str
+    real: bool
+
+
+@dataclass(frozen=True)
 class Account:
     sizes: Mapping[str, int]
     sources: tuple[Source, ...]

@@ -8,9 +8,9 @@ from opforge.api.embedding import EmbeddingOp
 from opforge.api.tuned import Tuned
 from opforge.dsl import ir
 from opforge.dsl.knobs import KNOBS
-from opforge.inspection.account import Account, sizes_from
+from opforge.inspection.account import Account, Call, sizes_from
 from opforge.lowering.embedding.plan import MOST_DIM, MOST_ROWS, GroupPlan, TableShape, plan_group
-from opforge.lowering.embedding.sources import BatchTypes, training_sources
+from opforge.lowering.embedding.sources import BatchTypes, training_sources, weight_grad_source
 from opforge.lowering.source import Source
 from opforge.lowering.tunable import OP
 from opforge.runtime.device import Device
@@ -19,6 +19,9 @@ from opforge.runtime.tuning_file import Entry
 _USUAL = {"tables": 32, "rows": 1_000_000, "dim": 128, "batch": 4096, "bag": 20}
 _MOST = {"tables": 65536, "rows": MOST_ROWS, "dim": MOST_DIM}
 _JOBS = {  # By role, in running order.
+    "begin": "starts the cache's round for a batch",
+    "probe": "finds which of the batch's rows the cache holds",
+    "admit": "brings missing rows in, and writes back those that they displace",
     "bags": "checks the ids, gathers the rows{pools}",
     "chunks": "the same for long bags, spread over the chip",
     "survey": "cuts the batch into tiles, and checks its offsets",
@@ -30,7 +33,9 @@ _JOBS = {  # By role, in running order.
     "aggregate": "reduces over every row for a table-wide value, when that is due",
     "tiles": "sums each row's gradients and {updates}, in one kernel",
     "crossings": "the same for rows whose lookups cross a tile",
+    "flush": "writes the cache back to host memory, when asked",
 }
+_WEIGHT_JOBS = {"bags": "gives the sample weights' gradient, if asked", "chunks": _JOBS["chunks"]}
 
 
 @dataclass(frozen=True)
@@ -47,22 +52,31 @@ class _Noting(Tuned):
         pass
 
 
-def account(op: EmbeddingOp, device: Device, given: Mapping[str, int], tuned: bool) -> Account:
-    sizes, noting = sizes_from(given, _USUAL, _MOST), _Noting(op._tuned.path, op._tuned.entries)
+def account(op: EmbeddingOp, device: Device, call: Call) -> Account:
+    sizes, noting = (
+        sizes_from(call.sizes, _USUAL, _MOST),
+        _Noting(op._tuned.path, op._tuned.entries),
+    )
     op = op._on(device, noting)
-    shapes = (TableShape(sizes["rows"], sizes["dim"]),) * sizes["tables"]
-    chosen = op._tuned_for(shapes, device) if tuned else op._ir
+    shapes = (TableShape(sizes["rows"], sizes["dim"], placement=call.placement),) * sizes["tables"]
+    chosen = op._tuned_for(shapes, device) if call.real else op._ir
     plan = plan_group(chosen, device.target, shapes, tuple(range(len(shapes))))
-    sources = training_sources(plan, BatchTypes(plan.io_align))
-    default = "there is no tuning entry" if tuned else "tuning entries were not looked at"
+    types = BatchTypes(plan.io_align)
+    sources = training_sources(plan, types)
+    jobs = _jobs(chosen, sources)
+    if call.real and plan.weighted:
+        sources += (extra := weight_grad_source(plan, plan.classes[0], types),)
+        jobs |= {k.name: _WEIGHT_JOBS.get(role, role) for role, k in extra.kernels}
+    default = "there is no tuning entry" if call.real else "tuning entries were not looked at"
     return Account(
         sizes,
         sources,
-        _jobs(chosen, sources),
+        jobs,
         tuple(_plan(plan)),
         noting.notes[0] if noting.notes else f"{default}, so these are the nearest to the defaults",
         _work(plan, sizes),
-        "one step with uniform int64 ids, not counting the sort's own traffic",
+        "one step with uniform int64 ids, not counting the traffic of the sort"
+        + " or the cache" * plan.cached,
     )
 
 

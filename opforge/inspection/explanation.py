@@ -85,10 +85,14 @@ class Explanation:
 
 
 def explain(
-    op: Op[Any], target: str | None = None, *, sizes: Mapping[str, int] | None = None
+    op: Op[Any],
+    target: str | None = None,
+    *,
+    sizes: Mapping[str, int] | None = None,
+    placement: str = "device",
 ) -> Explanation:
     """What a call of these sizes runs on `target`: by default the op's, or this machine's GPU."""
-    subject = subject_of(op, target, sizes, tuned=True)
+    subject = subject_of(op, target, sizes, placement, real=True)
     account, uses = subject.account, dict[str, KernelUse]()
     try:
         compiler = (clang if subject.target.cdna else nvrtc).identity()

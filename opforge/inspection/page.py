@@ -74,7 +74,8 @@ def _side(subject: Subject, vendor: str) -> tuple[str, tuple[Source, ...], str]:
     if subject.target.vendor == vendor:
         return subject.target.name, subject.account.sources, ""
     try:
-        other = subject_of(subject.op, _OTHER[vendor], subject.account.sizes, tuned=True)
+        sizes = subject.account.sizes
+        other = subject_of(subject.op, _OTHER[vendor], sizes, subject.placement, real=True)
     except OpforgeError as error:
         return _OTHER[vendor], (), str(error)
     return _OTHER[vendor], other.account.sources, ""

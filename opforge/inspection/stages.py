@@ -26,26 +26,33 @@ def emit(
     target: str | None = None,
     *,
     sizes: Mapping[str, int] | None = None,
+    placement: str = "device",
 ) -> str:
     """The op's `ir`, `plan`, `source`, `ptx` or `asm`.
 
     With `sizes`, it is what such a call runs, tuning included; without, what `op.source` shows.
     """
-    return _staged(op, stage, target, sizes)[1]
+    return _staged(op, stage, target, sizes, placement)[1]
 
 
 def diff(
-    old: Op[Any], new: Op[Any], stage: str = "source", *, sizes: Mapping[str, int] | None = None
+    old: Op[Any],
+    new: Op[Any],
+    stage: str = "source",
+    *,
+    sizes: Mapping[str, int] | None = None,
+    placement: str = "device",
 ) -> str:
     """A unified diff of two ops, each for the target it was loaded with. Empty if they agree."""
-    (before, was), (after, now) = (_staged(op, stage, None, sizes) for op in (old, new))
+    sides = (_staged(op, stage, None, sizes, placement) for op in (old, new))
+    (before, was), (after, now) = sides
     if stage == "asm":  # One more instruction would move every address and label after it.
         was, now = _NUMBERING.sub("", was), _NUMBERING.sub("", now)
     return "".join(difflib.unified_diff(was.splitlines(True), now.splitlines(True), before, after))
 
 
 def _staged(
-    op: Op[Any], stage: str, target: str | None, sizes: Mapping[str, int] | None
+    op: Op[Any], stage: str, target: str | None, sizes: Mapping[str, int] | None, placement: str
 ) -> tuple[str, str]:
     """A title, and the text."""
     if stage not in STAGES:
@@ -54,7 +61,7 @@ def _staged(
         name = op._pick(target).name
         spec = op._resolve(name)
         return f"{spec.variant.of(spec.name)} for {name}", printable(format_op(spec))
-    subject = subject_of(op, target, sizes, tuned=sizes is not None)
+    subject = subject_of(op, target, sizes, placement, real=sizes is not None)
     sources = subject.account.sources
     if stage == "ir":
         text = printable(format_op(subject.ir))

@@ -12,14 +12,15 @@ from opforge.api.quantizer import QuantizerOp
 from opforge.dsl import ir
 from opforge.errors import ArgumentError, DeviceError
 from opforge.inspection import embedding, tensors
-from opforge.inspection.account import Account
+from opforge.inspection.account import Account, Call
+from opforge.lowering.embedding.plan import PLACEMENTS
 from opforge.lowering.marks import Origin, spec_lines
 from opforge.lowering.targets import Target
 from opforge.runtime.choose import choose_device, why_no_gpu
 from opforge.runtime.device import Device
 from opforge.runtime.emulator.device import Emulator
 
-_ACCOUNTS: dict[type, Callable[[Any, Device, Mapping[str, int], bool], Account]] = {
+_ACCOUNTS: dict[type, Callable[[Any, Device, Call], Account]] = {
     EmbeddingOp: embedding.account,
     GemmOp: tensors.gemm,
     QuantizerOp: tensors.quantizer,
@@ -42,6 +43,7 @@ class Subject:
     op: Op[Any]
     target: Target
     ir: ir.Op
+    placement: str
     account: Account
 
     @property
@@ -61,15 +63,23 @@ class Subject:
 
 
 def subject_of(
-    op: Op[Any], target: str | None, sizes: Mapping[str, int] | None, tuned: bool
+    op: Op[Any],
+    target: str | None,
+    sizes: Mapping[str, int] | None,
+    placement: str = "device",
+    *,
+    real: bool,
 ) -> Subject:
-    """If `tuned`, it is what a call would run, by default on this machine's GPU."""
+    """If `real`, it is what a call would run, by default on this machine's GPU."""
     if type(op) not in _ACCOUNTS:
         hint = "; `.op()` gives one" * hasattr(op, "ops")
         raise ArgumentError(f"op is {op!r:.60}; expected an op of a spec{hint}")
+    if placement not in (legal := PLACEMENTS if isinstance(op, EmbeddingOp) else ("device",)):
+        raise ArgumentError(f"placement is {placement!r:.60}; {op.name} takes {', '.join(legal)}")
     device: Device = _Absent(op._pick(target))
-    if tuned and not op._emulate and why_no_gpu() is None:
+    if real and not op._emulate and why_no_gpu() is None:
         with suppress(DeviceError):  # Another target's card, or one that opforge does not run on.
             device = choose_device(target or op._target, emulate=False)
-    account = _ACCOUNTS[type(op)](op, device, {} if sizes is None else sizes, tuned)
-    return Subject(op, device.target, op._resolve(device.target.name), account)
+    call = Call({} if sizes is None else sizes, placement, real)
+    account = _ACCOUNTS[type(op)](op, device, call)
+    return Subject(op, device.target, op._resolve(device.target.name), placement, account)

@@ -7,7 +7,7 @@ from opforge.api.gemm import GemmOp
 from opforge.api.gemm_runner import Runner
 from opforge.api.quantizer import QuantizerOp
 from opforge.dsl import ir
-from opforge.inspection.account import Account, sizes_from
+from opforge.inspection.account import Account, Call, sizes_from
 from opforge.lowering.gemm import emit as gemm_emit
 from opforge.lowering.gemm import plan as gemm_plan
 from opforge.lowering.gemm.sizes import TYPICAL, Sizes
@@ -20,11 +20,11 @@ from opforge.runtime.device import Device
 _ASSUMPTION = "one call with aligned arrays, each of which is moved once"
 
 
-def gemm(op: GemmOp, device: Device, given: Mapping[str, int], tuned: bool) -> Account:
+def gemm(op: GemmOp, device: Device, call: Call) -> Account:
     spec = op._resolve(device.target.name)
-    named = sizes_from(given, {name: getattr(TYPICAL, name) for name in size_names(spec)}, {})
+    named = sizes_from(call.sizes, {name: getattr(TYPICAL, name) for name in size_names(spec)}, {})
     sizes = Sizes(**named)
-    if tuned:
+    if call.real:
         runner = Runner(spec, device, portable=False, tuned=op._tuned)
         plan, origin = runner.plan(sizes), runner.origin(sizes)
     else:
@@ -50,9 +50,9 @@ def gemm(op: GemmOp, device: Device, given: Mapping[str, int], tuned: bool) -> A
     )
 
 
-def quantizer(op: QuantizerOp, device: Device, given: Mapping[str, int], tuned: bool) -> Account:
+def quantizer(op: QuantizerOp, device: Device, call: Call) -> Account:
     spec, side = op._resolve(device.target.name), quantizer_plan.TYPICAL_COLUMNS
-    sizes = sizes_from(given, {"m": side, "n": side}, {})
+    sizes = sizes_from(call.sizes, {"m": side, "n": side}, {})
     plan = quantizer_plan.plan(spec, device.target, sizes["n"])
     source = quantizer_emit.source(plan)
     reduced = [stage.reduction.name for stage in stages(spec) if stage.reduction]

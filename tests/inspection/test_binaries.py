@@ -27,7 +27,7 @@ BLANK = 5000  # Lines above the spec, so that no generated line has the number o
 def first_source(op, target):
     if TARGETS[target].cdna:
         need_installed("ziglang")
-    return subject_of(op, target, None, tuned=False).account.sources[0]
+    return subject_of(op, target, None, real=False).account.sources[0]
 
 
 def line_table_of(path):

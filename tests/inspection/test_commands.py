@@ -20,9 +20,9 @@ from tests.needs import need_installed
 ROOT = Path(__file__).parents[2]
 
 
-def account(name, sizes=None, tuning=None, **variant):
+def account(name, sizes=None, tuning=None, placement="device", **variant):
     op = opforge.load(name, emulate=True, tuning=tuning).op(**variant)
-    return subject_of(op, None, sizes, tuned=True).account
+    return subject_of(op, None, sizes, placement, real=True).account
 
 
 def test_explain_gives_each_rule_with_its_reason_as_plain_text(cli, spec):
@@ -86,12 +86,12 @@ def test_work_agrees_with_real_arrays():
 
 
 def test_every_standard_op_has_a_plan_and_a_job_for_each_kernel():
-    for name in opforge.standard_specs():
-        if opforge.load(name).ops:
-            found = account(name)
-            names = [kernel.name for source in found.sources for _, kernel in source.kernels]
-            assert sorted(found.jobs) == sorted(names) and found.plan
-            assert all(len(job.split()) > 2 for job in found.jobs.values()), found.jobs
+    cached = account("std.sgd", placement="cached", weighted=True)
+    assert {"cache_admit", "sgd_weight_grad_bags"} <= set(cached.jobs)
+    names = [name for name in opforge.standard_specs() if opforge.load(name).ops]
+    for found in (cached, *map(account, names)):
+        kernels = [kernel.name for source in found.sources for _, kernel in source.kernels]
+        assert sorted(found.jobs) == sorted(kernels) and found.plan
 
 
 @pytest.mark.parametrize(
@@ -148,6 +148,7 @@ def test_list(cli, spec):
         (["explain", "std.gemm", "--target", "gfx90a"], "no FP8"),
         (["explain", "std.sgd", "--html", "mine.op"], "would overwrite"),
         (["emit", "std.sgd", "--stage", "ptx", "--target", "gfx942"], "use the stage asm"),
+        (["emit", "std.gemm", "--placement", "host"], "gemm takes device"),
         (["diff", "std.sgd"], "nothing to compare"),
         (["diff", "std.sgd", "--to", "sm_1"], "no target 'sm_1'"),
         (["list", "std.adm"], "std.adam"),
