@@ -87,7 +87,7 @@ class EmbeddingTables(TableModule):
             bool(strict),
         )
         super().__init__(checked, core, where, bool(sparse))
-        self._op, self._inits = checked, [table.init for table in described]
+        self._inits = [table.init for table in described]
         for storage in storages(checked):
             for place, table in zip(places[storage.name], described, strict=True):
                 tensor = self._allocate(place.tensor, place.shape, TORCH_DTYPES[storage.dtype])
@@ -138,13 +138,12 @@ class EmbeddingTables(TableModule):
     @property
     def weights(self) -> tuple[Tensor, ...]:
         """The tables themselves, not copies. Cached rows are written back first."""
-        self.flush()
-        return tuple(self._tensor(_name("w", number)) for number in range(len(self._inits)))
+        return self._each("w")
 
     @property
     def state(self) -> Mapping[str, tuple[Tensor, ...]]:
         """The optimizer's state itself, by name and then by table."""
-        return {name: tuple(self._split(name)) for name in self._initial if name != "w"}
+        return {name: self._each(name) for name in self._initial if name != "w"}
 
     @property
     def hyperparameters(self) -> Mapping[str, float]:
@@ -197,6 +196,10 @@ class EmbeddingTables(TableModule):
         shapes = [(table.rows, table.dim) for table in self._tables.tables]
         shown = str(shapes) if len(shapes) <= 4 else f"{len(shapes)} tables"
         return f"{self._op.variant.of(self._op.name)}, {shown}"
+
+    def _each(self, name: str) -> tuple[Tensor, ...]:
+        self.flush()
+        return tuple(self._tensor(_name(name, number)) for number in range(len(self._inits)))
 
     def _as_table(self, name: str, values: Any, like: Tensor) -> Tensor:
         dtype = self._op.table.dtype

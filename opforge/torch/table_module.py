@@ -52,6 +52,7 @@ class TableModule(nn.Module):
 
     def __init__(self, op: ir.Embedding, tables: Tables, where: torch.device, sparse: bool) -> None:
         super().__init__()
+        self._op = op
         self._tables, self._sparse, self._slots = tables, sparse, hooks.value_slots(op)
         self._pooled, self._output_dtype = op.pooled, TORCH_DTYPES[op.output]
         self._dims = tuple(tables.tables[table].dim for table in tables.features)
@@ -81,13 +82,6 @@ class TableModule(nn.Module):
     def _tensor(self, name: str) -> Tensor:
         found = self._buffers.get(name)
         return self._parameters[name] if found is None else found
-
-    def _split(self, name: str) -> list[Any]:
-        """A view of each table, or of one state of each."""
-        self.flush()
-        return [
-            place and place.of(self._tensor(place.tensor)) for place in self._tables.places[name]
-        ]
 
     def _stored(self, step: Tensor) -> list[Tensor]:
         own = self._parameters if self._learned else self._buffers

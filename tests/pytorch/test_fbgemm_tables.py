@@ -125,8 +125,8 @@ def test_signatures_and_options_are_fbgemms(theirs):
         return [(p.name, plain(p.default)) for p in listed if p.kind is not p.KEYWORD_ONLY]
 
     real, own = (each.SplitTableBatchedEmbeddingBagsCodegen for each in (theirs, ours))
-    shared = [name for name in vars(own) if callable(vars(real).get(name)) and name[0] != "_"]
-    assert len(shared) >= 15
+    shared = [name for name in dir(own) if callable(vars(real).get(name)) and name[0] != "_"]
+    assert len(shared) >= 16
     for name in ("__init__", *shared):  # An older FBGEMM has fewer arguments.
         expected = signature(getattr(real, name))
         assert signature(getattr(own, name))[: len(expected)] == expected, name

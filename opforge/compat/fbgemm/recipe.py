@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from enum import Enum
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -80,7 +81,7 @@ class Recipe:
 
 
 def refuse(name: str, value: Any, reason: str) -> ArgumentError:
-    shown = f"{type(value).__name__}.{value.name}" if hasattr(value, "name") else f"{value!r:.60}"
+    shown = f"{type(value).__name__}.{value.name}" if isinstance(value, Enum) else f"{value!r:.60}"
     return ArgumentError(f"{name}={shown} is not supported: {reason}")
 
 

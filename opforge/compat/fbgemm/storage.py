@@ -47,8 +47,8 @@ class TableSpec(NamedTuple):
 class Flat(NamedTuple):
     """Of the weights or one state."""
 
-    offsets: list[int]  # By table.
-    shapes: list[tuple[int, ...]]
+    prefix: str  # Of its tensors' names.
+    places: list[Place]  # By table.
     sizes: dict[str, int]  # By memory.
 
 
@@ -84,22 +84,16 @@ def read_specs(given: Mapping[str, Any]) -> tuple[list[TableSpec], torch.device]
     return specs, torch.empty(0, device=where).device
 
 
-def lay_out(specs: Sequence[TableSpec], storage: ir.Storage) -> Flat:
+def lay_out(prefix: str, specs: Sequence[TableSpec], storage: ir.Storage) -> Flat:
     """There is a gap only where a table's vectors would not be aligned without it."""
-    flat = Flat([], [], dict.fromkeys(MEMORIES, 0))
+    flat = Flat(prefix, [], dict.fromkeys(MEMORIES, 0))
     for spec in specs:
         shape = (spec.rows, spec.dim) if storage.per_element else (spec.rows,)
         vector = math.gcd(spec.dim, 16 // storage.dtype.size) if storage.per_element else 1
         offset = -(-flat.sizes[spec.memory] // vector) * vector
-        flat.offsets.append(offset)
-        flat.shapes.append(shape)
+        flat.places.append(Place(f"{prefix}_{spec.memory}", offset, shape))
         flat.sizes[spec.memory] = offset + math.prod(shape)
     return flat
-
-
-def places_of(prefix: str, specs: Sequence[TableSpec], flat: Flat) -> list[Place]:
-    each = zip(specs, flat.offsets, flat.shapes, strict=True)
-    return [Place(f"{prefix}_{spec.memory}", offset, shape) for spec, offset, shape in each]
 
 
 def cache_bytes(
@@ -126,9 +120,7 @@ def cache_bytes(
     if lines or where.type != "cuda":
         return wanted
     reserved = real_number("cache_reserved_memory", given["cache_reserved_memory"])
-    on_device = sum(
-        lay_out(specs, storage).sizes["dev"] * storage.dtype.size for storage in storages(op)
-    )
+    on_device = sum(lay_out("", specs, s).sizes["dev"] * s.dtype.size for s in storages(op))
     free = int(torch.cuda.mem_get_info(where)[0]) - on_device
     if free <= reserved:
         raise DeviceError(f"cache_reserved_memory is {reserved:,.0f}, and {free:,} bytes are free")
