@@ -88,6 +88,10 @@ def literal(value: float | int | bool, kind: ir.Kind) -> str:
     return f"{np.float32(value)!s}f"
 
 
+class Intrinsic(ir.Call):
+    """A call that a skeleton has put in place of builtins. Its function is a name in C."""
+
+
 def expression(expr: ir.Expr, leaf: Leaf) -> str:
     """`leaf` spells references and reductions, which depend on the skeleton."""
     return _print(expr, leaf)[0]
@@ -108,6 +112,8 @@ def _print(expr: ir.Expr, leaf: Leaf) -> tuple[str, int]:
     def call(function: str, count: int = len(expr.args)) -> tuple[str, int]:
         return f"{function}({', '.join(operand(i) for i in range(count))})", _ATOM
 
+    if isinstance(expr, Intrinsic):
+        return call(expr.function)
     builtin, last = BUILTINS[expr.function], expr.args[-1]
     if expr.function == "^" and isinstance(last, ir.Const) and last.value in _POWERS:
         return call(_POWERS[last.value], 1)

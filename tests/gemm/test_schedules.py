@@ -18,6 +18,7 @@ MODES = {
     "tensor": ("std.gemm_tensor", {}),
     "grouped": ("std.gemm_grouped", {"accumulation": "fast"}),
     "swiglu": ("std.swiglu", {}),
+    "swiglu-fast": ("std.swiglu", {"accumulation": "fast"}),
 }
 PARTS = 8  # Of each mode, so that they run side by side.
 

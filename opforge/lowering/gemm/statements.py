@@ -1,14 +1,15 @@
 """The C++ statements that a spec's equations become in a GEMM's kernels."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from opforge.dsl import ir
+from opforge.lowering.gemm.logistic import quickened
 from opforge.lowering.gemm.mfma import MfmaLayout
 from opforge.lowering.gemm.passes import M, N, Sweep
 from opforge.lowering.gemm.plan import AnyLayout
 from opforge.lowering.marks import mark
-from opforge.lowering.printer import C_KINDS, REDUCTIONS, cite
+from opforge.lowering.printer import C_KINDS, REDUCTIONS, Intrinsic, cite
 from opforge.lowering.spelling import Spelling
 
 
@@ -67,13 +68,17 @@ class Epilogue:
     kept: tuple[tuple[str, str], ...]  # The type and name of values that outlive their loop.
     reductions: tuple[Reduction, ...]
     lines: tuple[str, ...]
+    logistic: bool
 
 
 def epilogue(layout: AnyLayout, spelling: Spelling) -> Epilogue:
     work, row = layout.work, layout.holding.row
-    reductions = [e for e in work.equations if isinstance(e.expr, ir.Reduce)]
+    fused = work.equations
+    if layout.wgmma:
+        fused = tuple(replace(equation, expr=quickened(equation.expr)) for equation in fused)
+    reductions = [e for e in fused if isinstance(e.expr, ir.Reduce)]
     roots = [ir.names_in(e.expr) for e in reductions] + [{t.name for t in work.writes}]
-    left = tuple(equation for equation in work.equations if equation not in reductions)
+    left = tuple(equation for equation in fused if equation not in reductions)
     loops = []
     for names in roots:
         loops.append(ir.needed(left, names))
@@ -102,6 +107,7 @@ def epilogue(layout: AnyLayout, spelling: Spelling) -> Epilogue:
         tuple((C_KINDS[equation.expr.kind], spelling[equation.name]) for equation in kept),
         tuple(_reduction(e, lines, spelling) for e, lines in zip(reductions, bodies, strict=False)),
         (*bodies[-1], *stores),
+        any(isinstance(node, Intrinsic) for equation in fused for node in ir.walk(equation.expr)),
     )
 
 
