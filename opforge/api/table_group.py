@@ -15,7 +15,7 @@ from opforge.dsl.dtypes import F32, DType
 from opforge.errors import ArgumentError
 from opforge.lowering.embedding.layout import lay_out, size_up
 from opforge.lowering.embedding.plan import GroupPlan
-from opforge.lowering.embedding.pools import CachePlan
+from opforge.lowering.embedding.pools import MISS_BYTES, CachePlan
 from opforge.runtime.arguments import Arguments, real_number, refuse_other_fp8, whole_number
 from opforge.runtime.device import Array, Device
 from opforge.runtime.embedding.batch import Batch
@@ -294,7 +294,7 @@ class TableGroup:
             else whole_number("batch_size", batch_size, 0, batches.MOST_IDS)
         )
         sizes = size_up(self._plan, lay_out(self._plan, [size]), capacity(ids))
-        misses = 8 * capacity(ids) * self._plan.cached
+        misses = MISS_BYTES * capacity(ids) * self._plan.cached
         return misses + sum(nbytes for _, nbytes in sizes.forward_bytes + sizes.backward_bytes)
 
     def _exposed(self, name: str) -> tuple[Array, ...]:

@@ -1,12 +1,16 @@
 """How a group's cache bytes are shared out. Tables whose rows are alike share a pool of lines."""
 
 from dataclasses import dataclass
+from itertools import accumulate
 
 from opforge.errors import ArgumentError
 from opforge.lowering.embedding import hooks, records
-from opforge.lowering.embedding.plan import GroupPlan
+from opforge.lowering.embedding.plan import GroupPlan, RowClass
 
 WAYS = 8  # Lines in a set.
+BINS = 4096  # By address, for the rows that a class of tables moves.
+MOVE_BYTES, COUNTS_BYTES = 32, 8 * BINS + 16
+MISS_BYTES = MOVE_BYTES + 8  # Of scratch memory, for each id of a batch.
 _MOST_SETS = (2**32 - 1) // WAYS
 _ROOM = 2  # Lines for each row, beyond which few sets would ever fill.
 
@@ -25,7 +29,9 @@ class Pool:
 @dataclass(frozen=True)
 class CachePlan:
     pools: tuple[Pool, ...]
-    first_tags: tuple[int, ...]  # By slot. A table has a tag for every `sets` rows; 0 is no row.
+    # By slot. A table has a tag for every `sets` rows; tag 0 is no row.
+    first_tags: tuple[int, ...]
+    bins: tuple[tuple[int, int], ...]  # The first, and log2 of the rows in each.
 
     @property
     def nbytes(self) -> int:
@@ -58,7 +64,20 @@ def plan_cache(plan: GroupPlan, cache_bytes: int) -> CachePlan:
         tags.append(tags[-1] + (-(-table.rows // sets[slot]) if slot in sets else 0))
     if tags[-1] >= 2**32:
         raise ArgumentError(f"cache_bytes is {cache_bytes:,}, too few for {sum(rows):,} rows")
-    return CachePlan(pools, tuple(tags[:-1]))
+    return CachePlan(
+        pools, tuple(tags[:-1]), tuple(b for c in plan.classes for b in _bins(plan, c))
+    )
+
+
+def _bins(plan: GroupPlan, row_class: RowClass) -> list[tuple[int, int]]:
+    """Bins of about equal bytes. A small table may share one with its neighbours."""
+    tables = [plan.tables[slot] for slot in row_class.slots]
+    sizes = [t.rows * t.dim * (t.placement == "cached") for t in tables]
+    each = sum(sizes) // BINS + 1
+    return [
+        (min(start // each, BINS - 1), (-(-each // table.dim) - 1).bit_length())
+        for table, start in zip(tables, accumulate(sizes, initial=0), strict=False)
+    ]
 
 
 def _line_bytes(plan: GroupPlan, dim: int, trained: bool) -> tuple[tuple[str, int], ...]:

@@ -5,9 +5,8 @@ from typing import Any
 
 from opforge.dsl import ir
 from opforge.dsl.dtypes import I64, DType
-from opforge.lowering.embedding import hooks, layout, records
+from opforge.lowering.embedding import hooks, layout, pools, records
 from opforge.lowering.embedding.plan import GroupPlan, RowClass
-from opforge.lowering.embedding.pools import WAYS
 from opforge.lowering.printer import c_type, comment, identifier
 from opforge.lowering.records import Record
 from opforge.lowering.source import Kernel, Source, render
@@ -174,9 +173,12 @@ def update_source(
 
 
 def cache_source(plan: GroupPlan, row_class: RowClass, types: BatchTypes) -> Source:
-    op, roles = plan.op, ("begin", "probe", "admit", "flush")
+    op, roles = plan.op, ("begin", "probe", "claim", "order", "write_back", "fill", "flush")
     constants = _batch_constants(plan, types) | {
         "THREADS": THREADS,
+        "BINS": pools.BINS,
+        "MOVE_BYTES": pools.MOVE_BYTES,
+        "COUNTS_BYTES": pools.COUNTS_BYTES,
         "VEC": row_class.vec,
         "LANES": min(row_class.most_lanes * row_class.pieces, _MOST_MOVERS),
     }
@@ -247,7 +249,9 @@ def training_sources(plan: GroupPlan, types: BatchTypes) -> tuple[Source, ...]:
 def _cache_form(op: ir.Embedding, cached: bool) -> CacheForm | None:
     line = op.cache
     return (
-        CacheForm(WAYS, c_type(line.dtype), line.stochastic, line != op.table) if cached else None
+        CacheForm(pools.WAYS, c_type(line.dtype), line.stochastic, line != op.table)
+        if cached
+        else None
     )
 
 

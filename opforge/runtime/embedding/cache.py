@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from opforge.errors import ArgumentError
 from opforge.lowering.embedding import records, sources
-from opforge.lowering.embedding.pools import WAYS
+from opforge.lowering.embedding.pools import COUNTS_BYTES, MISS_BYTES, MOVE_BYTES, WAYS
 from opforge.runtime.device import Launcher
 from opforge.runtime.embedding.batch import Batch
 from opforge.runtime.embedding.memory import GroupMemory
@@ -14,8 +14,8 @@ from opforge.runtime.embedding.modules import Modules
 from opforge.runtime.embedding.workspace import Workspace, capacity
 
 _MOST_WAITING = 16
-# Blocks for each processor. A prefetch needs few to fill the bus, and leaves the rest to the step.
-_BLOCKS, _BLOCKS_AHEAD = 4, 1
+# For each processor. Few blocks fill the bus, so a prefetch leaves the chip to the step.
+_BLOCKS, _MOVING_BLOCKS = 8, 1
 _COUNTED = ("lookups", "misses", "bypassed", "bytes_filled", "bytes_written_back")
 
 
@@ -43,7 +43,7 @@ class Cache:
         self._memory, self._workspace, self._modules = memory, workspace, modules
         self._device, self._plan = memory.device, memory.plan
         self._tally = memory.zeros(records.TALLY.size)
-        self._counts = memory.zeros(4 * len(self._plan.classes))
+        self._counts = memory.zeros(COUNTS_BYTES)
         self._classes = [(i, c) for i, c in enumerate(self._plan.classes) if c.cached]
         self._kernels: list[dict[str, Launcher]] = []  # Empty while nothing has been admitted.
         self._current: Batch | None = None
@@ -121,30 +121,33 @@ class Cache:
     def _admission(self, batch: Batch, seed: int, ahead: bool) -> Callable[[], None]:
         """Compiles and allocates now, and gives the launches."""
         self._kernels = modules = self._modules.get("cache", batch, self._plan.io_align)
-        self._workspace.reserve((("misses", 8 * capacity(batch.id_count)),), batch.shape)
-        first_spans = batch.shape.layout.first_spans
+        room, first_spans = capacity(batch.id_count), batch.shape.layout.first_spans
+        self._workspace.reserve((("misses", MISS_BYTES * room),), batch.shape)
         given = {
             "ids": batch.ids,
             "offsets": batch.offsets,
             "id_count": batch.id_count,
             "spans": batch.shape.spans.pointer,
-            "misses": self._workspace.pointers["misses"],
+            "moves": self._workspace.pointers["misses"],
+            "ordered": self._workspace.pointers["misses"] + MOVE_BYTES * room,
             "ahead": ahead,
         }
-        probers = self._blocks(batch.id_count, 2 * _BLOCKS)
-        movers = self._blocks(batch.id_count, _BLOCKS_AHEAD if ahead else _BLOCKS)
+        many, few = (self._blocks(batch.id_count, each) for each in (_BLOCKS, 1))
+        movers = self._blocks(sources.THREADS * batch.id_count, _MOVING_BLOCKS)
 
         def launch() -> None:
             for (index, row_class), kernels in zip(self._classes, modules, strict=True):
                 first, end = first_spans[row_class.slots.start], first_spans[row_class.slots.stop]
-                packed = records.CACHE.pack(
-                    self._arguments(seed, index) | given | {"first_span": first}
-                )
-                if index == self._classes[0][0]:
-                    kernels["begin"]((1,), packed)
+                starts = not ahead and index == self._classes[0][0]
+                own = {"first_span": first, "starts_epoch": starts}
+                packed = records.CACHE.pack(self._arguments(seed, index) | given | own)
+                kernels["begin"]((1,), packed)
                 # One feature may have most of the ids, so each gets more than an even share.
-                kernels["probe"]((end - first, -(-probers // min(end - first, 8))), packed)
-                kernels["admit"]((movers,), packed)
+                kernels["probe"]((end - first, -(-many // min(end - first, 8))), packed)
+                kernels["claim"]((many,), packed)
+                kernels["order"]((few, 2), packed)
+                kernels["write_back"]((movers,), packed)
+                kernels["fill"]((movers,), packed)
 
         return launch
 
@@ -158,10 +161,8 @@ class Cache:
             "storage": memory.storage.pointer,
             "step": memory.step.pointer,
             "tally": self._tally.pointer,
-            "miss_counts": self._counts.pointer,
+            "counts": self._counts.pointer,
             "seed": seed,
-            "class_index": index,
-            "class_count": len(self._plan.classes),
             "first_table": slots.start,
             "table_count": len(slots),
         }

@@ -102,8 +102,8 @@ class GroupMemory:
             for slot in pool.slots:
                 pointers[slot] |= {name: view.pointer for name, view in lines.items()}
                 pointers[slot]["sets"] = pool.sets
-        for own, first_tag in zip(pointers, cache.first_tags, strict=True):
-            own["first_tag"] = first_tag
+        for own, tag, bins in zip(pointers, cache.first_tags, cache.bins, strict=True):
+            own["first_tag"], (own["first_bin"], own["bin_bits"]) = tag, bins
 
     def is_adopted(self, name: str, table: int) -> bool:
         return name in self._adopted and self._adopted[name][table] is not None
