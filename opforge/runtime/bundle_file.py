@@ -38,8 +38,9 @@ def code_key(text: str) -> str:
 @cache
 def generator() -> str:
     """Tells apart two builds of opforge that may write different code, even of one version."""
-    folder = Path(__file__).parents[1] / "lowering"
-    files = sorted(path for path in folder.rglob("*") if path.suffix in (".py", ".j2"))
+    folders = (Path(__file__).parents[1] / name for name in ("dsl", "lowering", "specs"))
+    found = (path for folder in folders for path in sorted(folder.rglob("*")))
+    files = (path for path in found if path.suffix in (".py", ".j2", ".op", ".json"))
     return _sha256(b"".join(path.read_bytes() for path in files))[:16]
 
 

@@ -86,15 +86,15 @@ def compiler_name(platform: str, installed: Callable[[], str]) -> str:
 
 @contextmanager
 def loading(binary: Binary) -> Iterator[None]:
-    """A driver refuses a binary from a compiler that is too new for it."""
+    """A driver, or for the emulator the C library, refuses a binary that is too new for it."""
     try:
         yield
-    except RuntimeError as error:
+    except (RuntimeError, OSError) as error:
         if binary.bundled_by is None:
             raise
         raise BundleError(
-            f"the driver cannot load {binary.path}, which {binary.bundled_by} built: {error}. "
-            "Build the bundle with a compiler that is no newer than the driver"
+            f"this machine cannot load {binary.path}, which {binary.bundled_by} built: {error}. "
+            "Build the bundle with a compiler that is no newer than its driver and libraries"
         ) from None
 
 

@@ -7,11 +7,11 @@ from functools import cache
 from importlib.util import find_spec
 
 from opforge.errors import DeviceError
-from opforge.lowering.source import Source
+from opforge.lowering.source import Kernel, Source
 from opforge.lowering.targets import DEFAULT_TARGET, Target, target_named
 from opforge.runtime import bundles
 from opforge.runtime.cache import Binary
-from opforge.runtime.device import Device
+from opforge.runtime.device import Device, Launcher
 from opforge.runtime.emulator.device import Emulator
 
 
@@ -75,6 +75,10 @@ def _announce(reason: str) -> None:
 class _BundledEmulator(Emulator):
     def compile(self, source: Source) -> Binary:
         return bundles.binary_for(source, emulated=True)
+
+    def _open(self, binary: Binary, kernels: dict[str, Kernel]) -> dict[str, Launcher]:
+        with bundles.loading(binary):
+            return super()._open(binary, kernels)
 
 
 @cache
