@@ -54,11 +54,6 @@ def use_bundle(*paths: str | os.PathLike[str], compile: bool | None = None) -> N
     _chosen = _InUse(bundles, _may_compile() if compile is None else compile)
 
 
-def binary_for(source: Source, emulated: bool = False) -> Binary:
-    """From a bundle, or else from the compiler."""
-    return provided(source, emulated) or toolchain_for(source.target, emulated).compile(source)
-
-
 def provided(source: Source, emulated: bool = False) -> Binary | None:
     """The binary that a bundle has or is being given. None leaves compiling to the caller."""
     in_use, toolchain = _in_use(), toolchain_for(source.target, emulated)

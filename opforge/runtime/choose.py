@@ -74,7 +74,7 @@ def _announce(reason: str) -> None:
 
 class _BundledEmulator(Emulator):
     def compile(self, source: Source) -> Binary:
-        return bundles.binary_for(source, emulated=True)
+        return bundles.provided(source, emulated=True) or super().compile(source)
 
     def _open(self, binary: Binary, kernels: dict[str, Kernel]) -> dict[str, Launcher]:
         with bundles.loading(binary):

@@ -3,6 +3,7 @@
 import platform
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from opforge.lowering.source import Source
 from opforge.lowering.targets import Target
@@ -10,10 +11,12 @@ from opforge.runtime import clang, nvrtc
 from opforge.runtime.cache import Binary
 from opforge.runtime.emulator import compiler as host
 
+_BY_VENDOR = {"cuda": nvrtc, "hip": clang}
+
 
 @dataclass(frozen=True)
 class Toolchain:
-    """Only `identity` and `compile` need the compiler to be installed."""
+    """For a bundle. Only `identity` and `compile` need the compiler to be installed."""
 
     platform: str  # What its binaries run on.
     suffixes: tuple[str, str]  # Of a source and of a binary.
@@ -33,14 +36,21 @@ def toolchain_for(target: Target, emulated: bool = False) -> Toolchain:
             (),
             host.whole_text,
         )
-    arch = target.compiler_arch
-    compiler, command = {
-        "cuda": (nvrtc, ("nvcc", "-std=c++17", f"-arch={arch}", "-cubin")),
-        "hip": (clang, ("clang", *clang._OPTIONS, f"--offload-arch={arch}")),
-    }[target.vendor]
-    suffixes = target.source_suffix, target.binary_suffix
-    return Toolchain(target.name, suffixes, compiler.identity, compiler.compile_source, command)
+    arch, compiler = target.compiler_arch, _BY_VENDOR[target.vendor]
+    commands = {
+        "cuda": ("nvcc", "-std=c++17", f"-arch={arch}", "-cubin"),
+        "hip": ("clang", *clang._OPTIONS, f"--offload-arch={arch}"),
+    }
+    return Toolchain(
+        target.name,
+        (target.source_suffix, target.binary_suffix),
+        compiler.identity,
+        # A line table holds the builder's paths, and the lines of just one of a module's variants.
+        partial(compiler.compile_source, lines=False),
+        commands[target.vendor],
+    )
 
 
 def compile_source(source: Source) -> Binary:
-    return toolchain_for(source.target).compile(source)
+    binary: Binary = _BY_VENDOR[source.target.vendor].compile_source(source)
+    return binary

@@ -39,7 +39,7 @@ class NvidiaGpu(Gpu):
         return {"driver": f"CUDA {major}.{minor}{release}", "compiler": compiler}
 
     def compile(self, source: Source) -> Binary:
-        return bundles.binary_for(source)
+        return bundles.provided(source) or nvrtc.compile_source(source)
 
     def _open(self, binary: Binary, kernels: dict[str, Kernel]) -> dict[str, Launcher]:
         with bundles.loading(binary):

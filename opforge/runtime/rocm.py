@@ -12,6 +12,7 @@ from opforge.runtime import bundles, clang
 from opforge.runtime.cache import Binary
 from opforge.runtime.device import Grid, Launcher, check_launch
 from opforge.runtime.gpu import Gpu
+from opforge.runtime.line_info import Located
 
 VARIABLE = "OPFORGE_HIP_COMPILER"
 
@@ -45,7 +46,8 @@ class RocmGpu(Gpu):
         if self._compiler == "clang":
             return clang.compile_source(source)
         name = source.name + source.target.source_suffix
-        module = cupy.RawModule(code=source.text, options=clang.HIPRTC_OPTIONS, backend="nvrtc")
+        options = (*clang.LINE_OPTIONS, *clang.HIPRTC_OPTIONS)
+        module = cupy.RawModule(code=Located(source).saved(), options=options, backend="nvrtc")
         other = f"{VARIABLE}=clang builds with opforge's hip extra instead"
         try:
             with self.on():  # hipRTC builds for this thread's device.

@@ -41,6 +41,7 @@ def test_a_subset_is_built_for_two_targets_and_later_builds_add_to_it(build, tmp
     for module in first:
         data = (build.folder / module["binary"]["file"]).read_bytes()
         assert data[:4] == b"\x7fELF" and module["seconds"] > 0
+        assert str(tmp_path).encode() not in data
         assert re.search(rf"{module['binary']['file']} +1 +{len(data):,} +\d+\.\d\d", out)
     assert build("std.quantize_row --set x_format=f16,bf16")[0] == 0
     assert len(open_bundle(build.folder).modules) == 5 == len(list(build.folder.glob("*/*"))) // 2

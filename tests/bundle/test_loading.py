@@ -93,7 +93,7 @@ def test_adding_keeps_sound_files_and_mends_damaged_ones(build, monkeypatch):
     opforge.use_bundle(build.folder)
     monkeypatch.setenv("OPFORGE_RECORD", str(build.folder))
     source, files = quantizer_source(), sorted(build.folder.glob("*/*"))
-    binary = bundles.binary_for(replace(source, text=f"// Another variant.\n{source.text}"))
+    binary = bundles.provided(replace(source, text=f"// Another variant.\n{source.text}"))
     assert binary.path in files == sorted(build.folder.glob("*/*"))
     binary.path.write_bytes(b"")
     build("std.quantize_row --bundle")
@@ -105,20 +105,20 @@ def test_a_missing_variant_is_an_error_or_a_warning_that_names_it(build):
     other, message = quantizer_source(q_format="e5m2"), "lacks .*q_format=e5m2.*OPFORGE_RECORD"
     opforge.use_bundle(build.folder)
     with pytest.warns(OpforgeWarning, match=message):
-        assert bundles.binary_for(other).bundled_by is None
+        assert bundles.provided(other) is None
     opforge.use_bundle(FIXTURE, build.folder, compile=False)
-    assert bundles.binary_for(quantizer_source()).path.is_file()
+    assert bundles.provided(quantizer_source()).path.is_file()
     with pytest.raises(MissingKernelError, match=message):  # Though the kernel cache has it.
-        bundles.binary_for(other)
+        bundles.provided(other)
     opforge.use_bundle(compile=False)
     with pytest.raises(MissingKernelError, match="no bundle is in use"):
-        bundles.binary_for(other)
+        bundles.provided(other)
 
 
 def test_the_first_format_opens_whole(capsys):
     opforge.use_bundle(FIXTURE, compile=False)
     for target in ("sm_90", "gfx942"):
-        binary = bundles.binary_for(stored_source(target))
+        binary = bundles.provided(stored_source(target))
         assert binary.path.parent == FIXTURE / target and binary.path.read_bytes()[1:4] == b"ELF"
     assert main(["bundle", str(FIXTURE)]) == 0
     assert "built by: opforge build std.quantize_row" in capsys.readouterr().out
@@ -128,9 +128,9 @@ def test_a_later_release_uses_only_the_modules_whose_code_it_still_generates(mon
     monkeypatch.setattr(bundles, "generator", lambda: "later")
     opforge.use_bundle(FIXTURE, compile=False)
     old = stored_source()
-    assert bundles.binary_for(replace(old, text=f"// A new comment.\n{old.text}")).bundled_by
+    assert bundles.provided(replace(old, text=f"// A new comment.\n{old.text}")).bundled_by
     with pytest.raises(MissingKernelError, match=r"another build of opforge \(0.1.0\).*again"):
-        bundles.binary_for(replace(old, text=f"{old.text}\nint more;"))
+        bundles.provided(replace(old, text=f"{old.text}\nint more;"))
 
 
 def rewrite(change):
@@ -156,14 +156,14 @@ def test_a_damaged_bundle_is_refused_with_the_cause(copy, pattern, damage, messa
         opforge.use_bundle(copy)
     monkeypatch.setenv("OPFORGE_BUNDLE", str(copy))
     with pytest.raises(BundleError, match=message):
-        bundles.binary_for(stored_source())
+        bundles.provided(stored_source())
 
 
 def test_damage_after_opening_is_found_before_loading(copy):
     opforge.use_bundle(copy)
     next(copy.glob("*/*.cubin")).write_bytes(b"")
     with pytest.raises(BundleError, match="has 0 bytes"):
-        bundles.binary_for(stored_source())
+        bundles.provided(stored_source())
 
 
 def test_a_manifest_cannot_name_a_file_elsewhere(copy):
@@ -187,7 +187,7 @@ def test_a_driver_that_refuses_a_binary_is_explained():
     opforge.use_bundle(FIXTURE)
     with (
         pytest.raises(BundleError, match=r"NVRTC 13.*built: INVALID_IMAGE"),
-        bundles.loading(bundles.binary_for(stored_source())),
+        bundles.loading(bundles.provided(stored_source())),
     ):
         raise RuntimeError("INVALID_IMAGE")
 

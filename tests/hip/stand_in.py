@@ -22,6 +22,7 @@ from opforge.runtime import choose, clang
 from opforge.runtime.binaries import amd_kernels
 from opforge.runtime.device import Device
 from opforge.runtime.emulator.device import Emulator
+from opforge.runtime.line_info import Located
 from opforge.tune import session
 from tests.hip.machine_code import need_clang
 
@@ -144,7 +145,7 @@ class RawModule:
     def get_function(self, name):
         source = self.cupy.opening
         built = Path(self.path) if self.path else clang.compile_source(source).path
-        assert self.code in (None, source.text)
+        assert self.path or self.code == Located(source).saved()
         return Function(self.cupy, source, name, amd_kernels(built.read_bytes())[name])
 
 

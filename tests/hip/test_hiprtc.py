@@ -15,8 +15,9 @@ from opforge.lowering.embedding.plan import TableShape, plan_group
 from opforge.lowering.embedding.sources import BatchTypes, fill_source
 from opforge.lowering.targets import TARGETS
 from opforge.runtime.binaries import amd_kernels
-from opforge.runtime.clang import HIPRTC_OPTIONS
+from opforge.runtime.clang import HIPRTC_OPTIONS, LINE_OPTIONS
 from opforge.runtime.embedding.modules import _JOBS
+from opforge.runtime.line_info import Located
 from tests.hip.test_formats import conversions
 from tests.hip.test_functions import functions
 from tests.hip.test_lanes import instructions
@@ -41,11 +42,11 @@ sys.exit(failed)
 """
 
 
-def compiled(source, options=HIPRTC_OPTIONS):
+def compiled(source, options=(*LINE_OPTIONS, *HIPRTC_OPTIONS)):
     need_that(LIBRARY.exists(), "hipRTC: set HIPRTC_LIBRARY to libhiprtc.so")
     options = (*options, "-fcuda-flush-denormals-to-zero", f"--offload-arch={source.target.name}")
     command = [sys.executable, "-S", "-c", PROGRAM, LIBRARY, *options]
-    done = subprocess.run(command, input=source.text.encode(), capture_output=True)
+    done = subprocess.run(command, input=Located(source).saved().encode(), capture_output=True)
     assert done.returncode == 0, done.stderr.decode(errors="replace")
     return amd_kernels(done.stdout)
 
