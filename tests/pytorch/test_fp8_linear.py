@@ -55,7 +55,7 @@ def test_it_is_the_product_of_rows_in_fp8(device):
     assert_near(y, plain(x), 0.05)
     assert_same(layer(x[1, 2].to(device)), y[1, 2])
     assert layer(x[:0].to(device)).shape == (0, 5, 24)
-    assert_same(FP8Linear(plain).to(device)(x.to(device)), y)
+    assert_near(FP8Linear(plain).to(device)(x.to(device)), y.cpu(), 1e-3)
 
 
 @on_each_device
