@@ -14,10 +14,9 @@ from opforge.dsl import ir
 from opforge.dsl.dtypes import DTYPES, DType
 from opforge.errors import ArgumentError, DeviceError
 from opforge.runtime.arguments import refuse_other_fp8
-from opforge.runtime.torch_device import torch_device
+from opforge.runtime.torch_device import TORCH_DTYPES, torch_device
 
-_TORCH = {dtype: getattr(torch, dtype.numpy.name) for dtype in DTYPES.values()}
-_OURS = {theirs: ours for ours, theirs in _TORCH.items()}
+_OURS = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
 FLOATS = ("bf16", "f16", "f32")
 FP8 = ("e4m3", "e5m2")
 
@@ -33,7 +32,7 @@ def format_of(name: str, dtype: torch.dtype, formats: Sequence[str]) -> str:
     """The one of `formats` that a spec would call this dtype."""
     found = _OURS[dtype].name.removesuffix("fnuz") if dtype in _OURS else ""
     if found not in formats:
-        expected = " or ".join(str(_TORCH[DTYPES[known]]) for known in formats)
+        expected = " or ".join(str(TORCH_DTYPES[DTYPES[known]]) for known in formats)
         raise ArgumentError(f"{name} has dtype {dtype}; expected {expected}")
     return found
 
@@ -113,7 +112,7 @@ class TensorCall:
                 if index.block == 1:
                     sizes.setdefault(index.name, size)
         outputs = [
-            (tuple(_blocks(sizes[index.name], index) for index in t.axes), _TORCH[t.dtype])
+            (tuple(_blocks(sizes[index.name], index) for index in t.axes), TORCH_DTYPES[t.dtype])
             for t in op.outputs
         ]
         return _Checked(sizes, outputs)
@@ -146,10 +145,10 @@ def _blocks(size: int, index: ir.Index) -> int:
 
 
 def _check_dtype(name: str, given: torch.dtype, wanted: DType) -> None:
-    if given != _TORCH[wanted] and not (wanted.is_fp8 and given == torch.uint8):
+    if given != TORCH_DTYPES[wanted] and not (wanted.is_fp8 and given == torch.uint8):
         if given in _OURS:
             refuse_other_fp8(name, _OURS[given].numpy, [wanted])
-        raise ArgumentError(f"{name} has dtype {given}; expected {_TORCH[wanted]}")
+        raise ArgumentError(f"{name} has dtype {given}; expected {TORCH_DTYPES[wanted]}")
 
 
 def _fit(

@@ -4,6 +4,7 @@ To TorchRec they remain `fused` kernels, so its plans, state_dicts and optimizer
 """
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,6 +36,10 @@ class Sealed:
         return self
 
 
+def has_spec(options: Mapping[str, Any]) -> bool:
+    return isinstance(options.get("optimizer"), Spec | str | os.PathLike)
+
+
 def _fill(kernel: Any, pooling: Any, device: torch.device | None) -> None:
     """Makes the tables and their optimizer, which the stock constructor makes with FBGEMM."""
     config, on_gpu = kernel.config, device is not None and device.type == "cuda"
@@ -58,7 +63,7 @@ def _fill(kernel: Any, pooling: Any, device: torch.device | None) -> None:
         **options,
     )
     kernel._optim = stock.EmbeddingFusedOptimizer(config, kernel._emb_module, kernel._pg)
-    if isinstance(options.get("optimizer"), Spec | str | os.PathLike):
+    if has_spec(options):
         # Any spec may read the step. FBGEMM's optimizers keep the stock keys, which lack it.
         for key, weight in kernel._optim.params.items():
             kernel._optim.state[weight][key.removesuffix("weight") + "iter"] = (

@@ -13,8 +13,9 @@ from torchrec.distributed.types import ShardingEnv2D, ShardingType
 
 from opforge.api.spec import Spec
 from opforge.errors import ArgumentError
-from opforge.torchrec.kernels import BagLookup, RowLookup, Sealed
+from opforge.torchrec.kernels import BagLookup, RowLookup, Sealed, has_spec
 
+_REPLICATED = ShardingType.DATA_PARALLEL.value
 _CUTTING_ROWS = (BaseRwEmbeddingSharding, BaseTwRwEmbeddingSharding, BaseGridEmbeddingSharding)
 
 
@@ -46,6 +47,11 @@ class _Sharder:
 
     fused_params: dict[str, Any] | None
 
+    def sharding_types(self, compute_device_type: str) -> list[str]:
+        """The planner may not replicate a table that a spec is to train."""
+        stock: list[str] = super().sharding_types(compute_device_type)  # type: ignore[misc]
+        return [s for s in stock if s != _REPLICATED or not has_spec(self.fused_params or {})]
+
     def compute_kernels(self, sharding_type: str, compute_device_type: str) -> list[str]:
         """Those that the planner may choose."""
         return [_kernel_for(sharding_type)]
@@ -70,7 +76,7 @@ class _Sharder:
 
 
 def _kernel_for(sharding_type: str) -> str:
-    return "dense" if sharding_type == ShardingType.DATA_PARALLEL.value else "fused"
+    return "dense" if sharding_type == _REPLICATED else "fused"
 
 
 class EmbeddingBagCollectionSharder(_Sharder, embeddingbag.EmbeddingBagCollectionSharder):

@@ -133,7 +133,7 @@ def test_quantizer(device, bound, dtype):
     arguments = moved((x, None, bound and torch.tensor([bound]), dtype), device)
     q, s = ours.quantize_fp8_per_row(*arguments)
     top = x.double().abs().amax(2).clamp(1 / 512, bound)
-    assert_rounded(s, top / largest, torch.float32)
+    assert_rounded(s, top.flatten() / largest, torch.float32)
     assert_rounded(q, (x / top[..., None]).clamp(-1, 1) * largest, dtype or E4M3)
     opcheck(ours.quantize_fp8_per_row, arguments)
     assert_same(compiled(lambda *a: ours.quantize_fp8_per_row(*a), device)(*arguments), (q, s))

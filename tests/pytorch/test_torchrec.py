@@ -12,7 +12,15 @@ from tests.needs import need_installed
 
 ROOT = Path(__file__).parents[2]
 CASES = [f"{way}-wise {of}" for way in ("table", "row", "column") for of in ("bags", "sequences")]
-CASES += ["sample weights", "checkpoints", "empty shards", "a spec", "the planner", "refusals"]
+CASES += [
+    "sample weights",
+    "checkpoints",
+    "empty shards",
+    "a spec",
+    "the planner",
+    "mixed plans",
+    "refusals",
+]
 
 
 @pytest.mark.parametrize(

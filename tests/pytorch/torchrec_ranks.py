@@ -5,8 +5,8 @@ Its arguments are the device type and a folder. Rank 0 prints each case that pas
 
 import os
 import sys
-from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -14,6 +14,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as checkpoint
 import torchrec
 from fbgemm_gpu.split_embedding_configs import EmbOptimType
+from torch.distributed.optim import _apply_optimizer_in_backward
 from torchrec.distributed import embedding, embeddingbag, sharding_plan
 from torchrec.distributed.types import ShardingEnv2D, ShardingPlan
 
@@ -62,7 +63,7 @@ class Model(torch.nn.Module):
         return torch.cat([found[feature].values() for feature in ROWS])
 
 
-def sharded(ours, sharding, kind="means", options=ADAGRAD):
+def sharded(ours, sharding, kind="means", options=ADAGRAD, prepare=None):
     """With no `sharding`, the planner chooses. Every model starts from the same weights."""
     if kind != "sequences":
         sharder = (opforge.torchrec if ours else embeddingbag).EmbeddingBagCollectionSharder(
@@ -71,6 +72,8 @@ def sharded(ours, sharding, kind="means", options=ADAGRAD):
     else:
         sharder = (opforge.torchrec if ours else embedding).EmbeddingCollectionSharder(options)
     model, plan = Model(kind), None
+    if prepare:
+        prepare(model)
     if sharding:
         ways = {name: sharding(at) for at, name in enumerate(TABLES)}
         made = sharding_plan.construct_module_sharding_plan(model.tables, ways, device_type=KIND)
@@ -124,7 +127,8 @@ def deduplicated(expanded):
 def step(model, features):
     output = model(features)
     (output * output).sum().backward()
-    model.fused_optimizer.param_groups[0]["lr"] *= 0.7
+    for group in model.fused_optimizer.param_groups:
+        group["lr"] *= 0.7
     model.fused_optimizer.step()
     return output.detach()
 
@@ -189,12 +193,12 @@ def sample_weights():
 
 def empty_shards():
     """The stock kernels cannot train a shard with no rows on a CPU, so their tables stay whole."""
-
-    def lopsided(at):
-        cut = sharding_plan.row_wise(([len([*INITIAL.values()][at]), 0][:WORLD], KIND))
-        return lambda *table: replace(cut(*table), compute_kernel="fused")
-
-    assert_same_step(sharded(True, lopsided), sharded(False, SHARDINGS["table"]))
+    with (
+        mock.patch.dict(TABLES, tiny=(1, ["c"])),
+        mock.patch.dict(ROWS, c=1),
+        mock.patch.dict(INITIAL, tiny=INITIAL["tiny"][:1]),
+    ):
+        assert_same_step(sharded(True, SHARDINGS["row"]), sharded(False, SHARDINGS["table"]))
     passed("empty shards")
 
 
@@ -242,11 +246,28 @@ def a_spec():
 
 
 def the_planner():
+    """It would replicate such small tables, and the spec would then not train them."""
     options = ADAGRAD | {"optimizer": opforge.load("std.rowwise_adagrad")}
     ours = sharded(True, None, options=options)
     stock = sharded(False, SHARDINGS["table"])
-    assert_close(step(ours, jagged(*batch(0, 5))), step(stock, jagged(*batch(0, 5))))
+    assert_same_step(ours, stock)
     passed("the planner")
+
+
+def mixed_plans():
+    """A replicated table keeps TorchRec's kernel, and each table may name its own optimizer."""
+
+    def mixed(at):
+        return (
+            sharding_plan.data_parallel() if at == 1 else SHARDINGS["row" if at else "column"](at)
+        )
+
+    def with_sgd(model):
+        table = model.tables.embedding_bags["mean"]
+        _apply_optimizer_in_backward(torch.optim.SGD, table.parameters(), {"lr": 0.02})
+
+    assert_same_step(*[sharded(ours, mixed, "sums", prepare=with_sgd) for ours in (True, False)])
+    passed("mixed plans")
 
 
 def refusals():
@@ -281,6 +302,7 @@ if __name__ == "__main__":
         empty_shards,
         a_spec,
         the_planner,
+        mixed_plans,
         refusals,
     ):
         cases()

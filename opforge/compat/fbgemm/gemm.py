@@ -275,4 +275,4 @@ def quantize_fp8_per_row(
     q, s = quantize(rows_of("input", input), *([] if scale_ub is None else [scale_ub]))
     if output_dtype not in (None, q.dtype):
         raise ArgumentError(f"output_dtype is {output_dtype}, but {q.device} has {q.dtype}")
-    return [shaped(q, *input.shape), shaped(s, *input.shape[:-1])]
+    return [shaped(q, *input.shape), s]  # The scales are flat, as FBGEMM's are.
