@@ -245,7 +245,7 @@ def test_ops_pass_opcheck(device):
 @on_each_device
 def test_compiles_whole_and_updates_in_place(device):
     def loss(module, first, second):
-        return (module(*first) * module(*second)).sum()
+        return module(*first) @ module(*second).T  # Inductor needs no kernel of its own for this.
 
     module, eager = make(device), make(device)
     compiled = torch.compile(loss, fullgraph=True, dynamic=True)
@@ -255,7 +255,7 @@ def test_compiles_whole_and_updates_in_place(device):
         for one in losses:
             groups.add(module._tables.current)
             each.set(lr=each.hyperparameters["lr"] / 2)
-            one.backward()
+            one.backward(torch.eye(5, device=device))
     close(module.state_dict(), eager.state_dict())
     assert module.step == 4 and groups == {module._tables.current}
 
