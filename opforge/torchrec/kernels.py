@@ -24,6 +24,13 @@ from opforge.compat.fbgemm import (
     PoolingMode,
     SplitTableBatchedEmbeddingBagsCodegen,
 )
+from opforge.torchrec.host_tables import FlushingOptimizer, OnDevice
+
+LOCATIONS = {
+    "fused": EmbeddingLocation.DEVICE,
+    "fused_uvm": EmbeddingLocation.MANAGED,
+    "fused_uvm_caching": EmbeddingLocation.MANAGED_CACHING,
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,42 +47,51 @@ def has_spec(options: Mapping[str, Any]) -> bool:
     return isinstance(options.get("optimizer"), Spec | str | os.PathLike)
 
 
-def _fill(kernel: Any, pooling: Any, device: torch.device | None) -> None:
-    """Makes the tables and their optimizer, which the stock constructor makes with FBGEMM."""
-    config, on_gpu = kernel.config, device is not None and device.type == "cuda"
-    shards = config.embedding_tables
-    place = (
-        (EmbeddingLocation.DEVICE, ComputeDevice.CUDA)
-        if on_gpu
-        else (EmbeddingLocation.HOST, ComputeDevice.CPU)
-    )
-    options = {
-        name: value.value if isinstance(value, Sealed) else value
-        for name, value in (config.fused_params or {}).items()
-    }
-    kernel._emb_module = SplitTableBatchedEmbeddingBagsCodegen(
-        [(shard.local_rows, shard.local_cols, *place) for shard in shards],
-        feature_table_map=kernel._feature_table_map,
-        pooling_mode=pooling,
-        weights_precision=data_type_to_sparse_type(config.data_type),
-        device=device,
-        table_names=[shard.name for shard in shards],
-        **options,
-    )
-    kernel._optim = stock.EmbeddingFusedOptimizer(config, kernel._emb_module, kernel._pg)
-    if has_spec(options):
-        # Any spec may read the step. FBGEMM's optimizers keep the stock keys, which lack it.
-        for key, weight in kernel._optim.params.items():
-            kernel._optim.state[weight][key.removesuffix("weight") + "iter"] = (
-                kernel._emb_module.iter
-            )
-    kernel.init_parameters()
+class _Kernel:
+    """What both kernels change in TorchRec's, whose constructors make FBGEMM's tables."""
+
+    @property
+    def emb_module(self: Any) -> Any:
+        return OnDevice(self._emb_module) if self._on_host else self._emb_module
+
+    def purge(self: Any) -> None:
+        """Called before a load, which may leave some tables and the optimizer's state alone."""
+        self._emb_module.flush()
+
+    def _make_tables(self: Any, pooling: Any, device: torch.device | None) -> None:
+        config, shards = self.config, self.config.embedding_tables
+        locations = [LOCATIONS[shard.compute_kernel.value] for shard in shards]
+        self._on_host, compute = set(locations) != {EmbeddingLocation.DEVICE}, ComputeDevice.CUDA
+        if not self._on_host and (device is None or device.type != "cuda"):
+            locations, compute = [EmbeddingLocation.HOST] * len(shards), ComputeDevice.CPU
+        options = {
+            name: value.value if isinstance(value, Sealed) else value
+            for name, value in (config.fused_params or {}).items()
+        }
+        self._emb_module = tables = SplitTableBatchedEmbeddingBagsCodegen(
+            [
+                (s.local_rows, s.local_cols, at, compute)
+                for s, at in zip(shards, locations, strict=True)
+            ],
+            feature_table_map=self._feature_table_map,
+            pooling_mode=pooling,
+            weights_precision=data_type_to_sparse_type(config.data_type),
+            device=device or "cpu",
+            table_names=[shard.name for shard in shards],
+            **options,
+        )
+        self._optim = FlushingOptimizer(config, self.emb_module, self._pg)
+        if has_spec(options):
+            # Any spec may read the step. FBGEMM's optimizers keep the stock keys, which lack it.
+            for key, weight in self._optim.params.items():
+                self._optim.state[weight][key.removesuffix("weight") + "iter"] = tables.iter
+        self.init_parameters()
 
 
-class _Bags(stock.BatchedFusedEmbeddingBag):
+class _Bags(_Kernel, stock.BatchedFusedEmbeddingBag):
     def __init__(self, config: Any, group: Any, device: torch.device | None, sharding: Any) -> None:
         stock.BaseBatchedEmbeddingBag.__init__(self, config, group, device, sharding)
-        _fill(self, self._pooling, device)
+        self._make_tables(self._pooling, device)
 
     def forward(self, features: Any) -> Tensor:
         """The stock method passes variable batch sizes only to FBGEMM's own class."""
@@ -92,10 +108,10 @@ class _Bags(stock.BatchedFusedEmbeddingBag):
         )
 
 
-class _Rows(stock.BatchedFusedEmbedding):
+class _Rows(_Kernel, stock.BatchedFusedEmbedding):
     def __init__(self, config: Any, group: Any, device: torch.device | None) -> None:
         stock.BaseBatchedEmbedding.__init__(self, config, group, device)
-        _fill(self, PoolingMode.NONE, device)
+        self._make_tables(PoolingMode.NONE, device)
 
 
 class BagLookup(GroupedPooledEmbeddingsLookup):

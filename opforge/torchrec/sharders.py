@@ -13,7 +13,7 @@ from torchrec.distributed.types import ShardingEnv2D, ShardingType
 
 from opforge.api.spec import Spec
 from opforge.errors import ArgumentError
-from opforge.torchrec.kernels import BagLookup, RowLookup, Sealed, has_spec
+from opforge.torchrec.kernels import LOCATIONS, BagLookup, RowLookup, Sealed, has_spec
 
 _REPLICATED = ShardingType.DATA_PARALLEL.value
 _CUTTING_ROWS = (BaseRwEmbeddingSharding, BaseTwRwEmbeddingSharding, BaseGridEmbeddingSharding)
@@ -54,7 +54,8 @@ class _Sharder:
 
     def compute_kernels(self, sharding_type: str, compute_device_type: str) -> list[str]:
         """Those that the planner may choose."""
-        return [_kernel_for(sharding_type)]
+        stock = super().compute_kernels(sharding_type, compute_device_type)  # type: ignore[misc]
+        return [kernel for kernel in stock if kernel in _kernels_for(sharding_type)]
 
     def _checked_options(self, plan: Mapping[str, Any], env: Any) -> dict[str, Any]:
         """Every rank has the whole plan, so all refuse it together."""
@@ -64,10 +65,10 @@ class _Sharder:
                 "tables. Use DistributedModelParallel"
             )
         for table, sharding in plan.items():
-            if sharding.compute_kernel != (kernel := _kernel_for(sharding.sharding_type)):
+            if sharding.compute_kernel not in (known := _kernels_for(sharding.sharding_type)):
                 raise ArgumentError(
                     f"table {table} is {sharding.sharding_type} with compute_kernel "
-                    f"{sharding.compute_kernel!r}; expected {kernel!r}"
+                    f"{sharding.compute_kernel!r}; expected {' or '.join(known)}"
                 )
         return {
             name: Sealed(value) if isinstance(value, Spec | Mapping) else value
@@ -75,8 +76,8 @@ class _Sharder:
         }
 
 
-def _kernel_for(sharding_type: str) -> str:
-    return "dense" if sharding_type == _REPLICATED else "fused"
+def _kernels_for(sharding_type: str) -> list[str]:
+    return ["dense"] if sharding_type == _REPLICATED else [*LOCATIONS]
 
 
 class EmbeddingBagCollectionSharder(_Sharder, embeddingbag.EmbeddingBagCollectionSharder):

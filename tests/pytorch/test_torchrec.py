@@ -19,6 +19,7 @@ CASES += [
     "a spec",
     "the planner",
     "mixed plans",
+    "host tables",
     "refusals",
 ]
 

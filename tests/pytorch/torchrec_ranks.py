@@ -258,9 +258,9 @@ def mixed_plans():
     """A replicated table keeps TorchRec's kernel, and each table may name its own optimizer."""
 
     def mixed(at):
-        return (
-            sharding_plan.data_parallel() if at == 1 else SHARDINGS["row" if at else "column"](at)
-        )
+        if at == 1 and WORLD > 1:
+            return sharding_plan.data_parallel()
+        return SHARDINGS["row" if at else "column"](at)
 
     def with_sgd(model):
         table = model.tables.embedding_bags["mean"]
@@ -270,8 +270,30 @@ def mixed_plans():
     passed("mixed plans")
 
 
+def host_tables():
+    """Each kernel has tables of both kinds. The cache is dirty whenever state is read or loaded."""
+
+    def hosted(at):
+        kernel = ("fused_uvm_caching", "fused_uvm", "fused_uvm_caching")[at]
+        return sharding_plan.row_wise(compute_kernel=kernel)
+
+    options = ADAGRAD | {"cache_load_factor": 0.5}
+    for kind in ("sequences", "sums"):
+        ours, stock = sharded(True, hosted, kind, options), sharded(False, SHARDINGS["row"], kind)
+        assert_same_step(ours, stock)
+        assert all(kernel.weights_uvm.numel() for kernel in kernels(ours))
+        assert_close(*[local(model.fused_optimizer.state_dict()) for model in (ours, stock)])
+        assert_same_step(ours, stock)
+        ours.load_state_dict(stock.state_dict())
+        assert_same_step(ours, stock)
+    other = sharded(True, hosted, "sums", options)
+    other(jagged(*batch(0, 5))).sum().backward()
+    assert_same_step(resumed(ours, other, "hosted"), stock)
+    passed("host tables")
+
+
 def refusals():
-    for kernel in ("dense", "fused_uvm_caching"):
+    for kernel in ("dense", "key_value"):
         with pytest.raises(opforge.ArgumentError, match=f"shared is table_wise .* '{kernel}'"):
             sharded(True, lambda _, kernel=kernel: sharding_plan.table_wise(0, None, kernel))
     with pytest.raises(opforge.ArgumentError, match="DMPCollection"):
@@ -303,6 +325,7 @@ if __name__ == "__main__":
         a_spec,
         the_planner,
         mixed_plans,
+        host_tables,
         refusals,
     ):
         cases()
