@@ -17,7 +17,8 @@ def register(commands: Commands) -> None:
 
 
 def _explain(arguments: argparse.Namespace) -> int:
-    if arguments.html and arguments.html.suffix == ".op":
+    own = Path(arguments.spec).resolve()
+    if arguments.html and (arguments.html.suffix == ".op" or arguments.html.resolve() == own):
         raise ArgumentError(f"--html would overwrite the spec {arguments.html}; name an .html file")
     op = load(arguments.spec, target=arguments.target).op(arguments.op, **dict(arguments.set))
     explanation = explain(op, **call(arguments))

@@ -22,8 +22,9 @@ from opforge.dsl.loader import load_module
 from opforge.errors import DeviceError
 from opforge.lowering.gemm.emit import pad_source
 from opforge.lowering.targets import TARGETS
-from opforge.runtime import assembly, cache, clang, nvrtc
+from opforge.runtime import assembly, bundles, cache, clang, nvrtc
 from opforge.runtime.binaries import resources
+from opforge.runtime.choose import choose_device, why_no_gpu
 from opforge.verify import quantizer
 
 # As opforge's extras of these names have them.
@@ -62,9 +63,13 @@ def examine() -> Iterator[Finding]:
     yield _cache()
     if os.environ.get(VARIABLE):
         yield _tried("tuning file", _tuning, f"unset {VARIABLE}", needed=True)
+    if os.environ.get(bundles.BUNDLE) or os.environ.get(bundles.NO_COMPILE):
+        mend = f"unset {bundles.BUNDLE} {bundles.NO_COMPILE}"
+        yield _tried("bundles", _bundles, mend, needed=True)
+    compiles = os.environ.get(bundles.NO_COMPILE) != "1"
     extra, installed = _extra_for_card(), _installed()
     with _empty_cache():
-        yield (gpu := _gpu(extra, installed))
+        yield (gpu := _gpu(extra, installed, compiles))
         build = _pip(*PACKAGES["cuda12" if extra == "cuda12" else "nvrtc"])
         yield (cuda := _tried("CUDA compiler", lambda: _build("sm_90"), build, _has("nvrtc")))
         yield _tried(
@@ -75,7 +80,9 @@ def examine() -> Iterator[Finding]:
         )
         yield _tried("HIP compiler", lambda: _build("gfx942"), _pip(*PACKAGES["hip"]), _has("zig"))
         mend = "unset CXX" if os.environ.get("CXX") else _pip(PACKAGES["hip"][0])
-        yield _tried("CPU emulator", lambda: _run(emulate=True), mend, gpu.state != "ok")
+        yield _tried(
+            "CPU emulator", lambda: _run(emulate=True), mend, compiles and gpu.state != "ok"
+        )
     for name, use in _USES.items():
         yield _package(PACKAGES[name][0], use, installed)
 
@@ -132,12 +139,20 @@ def _tuning() -> str:
     return f"{tuned.path} has {len(tuned.entries)} entries"
 
 
+def _bundles() -> str:
+    in_use = bundles._in_use()
+    count = sum(len(bundle.modules) for bundle in in_use.bundles)
+    return f"{count} modules are sound; compiling is {'on' if in_use.may_compile else 'off'}"
+
+
 @contextmanager
 def _empty_cache() -> Iterator[None]:
-    """So that each compiler really runs."""
+    """And no bundle, so that each compiler really runs, and nothing is recorded."""
     before = dict(os.environ)
     with tempfile.TemporaryDirectory(prefix="opforge-") as folder:
         os.environ["OPFORGE_CACHE_DIR"] = folder
+        for name in (bundles.BUNDLE, bundles.NO_COMPILE, bundles.RECORD):
+            os.environ.pop(name, None)
         try:
             yield
         finally:
@@ -156,17 +171,18 @@ def _extra_for_card() -> str | None:
     return "rocm" if os.path.exists("/dev/kfd") else None
 
 
-def _gpu(extra: str | None, installed: dict[str, str]) -> Finding:
+def _gpu(extra: str | None, installed: dict[str, str], compiles: bool = True) -> Finding:
     wanted = PACKAGES[extra] if extra else ()
     builds = [name for name in installed if name.startswith("cupy")]
     mend = _pip(*wanted) if wanted else ""
     # Builds of CuPy share their files, so one cannot be removed alone.
     if wanted and builds not in ([], [wanted[0].partition(">")[0]]):
         mend = f"{shlex.join([sys.executable, '-m', 'pip', 'uninstall', '-y', *builds])} && {mend}"
-    found = _tried("GPU", lambda: _run(emulate=False), mend, needed=extra is not None)
-    if found.state == "missing":
-        return found._replace(detail="no NVIDIA or AMD driver was found, so ops use the emulator")
-    return found
+    if extra is None and why_no_gpu():
+        return Finding("GPU", "missing", "no NVIDIA or AMD driver was found; ops use the emulator")
+    if not compiles:
+        return _tried("GPU", lambda: f"{choose_device(emulate=False).name} opens", mend, True)
+    return _tried("GPU", lambda: _run(emulate=False), mend, needed=True)
 
 
 def _run(emulate: bool) -> str:

@@ -3,6 +3,7 @@
 import base64
 import json
 import os
+import select
 import subprocess
 
 from tests.needs import need_program
@@ -47,7 +48,8 @@ class Browser:
 
     def _read(self):
         while b"\0" not in self._unread:
-            data = self._process.stdout.read1()
+            assert select.select([self._process.stdout], [], [], 120)[0], "the browser is silent"
+            data = os.read(self._process.stdout.fileno(), 1 << 20)
             assert data, "the browser has gone"
             self._unread += data
         text, _, self._unread = self._unread.partition(b"\0")

@@ -166,11 +166,14 @@ def test_python_misuse():
         opforge.emit(opforge.load("std.sgd").op(), "sass")
 
 
-def test_doctor_tries_what_is_here(cli):
+def test_doctor_tries_what_is_here(cli, tmp_path, monkeypatch):
     need_installed("ziglang")
+    monkeypatch.setenv("OPFORGE_RECORD", str(tmp_path / "bundle"))
+    monkeypatch.setenv("OPFORGE_NO_COMPILE", "1")
     before = cache.directory()
     status, out, _ = cli("doctor")
-    assert status == 0 and cache.directory() == before, out
+    assert status == 0 and cache.directory() == before and "compiling is off" in out, out
+    assert os.environ["OPFORGE_NO_COMPILE"] == "1" and not list(tmp_path.iterdir())
     for name in ("CUDA compiler", "nvdisasm", "HIP compiler", "CPU emulator"):
         assert re.search(f"^ok +{name} ", out, re.M), out
 
@@ -190,6 +193,7 @@ def test_doctor_gives_the_command_that_mends(cli, tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
     monkeypatch.setenv("OPFORGE_CACHE_DIR", str(smi / "cache"))
     monkeypatch.setenv("OPFORGE_TUNING", str(tmp_path / "absent.json"))
+    monkeypatch.setenv("OPFORGE_BUNDLE", str(tmp_path))
     installed = {"cupy-cuda13x": "14.0", "nvidia-cuda-nvrtc": "13.0", "torch": "2.9.1+cpu"}
     monkeypatch.setattr(doctor, "_installed", lambda: installed)
     monkeypatch.setattr(doctor, "_run", fail)
@@ -199,6 +203,7 @@ def test_doctor_gives_the_command_that_mends(cli, tmp_path, monkeypatch):
     for pattern in (
         r"broken +kernel cache .*\n.*export OPFORGE_CACHE_DIR",
         r"broken +tuning file .*absent.json.*\n.*unset OPFORGE_TUNING",
+        r"broken +bundles .*\n.*unset OPFORGE_BUNDLE",
         r"broken +GPU +it is damaged\n.*uninstall -y cupy-cuda13x && .*install 'cupy-cuda12x>=14'",
         r"broken +CUDA compiler .*\n.*nvidia-cuda-nvrtc-cu12",
         r"missing +HIP compiler .*\n.*install ziglang",
