@@ -21,7 +21,10 @@ _MOST = {"tables": 65536, "rows": MOST_ROWS, "dim": MOST_DIM}
 _JOBS = {  # By role, in running order.
     "begin": "starts the cache's round for a batch",
     "probe": "finds which of the batch's rows the cache holds",
-    "admit": "brings missing rows in, and writes back those that they displace",
+    "claim": "chooses a line of the cache for each missing row",
+    "order": "lists the rows to move, in bins",
+    "write_back": "copies displaced rows to host memory",
+    "fill": "copies missing rows into the cache",
     "bags": "checks the ids, gathers the rows{pools}",
     "chunks": "the same for long bags, spread over the chip",
     "survey": "cuts the batch into tiles, and checks its offsets",

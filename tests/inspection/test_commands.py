@@ -87,7 +87,7 @@ def test_work_agrees_with_real_arrays():
 
 def test_every_standard_op_has_a_plan_and_a_job_for_each_kernel():
     cached = account("std.sgd", placement="cached", weighted=True)
-    assert {"cache_admit", "sgd_weight_grad_bags"} <= set(cached.jobs)
+    assert {"cache_flush", "sgd_weight_grad_bags"} <= set(cached.jobs)
     names = [name for name in opforge.standard_specs() if opforge.load(name).ops]
     for found in (cached, *map(account, names)):
         kernels = [kernel.name for source in found.sources for _, kernel in source.kernels]
