@@ -5,6 +5,7 @@ Its arguments are the device type and a folder. Rank 0 prints each case that pas
 
 import os
 import sys
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -267,6 +268,12 @@ def mixed_plans():
         _apply_optimizer_in_backward(torch.optim.SGD, table.parameters(), {"lr": 0.02})
 
     assert_same_step(*[sharded(ours, mixed, "sums", prepare=with_sgd) for ours in (True, False)])
+    for cut in [sharding_plan.table_row_wise(0), sharding_plan.grid_shard([0])] * (WORLD > 1):
+
+        def fused(*table, cut=cut):
+            return replace(cut(*table), compute_kernel="fused")
+
+        assert_alike(lambda _, fused=fused: fused, "means", [lambda _: jagged(*batch(0, 5))] * 2)
     passed("mixed plans")
 
 
