@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_map
 from opforge.errors import OpforgeError
 
 _LIBRARY = torch.library.Library("opforge", "FRAGMENT")
+_BACKENDS = ("CPU", "CUDA")
 
 
 def inference_op(schema: str) -> Callable[[Callable[..., Any]], Any]:
@@ -37,9 +38,26 @@ def inference_op(schema: str) -> Callable[[Callable[..., Any]], Any]:
         op = getattr(torch.ops.opforge, name)
         if not op.default._schema.is_mutable:
             torch.library.register_autograd(op.default, backward, setup_context=note, lib=_LIBRARY)
+            for backend in _BACKENDS:
+                _cut_short(op.default, body, backend)
         return op
 
     return register
+
+
+def _cut_short(op: Any, body: Callable[..., Any], backend: str) -> None:
+    """With nothing to record and no other handler, a call need not pass the dispatcher twice."""
+    recording = torch.library.get_kernel(op, f"Autograd{backend}")
+    plain, later = getattr(torch.DispatchKey, backend), torch._C._after_autograd_keyset
+
+    def kernel(keys: Any, *arguments: Any) -> Any:
+        if (keys & later).highestPriorityTypeId() != plain or (
+            torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments)
+        ):
+            return recording.call_boxed(keys, *arguments)
+        return body(*arguments)
+
+    _LIBRARY.impl(op, kernel, f"Autograd{backend}", with_keyset=True)
 
 
 class _Blank:
@@ -55,7 +73,7 @@ def _tensors(value: Any) -> bool:
 
 def _define(schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> str:
     name: str = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
-    for key in ("CPU", "CUDA"):
+    for key in _BACKENDS:
         _LIBRARY.impl(name, real, key)
     torch.library.register_fake(f"opforge::{name}", fake, lib=_LIBRARY)
     return name

@@ -19,6 +19,7 @@ from opforge.runtime.torch_device import TORCH_DTYPES, torch_device
 _OURS = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
 FLOATS = ("bf16", "f16", "f32")
 FP8 = ("e4m3", "e5m2")
+_unsafe_view = torch.ops.aten._unsafe_view.default
 
 Kind = tuple[Sequence[int], torch.dtype, torch.device]  # What the checks see of a tensor.
 
@@ -130,14 +131,14 @@ def call_of(spec: str, name: str | None = None, labels: str = "", **variant: obj
 
 def rows_of(name: str, tensor: torch.Tensor) -> torch.Tensor:
     """As a matrix, with all dimensions but the last as its rows."""
-    if not tensor.dim():
+    if not (dims := tensor.dim()):
         raise ArgumentError(f"{name} has shape (); expected one dimension or more")
-    return tensor.reshape(1, tensor.shape[0]) if tensor.dim() == 1 else tensor.flatten(0, -2)
+    return tensor[None] if dims == 1 else tensor if dims == 2 else tensor.flatten(0, -2)
 
 
 def shaped(result: torch.Tensor, *shape: int) -> torch.Tensor:
     """A new result in another shape, which autograd does not take for a view."""
-    return result if result.dim() == len(shape) else torch.ops.aten._unsafe_view(result, shape)
+    return result if result.dim() == len(shape) else _unsafe_view(result, shape)
 
 
 def _blocks(size: int, index: ir.Index) -> int:
