@@ -62,7 +62,7 @@ def machine(emulate, path, monkeypatch, totals):
     class Machine(RuleBasedStateMachine):
         group = None
 
-        @initialize(cache_bytes=st.sampled_from([700, 1300, 2500, 10**6]))
+        @initialize(cache_bytes=st.sampled_from([700, 1500, 3000, 10**6]))
         def start(self, cache_bytes):
             self.model = {
                 None: [np.arange(rows * DIM).reshape(rows, DIM) % 97.0 for rows in ROWS],

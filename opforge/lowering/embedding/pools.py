@@ -11,7 +11,8 @@ WAYS = 8  # Lines in a set.
 BINS = 4096  # By address, for the rows that a class of tables moves.
 MOVE_BYTES, COUNTS_BYTES = 32, 8 * BINS + 16
 MISS_BYTES = MOVE_BYTES + 8  # Of scratch memory, for each id of a batch.
-_MOST_SETS = (2**32 - 1) // WAYS
+_SETS_FOR_A_SPARE = 2
+_MOST_SETS = (2**32 - 1) // (WAYS + 1)
 _ROOM = 2  # Lines for each row, beyond which few sets would ever fill.
 
 
@@ -22,8 +23,17 @@ class Pool:
     line_bytes: tuple[tuple[str, int], ...]  # In each array, by its field in the storage record.
 
     @property
+    def spares(self) -> int:
+        """Lines in which rows wait to be written back."""
+        return self.sets // _SETS_FOR_A_SPARE
+
+    @property
+    def lines(self) -> int:
+        return self.sets * WAYS + self.spares
+
+    @property
     def nbytes(self) -> int:
-        return self.sets * WAYS * sum(nbytes for _, nbytes in self.line_bytes)
+        return self.lines * sum(nbytes for _, nbytes in self.line_bytes)
 
 
 @dataclass(frozen=True)
@@ -45,19 +55,20 @@ def plan_cache(plan: GroupPlan, cache_bytes: int) -> CachePlan:
         if table.placement == "cached":
             members.setdefault((table.dim, table.trained), []).append(slot)
     least = [Pool(tuple(slots), 1, _line_bytes(plan, *kind)) for kind, slots in members.items()]
-    if (spare := cache_bytes - sum(pool.nbytes for pool in least)) < 0:
+    if (left := cache_bytes - sum(pool.nbytes for pool in least)) < 0:
         raise ArgumentError(
-            f"cache_bytes is {cache_bytes:,}; these tables need at least {cache_bytes - spare:,}"
+            f"cache_bytes is {cache_bytes:,}; these tables need at least {cache_bytes - left:,}"
         )
     rows = [sum(plan.tables[slot].rows for slot in pool.slots) for pool in least]
     weight = sum(count * pool.nbytes for count, pool in zip(rows, least, strict=True))
+    lines = [WAYS + WAYS * left * count // weight for count in rows]
     pools = tuple(
         Pool(
             pool.slots,
-            1 + min(spare * count // weight, _ROOM * count // WAYS, _MOST_SETS - 1),
+            min(_sets_in(room), _ROOM * count // WAYS + 1, _MOST_SETS),
             pool.line_bytes,
         )
-        for count, pool in zip(rows, least, strict=True)
+        for count, room, pool in zip(rows, lines, least, strict=True)
     )
     sets, tags = {slot: pool.sets for pool in pools for slot in pool.slots}, [1]
     for slot, table in enumerate(plan.tables):
@@ -67,6 +78,10 @@ def plan_cache(plan: GroupPlan, cache_bytes: int) -> CachePlan:
     return CachePlan(
         pools, tuple(tags[:-1]), tuple(b for c in plan.classes for b in _bins(plan, c))
     )
+
+
+def _sets_in(lines: int) -> int:
+    return max(1, lines * _SETS_FOR_A_SPARE // (WAYS * _SETS_FOR_A_SPARE + 1))
 
 
 def _bins(plan: GroupPlan, row_class: RowClass) -> list[tuple[int, int]]:

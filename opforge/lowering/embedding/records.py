@@ -168,6 +168,7 @@ _DIRECTORY = _record(
     "of_u64* entries: Of each line, the epoch of its last use above its tag.",
     "of_u8* dirty",
     "of_u32 sets: 0 for a table that is not cached.",
+    "of_u32 spares: Lines past the last set.",
     "of_u32 first_tag",
     "int first_bin",
     "int bin_bits: log2 of the rows in a bin.",

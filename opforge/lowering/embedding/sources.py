@@ -173,7 +173,7 @@ def update_source(
 
 
 def cache_source(plan: GroupPlan, row_class: RowClass, types: BatchTypes) -> Source:
-    op, roles = plan.op, ("begin", "probe", "claim", "order", "write_back", "fill", "flush")
+    op, roles = plan.op, ("begin", "probe", "claim", "order", "evict", "exchange", "flush")
     constants = _batch_constants(plan, types) | {
         "THREADS": THREADS,
         "BINS": pools.BINS,

@@ -146,8 +146,8 @@ class Cache:
                 kernels["probe"]((end - first, -(-many // min(end - first, 8))), packed)
                 kernels["claim"]((many,), packed)
                 kernels["order"]((few, 2), packed)
-                kernels["write_back"]((movers,), packed)
-                kernels["fill"]((movers,), packed)
+                kernels["evict"]((many,), packed)
+                kernels["exchange"]((movers,), packed)
 
         return launch
 

@@ -10,7 +10,7 @@ from opforge.dsl.dtypes import F32, I64, DType
 from opforge.errors import DeviceError
 from opforge.lowering.embedding import hooks, records, sources
 from opforge.lowering.embedding.plan import GroupPlan, PlacedTable
-from opforge.lowering.embedding.pools import WAYS, CachePlan
+from opforge.lowering.embedding.pools import CachePlan
 from opforge.runtime.device import Array, Device
 from opforge.runtime.views import View, view_of
 
@@ -97,11 +97,11 @@ class GroupMemory:
 
     def _add_lines(self, cache: CachePlan, pointers: list[dict[str, int]]) -> None:
         for pool in cache.pools:
-            lines = {name: self.zeros(pool.sets * WAYS * size) for name, size in pool.line_bytes}
+            lines = {name: self.zeros(pool.lines * size) for name, size in pool.line_bytes}
             self.lines.append(lines)
             for slot in pool.slots:
                 pointers[slot] |= {name: view.pointer for name, view in lines.items()}
-                pointers[slot]["sets"] = pool.sets
+                pointers[slot] |= {"sets": pool.sets, "spares": pool.spares}
         for own, tag, bins in zip(pointers, cache.first_tags, cache.bins, strict=True):
             own["first_tag"], (own["first_bin"], own["bin_bits"]) = tag, bins
 
