@@ -1,10 +1,11 @@
 """What an op needs from the place where it runs: a GPU, or the emulator."""
 
+import ctypes
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,6 +18,15 @@ from opforge.runtime.views import View, view_of
 Array = Any  # A CuPy array on a GPU, and a NumPy array in the emulator.
 Grid = tuple[int, ...]
 Launcher = Callable[[Grid, bytes], None]  # Takes the grid and the packed arguments.
+
+
+class Queued(NamedTuple):
+    """A launch whose packed `arguments` may change between one time and the next."""
+
+    launcher: Launcher
+    kernel: Kernel
+    grid: Grid
+    arguments: "ctypes.Array[ctypes.c_char]"
 
 
 def check_launch(target: Target, kernel: Kernel, grid: Grid) -> None:
@@ -58,6 +68,16 @@ class Device(ABC):
 
     def scratch(self, nbytes: int) -> View:
         return view_of("scratch", self.empty((nbytes,), np.dtype(np.uint8)))
+
+    def prepared(self, launches: Sequence[Queued], stream: int) -> Callable[[], None]:
+        """What queues them on `stream`. This GPU must be current, but `on` is not needed."""
+
+        def queue() -> None:
+            with self.on(stream):
+                for launcher, _, grid, arguments in launches:
+                    launcher(grid, arguments.raw)
+
+        return queue
 
     def host_memory(self, nbytes: int) -> np.ndarray[Any, Any]:
         """Like `pinned`, for tables: of any size, not zeroed, and given back once it is dropped."""

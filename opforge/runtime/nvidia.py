@@ -1,8 +1,10 @@
 """An NVIDIA GPU: cubins from NVRTC, overlapping launches, and graphs."""
 
 import re
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import cupy
 
@@ -11,8 +13,10 @@ from opforge.lowering.source import Kernel, Source
 from opforge.lowering.targets import TARGETS, Target
 from opforge.runtime import bundles, driver, nvrtc
 from opforge.runtime.cache import Binary
-from opforge.runtime.device import Launcher
+from opforge.runtime.device import Launcher, Queued
 from opforge.runtime.gpu import Gpu
+
+_FUNCTIONS: WeakKeyDictionary[Launcher, Any] = WeakKeyDictionary()  # CuPy's, by their launchers.
 
 
 class NvidiaGpu(Gpu):
@@ -52,7 +56,18 @@ class NvidiaGpu(Gpu):
             return driver.overlapping_launcher(
                 function.kernel.ptr, kernel, lambda: cupy.cuda.get_current_stream().ptr
             )
-        return super()._launcher(function, kernel)
+        launcher = super()._launcher(function, kernel)
+        _FUNCTIONS[launcher] = function
+        return launcher
+
+    def prepared(self, launches: Sequence[Queued], stream: int) -> Callable[[], None]:
+        if not all(each.launcher in _FUNCTIONS for each in launches):
+            return super().prepared(launches, stream)
+        with self.on():
+            functions = [_FUNCTIONS[each.launcher].kernel.ptr for each in launches]
+        return driver.prepared(
+            functions, launches, stream, lambda: cupy.cuda.runtime.setDevice(self.gpu)
+        )
 
     def capturing(self) -> bool:
         stream = cupy.cuda.get_current_stream()

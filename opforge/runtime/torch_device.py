@@ -31,6 +31,16 @@ def torch_view(tensor: torch.Tensor) -> View:
     )
 
 
+def free_stream(tensor: torch.Tensor) -> int | None:
+    """The current stream, unless it is recording a graph, or the tensor's GPU is not current."""
+    if (index := tensor.get_device()) < 0:
+        return 0
+    if index != torch._C._cuda_getDevice():
+        return None
+    stream: int = torch._C._cuda_getCurrentRawStream(index)
+    return None if stream and torch._C._cuda_isCurrentStreamCapturing() else stream
+
+
 def torch_device(where: torch.device, target: str | None = None) -> Device:
     """For the CPU, the emulator of `target`."""
     if where.type == "cpu":

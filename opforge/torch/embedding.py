@@ -75,6 +75,7 @@ class EmbeddingTables(TableModule):
             partial(_whatever_the_weights, replace(op)),
             [replace(table, init=0) for table in described],
             chosen,
+            checked.pooled,
             places,
             [
                 p.tensor
@@ -167,8 +168,7 @@ class EmbeddingTables(TableModule):
 
     def check(self) -> None:
         """Waits, and raises `BatchError` if a kernel has skipped a lookup."""
-        if self._tables.current is not None:
-            self._tables.current.check()
+        self._tables.check()
 
     @torch.no_grad()
     def reset_parameters(self) -> None:

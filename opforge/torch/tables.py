@@ -4,7 +4,7 @@ import itertools
 import math
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -17,11 +17,19 @@ from opforge.errors import ArgumentError, DeviceError
 from opforge.lowering.embedding import hooks, records
 from opforge.runtime.embedding.batch import Batch
 from opforge.runtime.embedding.cache import CacheStats
-from opforge.runtime.torch_device import TORCH_DTYPES, torch_device, torch_view
+from opforge.runtime.embedding.workspace import capacity
+from opforge.runtime.tape import Launch, Tape
+from opforge.runtime.torch_device import TORCH_DTYPES, free_stream, torch_device, torch_view
 from opforge.runtime.views import View
+from opforge.torch.replays import Replays
 
 _HANDLES = (f"tables{number}" for number in itertools.count())
 LIVE: "weakref.WeakValueDictionary[str, Tables]" = weakref.WeakValueDictionary()
+# The fields of the kernels' arguments that differ between calls that are alike.
+_VARYING = (
+    *("ids", "offsets", "sample_weights"),
+    *("id_count", "io", "gradient", "weight_grad", "step", "values"),
+)
 
 BatchSizes = Sequence[Sequence[int]] | None  # By feature and rank.
 
@@ -56,6 +64,7 @@ class Tables:
     op_for: Callable[[bool], EmbeddingOp]  # By whether lookups have sample weights.
     tables: Sequence[Table]
     features: Sequence[int]
+    pooled: bool
     places: Mapping[str, Sequence[Place | None]]  # By "w" or a state's name, and then by table.
     on_device: Sequence[str]
     seed: int
@@ -68,23 +77,22 @@ class Tables:
         self.on_host: dict[str, Tensor] = {}
         self.current: TableGroup | None = None  # No other group has rows in its cache.
         self._groups: dict[tuple[int, ...], TableGroup] = {}
+        self._replays = Replays()
         LIVE[self.handle] = self
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), tuple(getattr(self, name) for name in self.__match_args__)
 
     def forward(self, stored: Sequence[Tensor], lookups: Lookups, out: Tensor) -> Tensor:
-        group = self.group(stored, lookups.sample_weights is not None)
-        group.forward(*_views(lookups, out), batch_sizes=lookups.batch_sizes, out=torch_view(out))
+        self._run(Tables._forward, stored, lookups, out, None)
         return out
 
     def update(self, stored: Sequence[Tensor], lookups: Lookups, grad: Tensor) -> None:
-        self._with_grad(TableGroup.backward, stored, lookups, grad)
+        self._run(Tables._update, stored, lookups, grad.contiguous(), None)
 
     def weight_gradient(self, stored: Sequence[Tensor], lookups: Lookups, grad: Tensor) -> Tensor:
-        out = grad.new_empty(lookups.ids.shape, dtype=torch.float32)
-        call = TableGroup.sample_weight_gradient
-        self._with_grad(call, stored, lookups, grad, out=torch_view(out))
+        out = grad.new_zeros(lookups.ids.shape, dtype=torch.float32)
+        self._run(Tables._weight_gradient, stored, lookups, grad.contiguous(), out)
         return out
 
     def dense_gradients(
@@ -123,11 +131,13 @@ class Tables:
             self.flush()
             group = self.current = group or self._bind(stored, key)
         group._engine._constant.update(step=step, values=values)
-        if (
-            self.cache_bytes is not None
-        ):  # The step keys the rounding of rows that are written back.
+        if self.cache_bytes is not None:  # It keys the rounding of rows that are written back.
             group._memory.step = torch_view(stored[0])
         return group
+
+    def check(self) -> None:
+        for group in self._groups.values():
+            group.check()
 
     def flush(self) -> None:
         if self.cache_bytes is not None and self.current is not None:
@@ -150,9 +160,11 @@ class Tables:
     def release(self) -> None:
         """Lets go of the tensors, with whatever is in the cache."""
         self.current, self._groups = None, {}
+        self._replays.clear()
 
     def reseed(self, seed: int) -> None:
         self.seed = seed
+        self._replays.clear()
         for group in self._groups.values():
             group._engine.seed = seed
 
@@ -160,6 +172,73 @@ class Tables:
     def recorded(self) -> bool:
         """Whether a CUDA graph may be using them."""
         return any(map(_recorded, self._groups.values()))
+
+    def _run(
+        self, job: Any, stored: Sequence[Tensor], lookups: Lookups, io: Tensor, out: Tensor | None
+    ) -> None:
+        """`io` is the output or its gradient. The key has all that the checks and plans look at."""
+        ids, offsets, weights, sizes = lookups
+        step, values, *pointers = [tensor.data_ptr() for tensor in stored]
+        count, at, shape, stream = ids.numel(), io.data_ptr(), io.shape, free_stream(io)
+        key = (
+            *(job, stream, sizes, capacity(count), *pointers),
+            *(ids.dtype, ids.device, ids.stride()),
+            *(offsets.dtype, offsets.device, offsets.stride(), offsets.numel()),
+            *(io.dtype, io.device, at % 16, shape if self.pooled else (shape[0] - count, shape[1])),
+            weights is None
+            or (weights.dtype, weights.device, weights.stride(), weights.numel() - count),
+        )
+        replay = self._replays.get(key)
+        if replay is None or replay[1].arrived:
+            return self._planned(key, stream, job, stored, lookups, io, out)
+        replay[0].play(
+            *(ids.data_ptr(), offsets.data_ptr(), 0 if weights is None else weights.data_ptr()),
+            *(count, at, at, 0 if out is None else out.data_ptr(), step, values),
+        )
+        if io.is_cpu:
+            replay[1].raise_any()
+
+    def _planned(
+        self, key: Any, stream: int | None, job: Any, stored: Any, lookups: Lookups, *more: Any
+    ) -> None:
+        group = self.group(stored, lookups.sample_weights is not None)
+        engine, launches = group._engine, list[Launch]()
+        scratch, sizes = dict(engine.workspace.pointers), lookups.batch_sizes
+        # Otherwise a call does more than launch kernels, or more than the key can tell.
+        alike = (
+            stream is not None
+            and not (engine.cache or self.strict)
+            and 0 < more[0].numel() < 2**31
+            and lookups.offsets.numel() > 1
+            and all(tensor is None or tensor.is_contiguous() for tensor in lookups[:3])
+        )
+        engine._modules.noted = launches if alike else None
+        try:
+            job(self, stored, lookups, *more)
+        finally:
+            engine._modules.noted = None
+        if engine.workspace.pointers != scratch:
+            self._replays.clear()
+        if alike and stream is not None:
+            bags = (lookups.offsets.numel() - 1) // len(self.features)
+            shape = engine.workspace.shaped((bags if sizes is None else sizes,))
+            used = group, shape, [*map(engine.workspace.view, engine.workspace.pointers)]
+            self._replays.note(
+                key, lambda: (Tape(engine.device, stream, launches, _VARYING, used), engine.faults)
+            )
+
+    def _forward(self, stored: Sequence[Tensor], lookups: Lookups, out: Tensor, _: None) -> None:
+        group = self.group(stored, lookups.sample_weights is not None)
+        group.forward(*_views(lookups, out), batch_sizes=lookups.batch_sizes, out=torch_view(out))
+
+    def _update(self, stored: Sequence[Tensor], lookups: Lookups, grad: Tensor, _: None) -> None:
+        self._with_grad(TableGroup.backward, stored, lookups, grad)
+
+    def _weight_gradient(
+        self, stored: Sequence[Tensor], lookups: Lookups, grad: Tensor, out: Tensor
+    ) -> None:
+        call = TableGroup.sample_weight_gradient
+        self._with_grad(call, stored, lookups, grad, out=torch_view(out))
 
     def _with_grad(
         self,
@@ -170,11 +249,10 @@ class Tables:
         **more: Any,
     ) -> Any:
         group = self.group(stored, lookups.sample_weights is not None)
-        upstream = torch_view(grad.contiguous())
-        # Only the batch of the last forward lets a prefetch overlap, and it is checked already.
-        if group._last and _same(group._last, lookups):
+        views, upstream = _views(lookups, grad), torch_view(grad.contiguous())
+        # Only the batch of the last forward lets a prefetch overlap, and reports nothing again.
+        if group._last and _same(group._last, views, lookups.batch_sizes):
             return call(group, upstream, **more)
-        views = _views(lookups, grad)
         return call(group, upstream, *views, batch_sizes=lookups.batch_sizes, **more)
 
     def _trained(self) -> list[tuple[int, Place]]:
@@ -189,8 +267,7 @@ class Tables:
                 f"{where}; leave emulate out, and the tensors decide"
             )
         device = torch_device(where, op._target)
-        op = replace(op)
-        vars(op)["_device"] = device
+        op = op._on(device, op._tuned)
         given = dict(zip(self.on_device, stored[2:], strict=True))
 
         def array(storage: ir.Storage, place: Place | None) -> Any:
@@ -202,6 +279,7 @@ class Tables:
             return view if place.tensor in given else view.host_array()
 
         adopted = {s.name: [array(s, p) for p in self.places[s.name]] for s in storages(op._ir)}
+        self._replays.clear()
         # The other variant over the same tensors is worth keeping, unless it has a second cache.
         kept = (not key[0], *key[1:]) if self.cache_bytes is None else None
         self.current, self._groups = (
@@ -264,14 +342,10 @@ def checked_view(name: str, tensor: Tensor, where: torch.device) -> View:
         raise ArgumentError(f"{name} has dtype {tensor.dtype}; expected int64 or int32") from None
 
 
-def _same(batch: Batch, lookups: Lookups) -> bool:
-    (sizes,), (ids, offsets, weights) = batch.sizes, batch.owners
-    return (
-        ids.owner is lookups.ids
-        and offsets.owner is lookups.offsets
-        and (weights and weights.owner) is lookups.sample_weights
-        and (None if isinstance(sizes, int) else sizes) == lookups.batch_sizes
-    )
+def _same(batch: Batch, views: Sequence[View | None], batch_sizes: BatchSizes) -> bool:
+    (sizes,) = batch.sizes
+    alike = (None if isinstance(sizes, int) else sizes) == batch_sizes
+    return alike and [v and v[:3] for v in batch.owners] == [v and v[:3] for v in views]
 
 
 def _sparse(like: Tensor, rows: Tensor, values: Tensor) -> Tensor:

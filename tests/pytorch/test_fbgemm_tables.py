@@ -147,7 +147,8 @@ def test_each_library_resumes_from_the_others_state_dict(theirs, device):
     real, own = make(device, library=theirs), make(device, enums=theirs)
     for source, target in ((real, own), (own, real)):
         train(source, [0], device)
-        target.load_state_dict(source.state_dict())
+        scratch = {key: x for key, x in real.state_dict().items() if key.startswith("res_")}
+        target.load_state_dict(scratch | source.state_dict())
         for module in (source, target):
             module.set_learning_rate(0.25)
             module.update_hyper_parameters({"eps": 0.5, "beta1": 0.1})
@@ -162,9 +163,8 @@ def test_each_library_resumes_from_the_others_state_dict(theirs, device):
 @on_each_device
 def test_variable_batch_sizes_match_fbgemm(theirs, device):
     sizes, results = [[2, 0, 3], [1, 4, 0]], []
-    ids, offsets, grad = batch(0, device)
-    for library in (theirs, ours):
-        module = make(device, library=library)
+    for library, where in ((theirs, "cpu"), (ours, device)):
+        module, (ids, offsets, grad) = make(where, library=library), batch(0, where)
         output = module(ids, offsets, batch_size_per_feature_per_rank=sizes)
         output.backward(grad.flatten())
         results.append((output.detach(), everything(module)))
@@ -229,7 +229,7 @@ def test_mending_spans_many_blocks(device, target):
         optimizer=spec,
         bounds_check_mode=BoundsCheckMode.IGNORE,
     )
-    sizes = [[300], [0], [1], [2], [400]]
+    sizes = ((300,), (0,), (1,), (2,), (400,))
     offsets = np.concatenate([[0], rng.integers(0, 30, 703).cumsum()])
     ids = rng.integers(-3, 26, offsets[-1]).astype(np.int32)
     for falls in (False, True):

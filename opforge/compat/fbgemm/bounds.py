@@ -12,8 +12,10 @@ from opforge.compat.fbgemm.options import BoundsCheckMode
 from opforge.errors import ArgumentError, BatchError, OpforgeWarning
 from opforge.lowering.embedding.plan import TableShape, plan_group
 from opforge.runtime.embedding.repair import Repairer
-from opforge.runtime.torch_device import torch_device
+from opforge.runtime.embedding.workspace import capacity
+from opforge.runtime.torch_device import free_stream, torch_device
 from opforge.torch.embedding_ops import define, flat, live, nested, traced
+from opforge.torch.replays import Replays
 from opforge.torch.table_module import resolved
 from opforge.torch.tables import BatchSizes, Tables, checked_view
 
@@ -27,51 +29,67 @@ class CheckedTables(Tables):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._repairers: dict[torch.device, Repairer] = {}
-        self._warned = False
+        self._repairs, self._counts = Replays(), self.mode is BoundsCheckMode.WARNING
+        self._tells = self._counts or self.mode is BoundsCheckMode.FATAL  # A warning comes once.
 
     def repair(
         self, forwards: Tensor, repairs: Tensor, indices: Tensor, offsets: Tensor, sizes: BatchSizes
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Gives new indices and offsets, and the step that this batch's kernels are to read."""
-        where, features = forwards.device, len(self.features)
+        indices, offsets = indices.contiguous(), offsets.contiguous()
+        count, stream = indices.numel(), free_stream(forwards)
+        key = (
+            *(stream, sizes, capacity(count), forwards.device),
+            *(indices.dtype, indices.device, indices.dim()),
+            *(offsets.dtype, offsets.device, offsets.shape),
+        )
+        results = new_ids, new_offsets, step = _results(forwards, repairs, indices, offsets)
+        given = (
+            *(indices.data_ptr(), offsets.data_ptr(), new_ids.data_ptr(), new_offsets.data_ptr()),
+            *(step.data_ptr(), forwards.data_ptr(), repairs.data_ptr() * self._counts, count),
+        )
+        replay: Any = self._repairs.get(key) or (None, None)
+        tape, repairer = replay
+        if tape is None or (self._tells and repairer.faults.arrived):
+            bags = self._checked_bags(indices, offsets, sizes, forwards.device)
+            repairer = self._repairers.get(forwards.device) or self._prepare(forwards.device)
+            with repairer.device.on():
+                self._report(repairer, "an earlier forward skipped it, and this one did nothing")
+                record = repairer.repair(indices.itemsize, offsets.itemsize, bags, given)
+            if stream is not None and capacity(count) <= MOST_IDS:
+                self._repairs.note(key, lambda: (record(stream), repairer))
+        else:
+            tape.play(*given)
+        if forwards.is_cpu:
+            self._report(repairer, "no table was changed")
+        return results
+
+    def _checked_bags(
+        self, indices: Tensor, offsets: Tensor, sizes: BatchSizes, where: torch.device
+    ) -> int | tuple[int, ...]:
         for name, tensor in (("indices", indices), ("offsets", offsets)):
             if tensor.dtype not in _INDEX_TYPES or tensor.dim() != 1 or tensor.numel() > MOST_IDS:
                 raise ArgumentError(
                     f"{name} is {tensor.dtype} {list(tensor.shape)}; expected one dimension of "
                     f"int64 or int32, with at most {MOST_IDS:,} entries"
                 )
-        views = checked_view("indices", indices, where), checked_view("offsets", offsets, where)
-        (entries,) = views[1].shape
+            checked_view(name, tensor, where)
+        entries, features = offsets.numel(), len(self.features)
         bags = (entries - 1) // features if sizes is None else tuple(map(sum, sizes))
         total = bags * features if isinstance(bags, int) else sum(bags)
         if total + 1 != entries or not entries:
             expected = f"{features} features x batch size + 1" if sizes is None else total + 1
             raise ArgumentError(f"offsets has {entries} entries; expected {expected}")
-        repairer = self._repairers.get(where) or self._prepare(where)
-        results = _results(forwards, repairs, indices, offsets)
-        with repairer.device.on():
-            self._report(repairer, "an earlier forward skipped it, and this one did nothing")
-            repairer.repair(
-                *views,
-                bags,
-                new_ids=results[0].data_ptr(),
-                new_offsets=results[1].data_ptr(),
-                step=results[2].data_ptr(),
-                forwards=forwards.data_ptr(),
-                repairs=repairs.data_ptr() if self.mode is BoundsCheckMode.WARNING else 0,
-            )
-            if repairer.device.gpu is None:
-                self._report(repairer, "no table was changed")
-        return results
+        return bags
 
     def _report(self, repairer: Repairer, if_fatal: str) -> None:
         if self.mode is BoundsCheckMode.FATAL:
             repairer.faults.raise_any(if_fatal)
-        elif self.mode is BoundsCheckMode.WARNING and not self._warned:
+        elif self._tells:
             try:
                 repairer.faults.raise_any("bad ids become 0, and bad offsets are clamped")
             except BatchError as error:
-                self._warned = True
+                self._tells = False
                 message = f"{error}. From now on, only bounds_check_warning tells of them"
                 warnings.warn(message, OpforgeWarning, stacklevel=2)
 
@@ -103,7 +121,8 @@ def repaired(
 def _results(
     forwards: Tensor, _: Tensor, indices: Tensor, offsets: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
-    return indices.new_empty(indices.shape), indices.new_empty(offsets.shape), forwards.new_empty(2)
+    new_ids = torch.empty_like(indices, memory_format=torch.contiguous_format)
+    return new_ids, indices.new_empty(offsets.shape), forwards.new_empty(2)
 
 
 def _repair(handle: str, *arguments: Any) -> Any:

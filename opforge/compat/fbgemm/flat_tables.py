@@ -16,6 +16,11 @@ from opforge.torch.table_module import TableModule, draw
 from opforge.torch.tables import Tables, storages
 
 _ORDER = ("momentum1", "momentum2", "prev_iter", "row_counter")
+# FBGEMM 1.6 saves these scratch buffers, even with streaming off.
+_STREAMING = [
+    f"res_{name}"
+    for name in ("indices", "weights", "identities", "runtime_meta", "count", "copy_done")
+]
 
 
 class FlatTables(TableModule):
@@ -202,6 +207,8 @@ class FlatTables(TableModule):
             if theirs is not None and not theirs.is_meta and theirs.tolist() != ours:
                 errors.append(f"{prefix}{name} is {theirs.tolist()}, and {ours} here")
                 return
+        for name in _STREAMING:
+            state_dict.pop(prefix + name, None)
         saved = {key: state_dict.pop(prefix + key, None) for key in self._globals()}
         super()._load_from_state_dict(state_dict, prefix, *arguments)
         for key, (slot, added) in self._globals().items():

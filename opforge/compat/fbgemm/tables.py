@@ -128,6 +128,7 @@ class SplitTableBatchedEmbeddingBagsCodegen(FlatTables):
             made.op,
             tables,
             features,
+            op.pooled,
             {n: [p if p.shape[0] else None for p in flat.places] for n, flat in flats.items()},
             [f"{p}_{memory}" for p in prefixes.values() for memory in sorted(memories - {"uvm"})],
             torch.initial_seed(),

@@ -17,6 +17,10 @@ class Faults:
         device.zero(self._claimed.pointer, 4)
         self.arguments = {"claimed": self._claimed.pointer, "fault": self._record.ctypes.data}
 
+    @property
+    def arrived(self) -> bool:
+        return bool(self._ready[0])
+
     def raise_any(self, outcome: str = "it was skipped") -> None:
         """Raises the fault that has arrived, if any. It stands for all up to now."""
         if not self._ready[0] or self._device.capturing():

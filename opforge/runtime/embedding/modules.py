@@ -1,14 +1,16 @@
 """A table group's compiled kernels, each module loaded when it is first needed."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from opforge.lowering.embedding import hooks, sources
 from opforge.lowering.embedding.plan import GroupPlan
 from opforge.lowering.embedding.sources import BatchTypes
-from opforge.lowering.source import Source
-from opforge.runtime.device import Device, Launcher
+from opforge.lowering.source import Kernel, Source
+from opforge.runtime.device import Device, Grid, Launcher
 from opforge.runtime.embedding.batch import Batch
+from opforge.runtime.tape import Launch
 
 _Sources = Callable[[GroupPlan, BatchTypes], list[Source]]
 # A job has one module, or one for each class of rows.
@@ -30,6 +32,8 @@ class Modules:
     def __init__(self, device: Device, plan: GroupPlan) -> None:
         self._device, self._plan = device, plan
         self._loaded: dict[tuple[Any, ...], list[dict[str, Launcher]]] = {}
+        self._sources: dict[tuple[Any, ...], list[Source]] = {}
+        self.noted: list[Launch] | None = None  # If a list, it gets each launch.
 
     def get(self, job: str, batch: Batch, io_align: int, *soon: str) -> list[dict[str, Launcher]]:
         """The job's modules. If they must be compiled, those of `soon` are compiled beside them."""
@@ -39,4 +43,15 @@ class Modules:
             wanted = {name: _JOBS[name](self._plan, types) for name in (job, *soon)}
             self._device.load(*(source for some in wanted.values() for source in some))
             self._loaded |= {(name, key): self._device.load(*s) for name, s in wanted.items()}
-        return self._loaded[job, key]
+            self._sources |= {(name, key): some for name, some in wanted.items()}
+        if self.noted is None:
+            return self._loaded[job, key]
+        return [
+            {role: partial(self._note, module[role], kernel) for role, kernel in source.kernels}
+            for module, source in zip(self._loaded[job, key], self._sources[job, key], strict=True)
+        ]
+
+    def _note(self, launcher: Launcher, kernel: Kernel, grid: Grid, arguments: bytes) -> None:
+        launcher(grid, arguments)
+        if self.noted is not None:
+            self.noted.append(Launch(launcher, kernel, grid, arguments))
