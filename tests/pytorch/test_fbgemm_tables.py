@@ -232,7 +232,8 @@ def test_mending_spans_many_blocks(device, target):
     sizes = ((300,), (0,), (1,), (2,), (400,))
     offsets = np.concatenate([[0], rng.integers(0, 30, 703).cumsum()])
     ids = rng.integers(-3, 26, offsets[-1]).astype(np.int32)
-    for falls in (False, True):
+    for number, falls in enumerate((False, False, False, True)):  # The last two are replayed.
+        ids = ids[1:] + 1
         offsets[[299, 640]] += 500 * falls
         given = torch.tensor(ids, device=device), torch.tensor(offsets, device=device)
         got = module._tables.repair(module.iter, module.bounds_check_warning, *given, sizes)
@@ -240,6 +241,7 @@ def test_mending_spans_many_blocks(device, target):
         rows = np.repeat([23, 7, 7, 23, 7], np.diff(rising[[0, 300, 300, 301, 303, 703]]))
         assert got[0].tolist() == np.where((ids < -1) | (ids >= rows), 0, ids).tolist()
         assert got[1].tolist() == rising.tolist() and got[1].dtype == torch.int32
+        assert got[2][0] == number and len(module._tables._repairs) == 1
 
 
 @on_each_device
