@@ -23,7 +23,10 @@ def spot_check(group: TableGroup, batch: tuple[Any, ...], grad: Any) -> list[Com
     columns = np.cumsum([0, *(weights.shape[1] for weights in group.weights)])
     output, rng = group.forward(*batch), np.random.default_rng(0)
     grad, results, expected = grad.copy(), [], []
-    for t in sorted({0, tables - 1, max(range(tables), key=lambda t: len(group.weights[t]))}):
+    used = np.flatnonzero(np.diff(batch[1][::size].get())).tolist()  # Tables that have ids.
+    for t in sorted(
+        {*used[:1], *used[-1:], *sorted(used, key=lambda t: len(group.weights[t]))[-1:]}
+    ):
         whole, start = _feature(batch, t * size, size)
         ids = whole.ids
         part = (
@@ -31,7 +34,8 @@ def spot_check(group: TableGroup, batch: tuple[Any, ...], grad: Any) -> list[Com
         )
 
         few, _ = _feature(batch, t * size, min(_BAGS, size))
-        rows, places = np.unique(few.ids, return_inverse=True)
+        rows = np.union1d(few.ids, ids[:1])
+        places = np.searchsorted(rows, few.ids)
         table, states = _rows(group, t, rows)
         (want,) = reference.forward(op, table, states, replace(few, ids=places), params, step, {})
         results.append(compare_output(op, output[part][: len(want)].get(), want))

@@ -14,8 +14,7 @@ from opforge.runtime.embedding.modules import Modules
 from opforge.runtime.embedding.workspace import Workspace, capacity
 
 _MOST_WAITING = 16
-# For each processor. Few blocks fill the bus, so a prefetch leaves the chip to the step.
-_BLOCKS, _MOVING_BLOCKS = 8, 1
+_BLOCKS = 8  # For each processor.
 _COUNTED = ("lookups", "misses", "bypassed", "bytes_filled", "bytes_written_back")
 
 
@@ -133,7 +132,8 @@ class Cache:
             "ahead": ahead,
         }
         many, few = (self._blocks(batch.id_count, each) for each in (_BLOCKS, 1))
-        movers = self._blocks(sources.THREADS * batch.id_count, _MOVING_BLOCKS)
+        # Few blocks fill the bus, so a prefetch leaves most of the chip to the step.
+        movers = max(1, min(batch.id_count, self._device.processors // (1 + ahead)))
 
         def launch() -> None:
             for (index, row_class), kernels in zip(self._classes, modules, strict=True):
