@@ -5,6 +5,7 @@ Its arguments are the device type and a folder. Rank 0 prints each case that pas
 
 import os
 import sys
+import traceback
 from dataclasses import replace
 from pathlib import Path
 from unittest import mock
@@ -317,11 +318,17 @@ def all_gather(parts, tensor, group=None, async_op=False):
     return work
 
 
+def expand(inputs, indices, select=torch.ops.fbgemm.batch_index_select_dim0, **sizes):
+    """TorchRec's step after a variable batch, on the CPU, as slim builds of FBGEMM require."""
+    return select(inputs.cpu(), indices.cpu(), **sizes).to(inputs.device)
+
+
 if __name__ == "__main__":
     if KIND == "cuda":
         torch.cuda.set_device(DEVICE)
     else:
         dist.all_gather = all_gather
+    torch.ops.fbgemm.batch_index_select_dim0 = expand
     backend = "nccl" if KIND == "cuda" else "gloo"
     dist.init_process_group(backend, (FOLDER / "rendezvous").as_uri(), rank=RANK, world_size=WORLD)
     for cases in (
@@ -335,5 +342,10 @@ if __name__ == "__main__":
         host_tables,
         refusals,
     ):
-        cases()
+        try:
+            cases()
+        except Exception:
+            if WORLD > 1:  # The other rank would wait.
+                raise
+            traceback.print_exc(limit=-8)
     dist.destroy_process_group()
