@@ -19,6 +19,10 @@ class HostRows(NDArrayOperatorsMixin):
     def __repr__(self) -> str:
         return f"<{self._array.dtype} {list(self._array.shape)} in host memory>"
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickling and copying give a plain array."""
+        return np.asarray, (self.get(),)
+
     def __len__(self) -> int:
         return len(self._array)
 

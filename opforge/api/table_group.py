@@ -303,8 +303,7 @@ class TableGroup:
 
     def _settle(self, changing: bool, stream: Any = None) -> None:
         with self._device.on(stream):
-            self._engine.settle(changing)
-            self._device.wait()
+            checkpoint.settle(self._engine, changing)
 
     @contextmanager
     def _call(self, stream: Any, *arrays: Any) -> Iterator[Arguments]:
@@ -360,10 +359,10 @@ class TableGroup:
 
     def _write(self, argument: str, values: Any, name: str, table: int) -> None:
         target, dtype = self._memory.view(name, table), self._memory.dtypes[name]
-        if isinstance(values, np.ndarray):  # Rounding would clip it.
-            refuse_other_fp8(argument, values.dtype, (dtype,))
         if isinstance(values, HostRows):
             values = np.asarray(values)
+        if isinstance(values, np.ndarray):  # Rounding would clip it.
+            refuse_other_fp8(argument, values.dtype, (dtype,))
         with self._device.on() as handle:
             source = Arguments(self._device, handle).checked(
                 argument, _rounded(values, dtype), (dtype,), target.shape

@@ -55,17 +55,24 @@ def on_standard_tables(
 ) -> checked.Embedding:
     """The op of an optimizer that no embedding uses."""
     if tables.cache and tables.cache.axis in _places(optimizer.interface):
-        tables = _uncached(tables, tables.cache.axis)
+        tables = _without_axis(tables, tables.cache.axis, optimizer.interface)
     _check_clashes(tables.interface, optimizer, report, alone=True)
     interface = _join(tables.interface, optimizer.interface)
     return replace(tables, name=optimizer.name, interface=interface, optimizer=optimizer)
 
 
-def _uncached(tables: checked.Embedding, axis: str | None) -> checked.Embedding:
-    """Without the cache's axis, whose name an optimizer may take. Its cache is like its table."""
+def _without_axis(
+    tables: checked.Embedding, axis: str | None, taker: checked.Interface
+) -> checked.Embedding:
+    """An optimizer may take the name of the cache's axis. With its values, it sets the cache."""
+    own, theirs = (
+        {value for a in side.axes if a.name == axis for value in a.values}
+        for side in (tables.interface, taker)
+    )
+    cache = tables.cache if _LIKE_TABLE in theirs and theirs <= own else None
     axes = tuple(a for a in tables.interface.axes if a.name != axis)
     rules = tuple(r for r in tables.interface.rules if axis not in checked.axes_in(r.condition))
-    return replace(tables, cache=None, interface=replace(tables.interface, axes=axes, rules=rules))
+    return replace(tables, cache=cache, interface=replace(tables.interface, axes=axes, rules=rules))
 
 
 def _optimizer(body: Body) -> checked.Optimizer | None:

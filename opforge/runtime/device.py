@@ -87,6 +87,10 @@ class Device(ABC):
         """None if unknown."""
         return available_bytes()
 
+    def wait_all(self) -> None:
+        """Waits for every stream."""
+        self.wait()
+
     @abstractmethod
     def versions(self) -> dict[str, str]:
         """Of the `driver` and the `compiler`."""

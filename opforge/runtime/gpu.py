@@ -154,6 +154,9 @@ class Gpu(Device):
     def wait(self) -> None:
         cupy.cuda.get_current_stream().synchronize()
 
+    def wait_all(self) -> None:
+        runtime.deviceSynchronize()
+
     def fork(self, work: Callable[[], None]) -> Callable[[], None]:
         if self._side is None:
             self._side = cupy.cuda.Stream(non_blocking=True, priority=-1)

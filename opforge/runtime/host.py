@@ -4,11 +4,13 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-# A control group's limit, its use, and the part of that which the kernel can take back.
+# A control group's limit, its use, and the prefix of its counters.
 _FILES = {
-    "": ("memory.max", "memory.current", "inactive_file"),
-    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+    "": ("memory.max", "memory.current", ""),
+    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
 }
+# The kernel can take both back. A checkpoint that was loaded is active, having been read twice.
+_PAGE_CACHE = ("active_file", "inactive_file")
 
 
 def available_bytes(root: Path = Path("/")) -> int | None:
@@ -24,14 +26,15 @@ def _room_in_groups(root: Path) -> Iterator[int]:
         for line in (root / "proc/self/cgroup").read_text().splitlines():
             _, controller, name = line.split(":", 2)
             if controller in _FILES:
-                limit, used, idle = _FILES[controller]
+                limit, used, prefix = _FILES[controller]
                 group = Path(name.lstrip("/"))
                 for folder in (
                     root / "sys/fs/cgroup" / controller / g for g in (group, *group.parents)
                 ):
                     with suppress(OSError, KeyError, ValueError):  # No limit reads as "max".
                         free = int((folder / limit).read_text()) - int((folder / used).read_text())
-                        yield max(0, free + _counters(folder / "memory.stat")[idle])
+                        counters = _counters(folder / "memory.stat")
+                        yield max(0, free + sum(counters[prefix + kind] for kind in _PAGE_CACHE))
 
 
 def _counters(path: Path) -> dict[str, int]:

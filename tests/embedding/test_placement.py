@@ -1,5 +1,7 @@
 """Tables in host memory, with and without the cache: the same bits as on the device."""
 
+import copy
+import pickle
 import warnings
 from dataclasses import replace
 from pathlib import Path
@@ -12,6 +14,7 @@ from opforge import ArgumentError, BatchError, DeviceError, OpforgeWarning, Tabl
 from opforge.runtime.choose import choose_device
 from opforge.runtime.host import available_bytes
 from tests.embedding.helpers import arrays, draw, everything, make, placed, ragged
+from tests.hip.stand_in import installed
 
 # It has every kind of state, a read hook and a table-wide value.
 SPEC = """
@@ -188,6 +191,41 @@ def test_arrays_that_were_taken_earlier_are_never_stale(emulate):
         assert group.forward(*arrays(batch)).tobytes() == plain.forward(*arrays(batch)).tobytes()
 
 
+@pytest.mark.parametrize(
+    "copied", [copy.copy, copy.deepcopy, lambda rows: pickle.loads(pickle.dumps(rows))]
+)
+def test_a_copy_of_host_rows_is_current_and_then_independent(copied):
+    group = make(True, TABLES, SPEC, VARIANT, cache_bytes=20_000)
+    ((batch, grad),) = batches_for(group, 1)
+    group.forward(*arrays(batch)), group.backward(grad)
+    rows, expected = copied(group.weights[0]), group.read(0)
+    group.weights[0][:] = 0
+    np.testing.assert_array_equal(rows, expected)
+
+
+def test_host_rows_of_the_other_fp8_format_are_refused():
+    amd = make("gfx942", [Table(4, 8, placement="host")], variant={"wt": "fp8"})
+    with pytest.raises(ArgumentError, match="convert_fp8"):
+        make(True, [Table(4, 8, init=amd.weights[0])], variant={"wt": "fp8"})
+
+
+def test_the_host_waits_for_every_stream_before_rows_move_or_are_freed(tmp_path):
+    with installed("gfx942") as cupy:
+        cupy.cuda.runtime.deviceSynchronize = lambda: cupy.log.append("waited")
+        group = make(False, TABLES[:2], "std.sgd", {"wt": "f16", "cache": "f16"}, cache_bytes=2000)
+        ((batch, grad),) = batches_for(group, 1)
+        rows, path = np.asarray(group.weights[0]), tmp_path / "file"  # Freeing these would wait.
+        for method, *given in [("read", 0), ("write", 0, rows), ("save", path), ("load", path)]:
+            group.forward(*arrays(batch), stream=7), group.backward(grad, stream=7)
+            cupy.log.clear()
+            getattr(group, method)(*given)
+            assert cupy.log[:2] == ["waited", ("cache_flush", 0)]
+        group.prefetch(batch.ids, batch.offsets)
+        cupy.log.clear()
+        del group
+        assert cupy.log == ["waited"]
+
+
 def test_a_checkpoint_resumes_in_any_placement(emulate, tmp_path):
     group, plain = pair(emulate, cache_bytes=8000)
     batches = batches_for(group, 4)
@@ -248,6 +286,30 @@ def test_an_optimizer_may_have_its_own_cache_names():
     assert group.parameters == {"cache": 1, "cache_bytes": 2}
 
 
+def test_an_optimizer_may_carry_the_cache_s_rule_itself():
+    text = """optimizer o() {
+      variant cache in {like_table, f32}
+      on hip prefer cache == f32 because "mine"
+      w'[d] = w[d] - g[d]
+    }"""
+    with pytest.warns(OpforgeWarning, match="holds f16 rows as f32.*mine$"):
+        make("gfx942", TABLES[:1], text, {"wt": "f16"}, cache_bytes=9000)
+    with warnings.catch_warnings(action="error"):  # This axis means something else.
+        make(
+            "gfx942", TABLES[:1], text.replace("like_table", "f16"), {"wt": "f16"}, cache_bytes=9000
+        )
+
+
+def test_a_state_may_be_named_like_the_cache_s_own_variables():
+    spec = """optimizer o() {
+      state m: f32; state has_m: f32; state line_m: f32
+      m' = 1; has_m' = 2; line_m' = 3; w'[d] = g[d]
+    }"""
+    group = make(True, [Table(1, 8, placement="cached")], spec, cache_bytes=9000)
+    group.backward(group.forward(np.array([0]), np.array([0, 1])))
+    assert [group.read(0, name)[0] for name in ("m", "has_m", "line_m")] == [1, 2, 3]
+
+
 @pytest.mark.parametrize(
     ("tables", "cache_bytes", "cause"),
     [
@@ -290,7 +352,7 @@ def test_a_container_s_limit_counts(tmp_path):
         "proc/self/cgroup": "0::/job/task\n",
         "sys/fs/cgroup/job/task/memory.max": "max\n",
         "sys/fs/cgroup/job/memory.current": "7000\n",
-        "sys/fs/cgroup/job/memory.stat": "anon 5\ninactive_file 300\n",
+        "sys/fs/cgroup/job/memory.stat": "anon 5\nactive_file 100\ninactive_file 200\n",
     }
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
@@ -344,3 +406,22 @@ def test_a_prefetch_that_really_overlaps_changes_no_bit():
             group.backward(batches[step % 4][2])
         results.append([out.get().tobytes() for out in outputs] + everything(group))
     assert [a == b for a, b in zip(*results, strict=True)] == [True] * 30
+
+
+@pytest.mark.gpu
+def test_reading_waits_for_steps_on_another_stream():
+    import cupy
+
+    tables, results = [Table(400_000, 64, init=1, placement="cached")] * 2, []
+    for group in pair(False, tables, "std.adam", {"wt": "f16", "cache": "like_table"}, 10**8):
+        ((batch, grad),) = batches_for(group, 1, bags=2000, longest=80)
+        ids, offsets, grad = map(cupy.asarray, (batch.ids, batch.offsets, grad))
+        cupy.cuda.Device().synchronize()
+        stream = cupy.cuda.Stream(non_blocking=True)
+        for _ in range(50):
+            group.forward(ids, offsets, stream=stream)
+            group.backward(grad, stream=stream)
+        if results:  # Tables on the device are read on the current stream.
+            stream.synchronize()
+        results.append(everything(group))
+    assert [a == b for a, b in zip(*results, strict=True)] == [True] * 6

@@ -215,7 +215,11 @@ FILL = _record(
 def storage_fields(op: ir.Embedding) -> dict[str, ir.Storage]:
     """The table and each state, by the name of its pointer in `storage_record`."""
     names, states = Names(), op.optimizer.states if op.optimizer else ()
-    return {"w": op.table} | {names[state.name]: state for state in states}
+    fields = {"w": op.table}
+    for number, state in enumerate(states):
+        name = names[state.name]  # The cache makes names of its own with these prefixes.
+        fields[f"{name}{number}" if name.startswith(("line_", "has_")) else name] = state
+    return fields
 
 
 def line_fields(op: ir.Embedding) -> dict[str, ir.Storage]:

@@ -1,5 +1,6 @@
 """The device cache of a group's host tables: when rows move, and on which stream."""
 
+import sys
 from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -38,6 +39,8 @@ class Cache:
     Only the batch of the last forward may be used while a prefetch runs; see cache.j2.
     """
 
+    _join: Callable[[], None] | None = None  # Of the prefetch that is under way.
+
     def __init__(self, memory: GroupMemory, workspace: Workspace, modules: Modules) -> None:
         self._memory, self._workspace, self._modules = memory, workspace, modules
         self._device, self._plan = memory.device, memory.plan
@@ -48,7 +51,12 @@ class Cache:
         self._current: Batch | None = None
         self._ahead: Batch | None = None  # Prefetched since then.
         self._waiting: deque[Batch] = deque(maxlen=_MOST_WAITING)
-        self._join: Callable[[], None] | None = None
+
+    def __del__(self) -> None:
+        """The allocator knows nothing of the side stream, and would hand out what that writes."""
+        if self._join and not sys.is_finalizing():
+            with self._device.on():
+                self._device.wait_all()
 
     def admit(self, batch: Batch, seed: int) -> None:
         """Starts an epoch, in which the batch's rows stay where this leaves them."""
