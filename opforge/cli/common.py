@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 from rich.console import Console
 
 from opforge import SpecError, load
+from opforge.cli import flags
 from opforge.inspection.stages import STAGES
 from opforge.inspection.text import printable
 from opforge.lowering.embedding.plan import PLACEMENTS
@@ -78,10 +79,7 @@ def call(arguments: argparse.Namespace) -> dict[str, Any]:
 
 def _size(text: str) -> tuple[str, int]:
     name, value = setting(text)
-    try:
-        return name.lower(), int(value)
-    except ValueError:
-        raise argparse.ArgumentTypeError(f"{value!r} is not a whole number") from None
+    return name.lower(), flags.size(value)
 
 
 def command(

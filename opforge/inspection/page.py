@@ -22,6 +22,7 @@ from opforge.runtime.assembly import assembly
 
 _OTHER = {"cuda": "sm_90", "hip": "gfx942"}  # For the vendor that was not asked for.
 _FOLDER = Path(__file__).parent
+_BLOCK = re.compile(r"\s*(?:embedding|optimizer|gemm|quantizer)\s+(\w+)")
 _STORAGE = re.compile(r"\s*(?:input|output|state|table)\s([^:#]*):")
 _DEFINITION = re.compile(r"\s*(?:fn\s+(\w+)|import\s[^(]*\(([^)#]*))")
 
@@ -105,8 +106,11 @@ class _Specs:
         # Inlining leaves no trace of a fn, and a declaration is no statement. Both go by name.
         self._stored: dict[str, str] = {}
         self._functions: dict[tuple[str, str], tuple[str, str]] = {}
+        # Other blocks of a file may use the same names.
+        own = {self._block(origin.file, origin.line) for origin in origins}
+        own |= {(file, subject.ir.name) for file in self._texts}
         for file, number, text in self._lines():
-            if found := _STORAGE.match(text):
+            if (found := _STORAGE.match(text)) and self._block(file, number) in own:
                 for name in re.findall(r"\w+", re.sub(r"\[.*?\]", "", found[1])):
                     self._stored.setdefault(f"{identifier(name)}_", self._key(file, number))
             elif found := _DEFINITION.match(text):
@@ -135,6 +139,11 @@ class _Specs:
         lines = assembly(source)
         name = source.name + source.target.binary_suffix
         return name, [_Line([("", text)], " ".join(self._keys(at))) for text, at in lines]
+
+    def _block(self, file: str, line: int) -> tuple[str, str]:
+        """The file, and the name of the last block that opens by this line."""
+        opened = filter(None, map(_BLOCK.match, reversed(self._texts[file][:line])))
+        return file, next((found[1] for found in opened), "")
 
     def _key(self, file: str, line: int) -> str:
         return f"{self._numbers[file]}-{self._span(file, line)[0]}"

@@ -57,7 +57,8 @@ def _staged(
     """A title, and the text."""
     if stage not in STAGES:
         raise ArgumentError(f"stage is {stage!r:.60}; expected one of {', '.join(STAGES)}")
-    if stage == "ir" and isinstance(op, Op) and sizes is None:  # Even where there is no plan.
+    # The IR exists even where there is no plan.
+    if (stage, sizes, placement) == ("ir", None, "device") and isinstance(op, Op):
         name = op._pick(target).name
         spec = op._resolve(name)
         return f"{spec.variant.of(spec.name)} for {name}", printable(format_op(spec))

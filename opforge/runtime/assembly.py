@@ -65,6 +65,8 @@ def _nvidia(source: Source) -> Iterator[tuple[str, str]]:
         elif line.startswith(".text."):
             where = ""
         elif re.fullmatch(r"\S+:", line):
+            if line.startswith("$"):  # A routine of CUDA's own, which many lines may call.
+                where = ""
             yield line, ""
 
 

@@ -69,7 +69,11 @@ def test_the_line_table_points_at_the_spec_and_changes_no_instruction(
     assert f"{tmp_path}\0".encode() in binary.read_bytes()
     folder = re.search(rb"/[ -~]*/sources/\w+", binary.read_bytes())[0].decode()
     assert Path(folder, name).read_text() == source.text
-    assert {x.origin.line - BLANK for x in assembly(source) if x.origin} >= cited - {15}
+    listed, label = assembly(source), ""
+    assert {x.origin.line - BLANK for x in listed if x.origin} >= cited - {15}
+    for text, origin in listed:  # CUDA's own routines, such as the optimizer's sqrt, have no line.
+        label = text if text[0] not in " ." else label
+        assert not (origin and label.startswith("$__internal"))
 
 
 def test_a_product_owns_the_matrix_instructions_and_an_import_its_file():

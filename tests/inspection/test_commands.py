@@ -144,7 +144,8 @@ def test_list(cli, spec):
     [
         (["explain", "std.sgd", "--size", "m=1"], "its sizes are tables, rows, dim, batch, bag"),
         (["explain", "std.sgd", "--size", "dim=5000"], "dim is 5000"),
-        (["explain", "std.gemm", "--size", "k=0"], "k is 0"),
+        (["explain", "std.gemm", "--size", "k=3G"], "k is 3000000000"),
+        (["emit", "std.gemm", "--stage", "ir", "--placement", "host"], "gemm takes device"),
         (["explain", "std.gemm", "--target", "gfx90a"], "no FP8"),
         (["explain", "std.sgd", "--html", "mine.op"], "would overwrite"),
         (["emit", "std.sgd", "--stage", "ptx", "--target", "gfx942"], "use the stage asm"),

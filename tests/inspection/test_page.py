@@ -1,9 +1,13 @@
 """The page, in a real browser."""
 
+import re
+
 import pytest
 
 import opforge
 from opforge.cli import main
+from opforge.inspection.page import page as page_of
+from opforge.inspection.subject import subject_of
 from tests.inspection.browser import Browser
 from tests.inspection.conftest import SPEC
 from tests.needs import need_installed
@@ -97,6 +101,15 @@ def test_a_users_text_stays_text(page, spec):
     assert len(page.each("script, img, b", "1")) == 1 and "squeeze" in page.value("document.title")
     source = opforge.load(spec).op().source()
     assert texts(page, "#cuda p") == source.splitlines()
+
+
+def test_a_declaration_is_that_of_the_op_and_not_of_its_neighbour(monkeypatch):
+    monkeypatch.setattr("opforge.inspection.page.assembly", lambda source: [])
+    both = SPEC + SPEC.partition("\n")[2].replace("squeeze", "second")
+    op = opforge.loads(both).op("second")
+    html = page_of(subject_of(op, "sm_90", None, real=True), "")
+    lit = {key for keys in re.findall('data-from="(.*?)"', html) for key in keys.split()}
+    assert "0-20" in lit and "0-7" not in lit  # Each is `input x`.
 
 
 def test_a_side_that_cannot_be_built_says_why(monkeypatch):
