@@ -21,6 +21,8 @@ def custom_embedding(
     listed = [len(settings[key]) for key in _PER_TABLE if isinstance(settings.get(key), list)]
     settings = ({"tables": listed[0]} if listed else {}) | settings
     inherited = base.settings if base else {}
+    if "cache" in settings and (inherited | settings).get("placement") != "cached":
+        raise ArgumentError(f"--cache needs --placement cached, which {name} does not have")
     if not id_files:
         return embedding_case(name, inherited | settings)
     if unused := [key for key in _DRAWN if key in settings]:

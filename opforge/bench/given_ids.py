@@ -3,8 +3,6 @@
 import gzip
 import hashlib
 import io
-import pickle
-import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from importlib.util import find_spec
@@ -60,8 +58,9 @@ def _arrays(path: Path) -> dict[str, Array]:
     if path.suffix != ".npy":
         return read_arrays(path)
     try:
-        return {"ids": np.load(path)}
-    except (OSError, ValueError, EOFError) as error:
+        with path.open("rb") as file:
+            return {"ids": np.lib.format.read_array(file)}
+    except (OSError, ValueError) as error:
         raise ArgumentError(f"cannot read ids from {path}: {error}") from None
 
 
@@ -74,12 +73,14 @@ def _from_torch(path: Path) -> dict[str, Array]:
     try:
         data = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
         saved = torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
-    except (OSError, EOFError, RuntimeError, KeyError, zlib.error, pickle.PickleError) as error:
-        raise ArgumentError(f"cannot read ids from {path}: {error}") from None
+    except Exception as error:  # Unpickling a damaged file can raise anything.
+        cause = str(error) or type(error).__name__
+        raise ArgumentError(f"cannot read ids from {path}: {cause}") from None
     if not isinstance(saved, dict):
         listed = saved if isinstance(saved, tuple | list) else [saved]
         saved = dict(zip(("ids", "offsets", "lengths"), listed, strict=False))
-    return {name: t.detach().numpy() for name, t in saved.items() if torch.is_tensor(t)}
+    tensors = {name: t.detach() for name, t in saved.items() if torch.is_tensor(t)}
+    return {key: (t.float() if t.is_floating_point() else t).numpy() for key, t in tensors.items()}
 
 
 def _batch(path: Path, arrays: dict[str, Any], tables: int | None, batch: int | None) -> GivenBatch:

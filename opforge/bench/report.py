@@ -74,7 +74,7 @@ def notes(run: Run) -> Iterator[str]:
             )
         for peer, reason in row.get("refused", {}).items():
             yield f"{peer} refused {row['name']} of {row['group']}: {reason}"
-    for name, reason in run.get("skipped", {}).items():
+    for name, reason in run["skipped"].items():
         yield f"skipped {name}: {reason}"
 
 

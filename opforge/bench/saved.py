@@ -83,25 +83,31 @@ def read_run(path: Path) -> Run:
         raise ArgumentError(
             f"{path} has format {run.get('format')!r}, and this opforge reads {FORMAT_VERSION}"
         )
-    if not isinstance(run.get("card"), str):
-        raise ArgumentError(f'{path} names no "card"')
+    run = {"versions": {}, "skipped": {}} | run
+    _check(run, {"card": str, "versions": dict, "skipped": dict}, str(path))
     rows = [_row(row, f"{path}: result {at}") for at, row in enumerate(run["results"], 1)]
-    return {"versions": {}} | run | {"results": rows}
+    return dict(run, results=rows)
 
 
 def _row(row: Any, where: str) -> Row:
     if not isinstance(row, dict):
         raise ArgumentError(f"{where} is not an object")
     checked = {"group": row.get("family"), "peer": None, "floor_ms": None} | row
-    for key in ("name", "family", "group"):
-        if not isinstance(checked.get(key), str):
-            raise ArgumentError(f'{where} has no valid "{key}"')
-    for key in ("ms", *(key for key in row if key.endswith(("_ms", "spread")))):
+    kinds = {"name": str, "family": str, "group": str, "peer": str | None}
+    _check(checked, kinds | {key: dict for key in ("settings", "refused") if key in row}, where)
+    figures = ("_ms", "spread", "hit_rate", "bus_share")
+    for key in ("ms", *(key for key in row if key.endswith(figures))):
         value = checked.get(key)
         number = isinstance(value, int | float) and math.isfinite(value)
         if not number and (value is not None or key == "ms"):
             raise ArgumentError(f'{where} has no valid "{key}"')
     return checked
+
+
+def _check(found: dict[str, Any], kinds: dict[str, Any], where: str) -> None:
+    for key, kind in kinds.items():
+        if not isinstance(found.get(key), kind):
+            raise ArgumentError(f'{where} has no valid "{key}"')
 
 
 def same_card(runs: Sequence[tuple[Path, Run]]) -> None:

@@ -8,12 +8,13 @@ from typing import Any
 
 from rich.progress import track
 
-from opforge import ArgumentError
+from opforge import ArgumentError, VariantError
 from opforge.bench import chart, compare, custom, report, saved, suite
 from opforge.bench.gemm import MODES
 from opforge.bench.workloads import CHOICES, SHIPPED, Workloads, read_workloads
 from opforge.cli import flags
 from opforge.cli.common import Commands, command, console, say
+from opforge.lowering.targets import TARGETS
 
 
 def _per_table(text: str) -> int | list[int]:
@@ -41,14 +42,20 @@ _SETTINGS: dict[str, dict[str, Any]] = {
 def register(commands: Commands) -> None:
     bench = command(commands, "bench", _bench, "time workloads beside each installed peer", specs=0)
     tools = {"show": _show_parser(bench.prog), "compare": _compare_parser(bench.prog)}
+    words = [*suite.FAMILIES, *tools]
 
     class Word(argparse.Action):
         """Subparsers would lose the flags that come before a family."""
 
         def __call__(self, parser: Any, namespace: Any, values: Any, _: Any = None) -> None:
-            word, *rest = values
+            word, *rest = values[values[0] == "--" :]
+            if word not in words:
+                parser.error(f"{word!r} is not one of {', '.join(words)}")
             if namespace.family:
                 parser.error(f"{word} cannot follow {namespace.family}")
+            given = {key for key, v in vars(namespace).items() if v != bench.get_default(key)}
+            if word in tools and (stray := given - vars(tools[word].parse_args(rest)).keys()):
+                parser.error(f"{word} takes no --{min(stray).replace('_', '-')}")
             namespace.family = word
             namespace.action = tools.get(word, parser).get_default("action")
             tools.get(word, parser).parse_args(rest, namespace)
@@ -58,7 +65,7 @@ def register(commands: Commands) -> None:
         "family",
         nargs=argparse.PARSER,
         action=Word,
-        choices=[*suite.FAMILIES, *tools],
+        metavar=f"{{{','.join(words)}}}",
         help="a family, or all but dropin; show and compare read saved runs, and need no GPU",
     ).required = False
     add("--json", type=Path, metavar="FILE", help="also write the results here")
@@ -123,9 +130,16 @@ def _bench(arguments: argparse.Namespace) -> int:
     errors = console(stderr=True)
     # No thread redraws the bar, since it would take time from the launches that are measured.
     hidden = not errors.is_terminal
+    named, target = arguments.family or arguments.only or arguments.shape, TARGETS[run["target"]]
+    multiplies = target.mfma_k or not target.cdna  # In FP8, which the first CDNA cards do not.
     try:
         for job in track(jobs, "measuring", auto_refresh=False, console=errors, disable=hidden):
-            rows.append(job.run())
+            try:
+                rows.append(job.run())
+            except VariantError as refusal:
+                if named or multiplies or job.family == "embedding":
+                    raise
+                run["skipped"][job.family] = str(refusal)
     finally:
         if arguments.json and (rows or not jobs):
             saved.write_run(arguments.json, run)

@@ -31,6 +31,14 @@ def test_flags_make_one_workload_or_change_those_that_are_named():
     assert changed.embedding["dlrm"].rows == workloads("").embedding["dlrm"].rows
 
 
+def test_flags_may_surround_a_family_and_a_tool_takes_only_its_own(capsys):
+    assert set(workloads("--only emu -- gemm --only decode").gemm) == {"emu", "decode"}
+    for words, message in [("--chart a.svg compare a b", "no --chart"), ("gem", "not one of")]:
+        with pytest.raises(SystemExit, match="2"):
+            workloads(words)
+        assert message in capsys.readouterr().err
+
+
 def test_shapes_go_to_the_family_that_they_fit():
     given = workloads("--shape 1x2x3 --shape 4,5 --shape 10x6x7x4")
     assert (given.gemm, given.quantizer) == ({"custom": [(1, 2, 3)]}, {"custom": [(4, 5)]})
@@ -47,6 +55,7 @@ def test_shapes_go_to_the_family_that_they_fit():
         ("gemm --shape 1x2", r"expected \[M, N, K\]"),
         ("grouped --shape 1x2x3", "MxNxKxG"),
         ("--tables 3 --dim 8,16", "dim has 2 entries for 3 tables"),
+        ("--cache f16", "--cache needs --placement cached"),
         ("--ids absent.npz", "cannot read arrays from absent.npz"),
         ("--ids absent.npz --bag 3", "--bag is for ids that are drawn"),
     ],
@@ -86,6 +95,13 @@ def test_a_trace_that_pytorch_saved(tmp_path):
     torch.save(tuple(map(torch.from_numpy, (IDS, OFFSETS, LENGTHS))), data)
     (tmp_path / "trace.pt.gz").write_bytes(gzip.compress(data.getvalue()))
     assert workloads(f"--ids {tmp_path / 'trace.pt.gz'}").embedding["trace"].rows == (41, 8)
+    tensors = {"ids": torch.from_numpy(IDS), "lengths": torch.from_numpy(LENGTHS)}
+    torch.save(tensors | {"weights": torch.ones(5).bfloat16()}, tmp_path / "named.pt")
+    assert workloads(f"--ids {tmp_path / 'named.pt'}").embedding["named"].rows == (41, 8)
+    for name, data in [("text.pt", b"junk"), ("zip.npy", (tmp_path / "named.pt").read_bytes())]:
+        (tmp_path / name).write_bytes(data)
+        with pytest.raises(ArgumentError, match="cannot read ids from"):
+            workloads(f"--ids {tmp_path / name}")
 
 
 @pytest.mark.parametrize(
@@ -140,6 +156,17 @@ def test_the_users_ids_are_timed_on_rocm(tmp_path, capsys, monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", None)
     with installed("gfx942"):
         assert measured(tmp_path, capsys)["target"] == "gfx942"
+
+
+def test_a_family_that_the_card_cannot_run_is_skipped_unless_named(tmp_path, capsys, monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch", None)
+    path, shapes = tmp_path / "w.json", {"a": [[4, 32, 32]]}
+    grouped = {"b": {"sizes": [2, 2], "n": 32, "k": 32}}
+    path.write_text(json.dumps({"gemm": shapes, "swiglu": shapes, "grouped": grouped}))
+    with installed("gfx90a"):
+        assert cli.main(["bench", "--workloads", str(path)]) == 0
+        assert len(re.findall(r"skipped \w+: gfx90a cannot run", capsys.readouterr().out)) == 3
+        assert cli.main(["bench", "--workloads", str(path), "gemm"]) == 1
 
 
 @pytest.mark.gpu
