@@ -102,7 +102,12 @@ class _Stage(Emulator):
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
         count = math.prod(shape)
-        pages = mmap.mmap(-1, max(count * dtype.itemsize, 1), mmap.MAP_PRIVATE | _NO_RESERVE)
+        try:
+            pages = mmap.mmap(-1, max(count * dtype.itemsize, 1), mmap.MAP_PRIVATE | _NO_RESERVE)
+        except (OSError, OverflowError):
+            raise ArgumentError(
+                f"the arrays for {self.scene} do not fit in this process's address space"
+            ) from None
         return np.frombuffer(pages, dtype, count).reshape(shape)
 
     def pinned(self, nbytes: int) -> np.ndarray[Any, Any]:

@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import re
 import shlex
+import sys
 import time
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -21,7 +22,14 @@ from opforge.cli import flags
 from opforge.cli.common import Commands, chosen_op, command, console, say, setting
 from opforge.dsl.loader import standard_specs
 from opforge.lowering.targets import DEFAULT_TARGET, TARGETS
-from opforge.runtime.bundle_file import Json, add_modules, generator, open_bundle, prepare
+from opforge.runtime.bundle_file import (
+    Json,
+    add_modules,
+    generator,
+    is_bundle,
+    open_bundle,
+    prepare,
+)
 
 T = TypeVar("T")
 _MOST_TABLES = 10**5
@@ -36,9 +44,9 @@ def register(commands: Commands) -> None:
     add("-o", "--output", type=Path, required=True, metavar="DIR")
     add("--op", metavar="NAME", help="needed if the file has several ops, except for a bundle")
     add("--set", action="append", default=[], type=setting, metavar="AXIS=VALUE[,VALUE...]")
-    add("--target", action="extend", type=_words, help=f"one or more of {', '.join(TARGETS)}")
+    add("--target", action="append", default=[], metavar="T,...", help=f"of {', '.join(TARGETS)}")
     add = build.add_argument_group(
-        "bundles", "Any of these, or several specs, values or targets, makes DIR a bundle."
+        "bundles", "Any of these, several specs or a list with commas makes DIR a bundle."
     ).add_argument
     add("--bundle", action="store_true", help="even for one variant")
     add("--all", action="store_true", help="every value of each axis that --set leaves out")
@@ -81,10 +89,15 @@ def _build(arguments: argparse.Namespace) -> int:
     if not (arguments.specs or arguments.all):
         arguments.parser.error("name a SPEC, or give --all for every standard one")
     plain = ("action", "parser", "argv", "specs", "output", "op", "set", "target")
-    lists = (arguments.specs, arguments.target or (), *(_words(v) for _, v in arguments.set))
-    if max(map(len, lists)) > 1 or any(v for k, v in vars(arguments).items() if k not in plain):
+    given = [*(("--target", text) for text in arguments.target), *arguments.set]
+    several = len(arguments.specs) > 1 or any("," in text for _, text in given)
+    asked = any(value for name, value in vars(arguments).items() if name not in plain)
+    if several or asked or is_bundle(arguments.output):
         return _bundle(arguments)
-    (arguments.spec,), (arguments.target,) = arguments.specs, arguments.target or [None]
+    for name, text in given:
+        if text != (last := dict(given)[name]):
+            say(f"note: {name} is {last}; `{text},{last}` builds both", "dim", stderr=True)
+    (arguments.spec,), arguments.target = arguments.specs, dict(given).get("--target")
     for path in chosen_op(arguments, emulate=True).build(arguments.output):
         say(f"{path} ({path.stat().st_size:,} bytes)")
     return 0
@@ -92,7 +105,7 @@ def _build(arguments: argparse.Namespace) -> int:
 
 def _bundle(arguments: argparse.Namespace) -> int:
     start = time.perf_counter()
-    targets = dict.fromkeys(arguments.target or [DEFAULT_TARGET.name])
+    targets = list(filter(None, _words(",".join(arguments.target)))) or [DEFAULT_TARGET.name]
     specs = [
         load(name, target=target, emulate=True, tuning=arguments.tuning)
         for target in targets
@@ -104,8 +117,8 @@ def _bundle(arguments: argparse.Namespace) -> int:
     wanted = selection.families(specs, arguments.op, values, arguments.all)
     chosen = selection.select(wanted, arguments.max_variants or selection.MOST_VARIANTS)
     refused = f"; the rules refuse {chosen.refused:,} other combinations" * bool(chosen.refused)
-    each = " together" * (len(targets) > 1)
-    say(f"{len(chosen.ops):,} variant(s) for {' and '.join(targets)}{each}{refused}", "bold")
+    each = f"{', '.join(targets[:-1])} and {targets[-1]} together" if targets[1:] else targets[0]
+    say(f"{len(chosen.ops):,} variant(s) for {each}{refused}", "bold")
     usage = _usage(arguments)
     usage.check_fits(chosen.ops)
     ops = _tracked(chosen.ops, "planning", len(chosen.ops))
@@ -164,7 +177,7 @@ def _list(modules: Sequence[Json]) -> None:
         users = str(len(module["variants"]) or "-")
         listing.add_row(binary["file"], users, f"{binary['bytes']:,}", compiling)
     out = console()
-    out.width = out.width if out.is_terminal else 200  # A pipe gets each name whole.
+    out.width = out.width if sys.stdout.isatty() else 200  # A pipe gets each name whole.
     out.print(listing, soft_wrap=False)
 
 

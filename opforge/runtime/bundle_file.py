@@ -38,9 +38,9 @@ def code_key(text: str) -> str:
 @cache
 def generator() -> str:
     """Tells apart two builds of opforge that may write different code, even of one version."""
-    folders = (Path(__file__).parents[1] / name for name in ("dsl", "lowering", "specs"))
-    found = (path for folder in folders for path in sorted(folder.rglob("*")))
-    files = (path for path in found if path.suffix in (".py", ".j2", ".op", ".json"))
+    root, folders = Path(__file__).parents[1], ("dsl", "lowering", "specs", "runtime/emulator")
+    found = (path for folder in folders for path in sorted((root / folder).rglob("*")))
+    files = (path for path in found if path.suffix in (".py", ".j2", ".op", ".json", ".h"))
     return _sha256(b"".join(path.read_bytes() for path in files))[:16]
 
 
@@ -84,6 +84,13 @@ def open_bundle(path: Path) -> Bundle:
         bundle.checked(module["source"])
         bundle.checked(module["binary"])
     return bundle
+
+
+def is_bundle(path: Path) -> bool:
+    """Sound or not."""
+    with contextlib.suppress(OSError):
+        return f'"{_KIND}"'.encode() in (path / MANIFEST).read_bytes()
+    return False
 
 
 def prepare(path: Path) -> Bundle:

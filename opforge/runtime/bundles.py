@@ -125,16 +125,18 @@ def _absence(in_use: _InUse, source: Source, toolchain: Toolchain) -> str:
         for module in bundle.modules.values()
         if module["platform"] == toolchain.platform
     ]
-    if all(module["generator"] != generator() for module in modules):
+    others = [module for module in modules if module["generator"] != generator()]
+    cause = (
+        "It was built for other variants, sizes, id types or tuning entries, or the spec has "
+        f"changed: add these with `opforge build`, or run the program once with {RECORD} set"
+    )
+    if len(others) == len(modules):
         cause = (
-            f"It comes from another build of opforge ({modules[0]['opforge']}) than this one "
+            f"It comes from another build of opforge ({others[0]['opforge']}) than this one "
             f"({__version__}), whose code may differ: build it again"
         )
-    else:
-        cause = (
-            "It was built for other variants, sizes, id types or tuning entries: add these with "
-            f"`opforge build`, or run the program once with {RECORD} set"
-        )
+    elif alike := [module for module in others if module["name"] == source.name]:
+        cause += f". It has one of that name from another build of opforge ({alike[0]['opforge']})"
     return f"{_names(in_use)} lacks {wanted}. {cause}"
 
 

@@ -52,5 +52,5 @@ def toolchain_for(target: Target, emulated: bool = False) -> Toolchain:
 
 
 def compile_source(source: Source) -> Binary:
-    binary: Binary = _BY_VENDOR[source.target.vendor].compile_source(source)
-    return binary
+    """For use elsewhere, so with no line table."""
+    return toolchain_for(source.target).compile(source)

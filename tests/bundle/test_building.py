@@ -33,6 +33,7 @@ def test_a_subset_is_built_for_two_targets_and_later_builds_add_to_it(build, tmp
     need_clang()
     monkeypatch.setenv("OPFORGE_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setattr(builder, "_MOST_THREADS", 0)
+    monkeypatch.setenv("COLUMNS", "40")  # A pipe gets whole lines all the same.
     status, out, _ = build("std.quantize_row --vary q_format --target sm_90,gfx942 -j 1")
     assert "with 0 module(s) from the kernel cache" in out
     assert status == 0 and out.startswith("4 variant(s) for sm_90 and gfx942")
@@ -52,6 +53,19 @@ def test_a_plain_build_is_no_bundle(build):
     assert sorted(path.suffix for path in build.folder.iterdir()) == [".cu", ".cubin"]
     with pytest.raises(opforge.BundleError, match=r"no manifest.json. `opforge build --bundle`"):
         opforge.use_bundle(build.folder)
+    assert b"quantize_row.op" not in next(build.folder.glob("*.cubin")).read_bytes()
+
+
+def test_of_a_repeated_flag_a_plain_build_takes_the_last_and_says_so(build):
+    status, _, err = build("std.quantize_row --target gfx942 --target sm_90")
+    assert status == 0 and "`gfx942,sm_90` builds both" in err
+    assert sorted(path.suffix for path in build.folder.iterdir()) == [".cu", ".cubin"]
+
+
+def test_one_variant_joins_a_bundle_that_is_there(build):
+    build("std.quantize_row --target sm_90,")
+    assert build("std.quantize_row --set q_format=e5m2")[0] == 0
+    assert len(open_bundle(build.folder).modules) == 2 and not list(build.folder.glob("*.cu"))
 
 
 def test_the_count_comes_first_and_leaves_out_what_rules_refuse(build):
@@ -87,6 +101,7 @@ def test_only_remarks_are_left_out_of_a_key():
         ("std.sgd --target sm_90,sm_1", "sm_1"),
         ("std.gemm --target gfx90a,gfx942", "gfx90a cannot run the FP8 GEMM"),
         ("std.sgd --tables 5x5000", r"dim is 5000"),
+        ("std.sgd --tables 1000x2Gx1024", "tables=1000 dim=1024 .* address space"),
         ("std.sgd --shape 8x8x8", "no op that is being built takes a --shape"),
         ("std.gemm --tables 5x8", "--tables is for embeddings"),
         ("std.gemm_grouped --shape 8x8x8", "of the form MxNxKxG"),

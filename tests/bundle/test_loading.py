@@ -133,6 +133,15 @@ def test_a_later_release_uses_only_the_modules_whose_code_it_still_generates(mon
         bundles.provided(replace(old, text=f"{old.text}\nint more;"))
 
 
+def test_a_folder_of_two_releases_names_the_one_whose_module_does_not_fit(build, copy):
+    build.folder = copy
+    build("std.quantize_row --set q_format=e5m2")
+    opforge.use_bundle(copy, compile=False)
+    assert bundles.provided(stored_source()) and bundles.provided(quantizer_source(q_format="e5m2"))
+    with pytest.raises(MissingKernelError, match=r"spec has changed.* another build .*0\.1\.0"):
+        bundles.provided(replace(stored_source(), text="int other;"))
+
+
 def rewrite(change):
     return lambda path: path.write_bytes(change(path.read_bytes()))
 
