@@ -54,12 +54,6 @@ class Elf:
         return [(self._string(names, name), home, address) for name, home, address in rows]
 
 
-def machine_code(data: bytes) -> dict[str, bytes]:
-    """The sections that hold instructions."""
-    elf = Elf(data)
-    return {name: elf.read(name) for name in elf.sections if name.startswith(".text")}
-
-
 def resources(binary: Binary, target: Target) -> dict[str, Resources]:
     """By the kernel's name."""
     data = binary.path.read_bytes()

@@ -15,13 +15,19 @@ from opforge.lowering.marks import spec_path
 from opforge.lowering.targets import TARGETS
 from opforge.runtime import clang, line_table, nvrtc
 from opforge.runtime.assembly import assembly
-from opforge.runtime.binaries import machine_code, resources
+from opforge.runtime.binaries import Elf, resources
 from tests.hip import machine_code as hip
 from tests.inspection.conftest import SPEC
 from tests.needs import need_installed, need_program, need_that
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 BLANK = 5000  # Lines above the spec, so that no generated line has the number of one of its own.
+
+
+def machine_code(data):
+    """The sections that hold instructions."""
+    elf = Elf(data)
+    return {name: elf.read(name) for name in elf.sections if name.startswith(".text")}
 
 
 def first_source(op, target):
