@@ -40,6 +40,8 @@ def measure(name: str, case: EmbeddingCase) -> Result:
     for batches in inputs:
         if wrong := [c for c in spot_check(group, batches[0], grads[0]) if not c.ok]:
             raise OpforgeError(f"{name} gives wrong results, so it is not timed: {wrong[0]}")
+    if torch_has_gpu():  # Launches stay slower once the profiler has run, so it runs for both.
+        kernel_time(_calls(group, inputs[0], outputs, grads)[0], 1, 1)
     ours = _best([_time(*_calls(group, batches, outputs, grads)) for batches in inputs])
     presorted = [_elapsed(_calls(group, b, outputs, grads, presort=True)[1]) for b in inputs]
     floor_bytes = backward_bytes(group, drawn[0][0], grads[0].nbytes)

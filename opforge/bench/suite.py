@@ -65,7 +65,8 @@ def jobs(workloads: Workloads, modes: Sequence[str]) -> list[Job]:
         ]
 
     found = []
-    for name, case in workloads.embedding.items():
+    # Cached steps go by the wall clock, and launches stay slower once the profiler has run.
+    for name, case in sorted(workloads.embedding.items(), key=lambda w: w[1].placement != "cached"):
         group, measure = _BY_PLACEMENT[case.placement]
         found += [Job("embedding", group, name, measure, (case,), case.settings)]
     for mode in modes:

@@ -71,13 +71,11 @@ def torch_has_gpu() -> bool:
     return bool(torch.cuda.is_available())
 
 
-def kernel_ms(work: Work, repeats: int = 8) -> dict[str, float]:
-    """GPU time of one call, by kernel, copy and fill, whoever launched it. Needs PyTorch."""
-    return {name: sum(each) / repeats for name, each in _launches(work, repeats).items()}
-
-
 def kernel_time(work: Work, repeats: int, rounds: int) -> Timing:
-    """The sum of those. Each round is a sample, and gets its share of each kernel's launches."""
+    """GPU time of one call: its kernels, copies and fills, whoever launched them. Needs PyTorch.
+
+    Each round is a sample, and gets its share of each kernel's launches.
+    """
     totals = np.zeros(rounds)
     for each in _launches(work, repeats * rounds).values():
         ends = np.linspace(0, len(each), rounds + 1)

@@ -16,7 +16,16 @@ from types import ModuleType, SimpleNamespace
 import numpy as np
 import pytest
 
-from opforge.bench import embedding, gemm_race, timing
+from opforge.bench import (
+    embedding,
+    gemm,
+    gemm_grouped,
+    gemm_race,
+    gemm_swiglu,
+    host_cache,
+    quantizer,
+    timing,
+)
 from opforge.lowering.targets import TARGETS
 from opforge.runtime import choose, clang
 from opforge.runtime.binaries import amd_kernels
@@ -278,7 +287,8 @@ def installed(arch):
             return clock(*arguments, **keywords)
 
     def forget():
-        for cached in (choose.why_no_gpu, choose._gpu, timing.copy_rate):
+        ops = (module._op for module in (gemm, gemm_grouped, gemm_swiglu, quantizer))
+        for cached in (choose.why_no_gpu, choose._gpu, timing.copy_rate, host_cache.bus_rate, *ops):
             cached.cache_clear()
         return {name: sys.modules.pop(name) for name in _BOUND_TO_CUPY if name in sys.modules}
 
