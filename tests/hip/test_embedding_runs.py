@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from opforge import Table
+from opforge.runtime.embedding.memory import GroupMemory
 from opforge.runtime.emulator.device import Emulator
 from tests import fbgemm_cases
 from tests.embedding import test_bad_batches as bad_batches
@@ -35,7 +36,7 @@ def test_dim_320(target):
 
 def test_wide_row_indices(amd, monkeypatch):
     """Rows past 2^31, and bytes past 2^32, in memory that is mapped only where it is touched."""
-    rows, empty, zero = 2**31 + 100, Emulator.empty, Emulator.zero
+    rows, empty = 2**31 + 100, Emulator.empty
 
     def lazy_empty(self, shape, dtype):
         if shape != (rows, 1):
@@ -43,7 +44,7 @@ def test_wide_row_indices(amd, monkeypatch):
         return np.frombuffer(mmap.mmap(-1, 2 * rows, flags=mmap.MAP_PRIVATE), dtype).reshape(shape)
 
     monkeypatch.setattr(Emulator, "empty", lazy_empty)
-    monkeypatch.setattr(Emulator, "zero", lambda self, at, n: n > rows or zero(self, at, n))
+    monkeypatch.setattr(GroupMemory, "draw", lambda *_: None)  # New pages hold zeros already.
     group = make(amd, [Table(rows, 1, init=0)], "std.sgd", {"wt": "f16"}, lr=1)
     ids, offsets = np.array([rows - 1, 2**30 + 99, rows - 1, 7]), np.arange(5)
     group.backward(np.ones((4, 1), np.float32), ids, offsets)

@@ -1,7 +1,7 @@
 """Generated source, unchanged, to a shared library for the host.
 
-Compiling takes longer than most emulated runs, so a module is not optimized. It sees the `.h` files
-here, and is linked with the `.cpp` files, which do the heavy work and are optimized once for all.
+Compiling takes longer than most emulated runs, so most modules are not optimized. Each sees the
+`.h` files here, and is linked with the `.cpp` files, which do the heavy work and are optimized.
 """
 
 import os
@@ -89,7 +89,8 @@ def compile_source(source: Source) -> Binary:
     text = _module_text(source)
     options = (
         *_OPTIONS,
-        *("-O0", "-shared", "-DOPFORGE_EMULATE"),
+        "-O1" if source.name == "fill" else "-O0",  # That one is small, and walks whole tables.
+        *("-shared", "-DOPFORGE_EMULATE"),
         *(_SANITIZE if _sanitizing() else _LEAN),
         f"-DOPFORGE_WAVE={target.wave}",
         f"-DOPFORGE_CDNA={target.cdna}",
