@@ -22,17 +22,19 @@ class _Pinned:
         }
 
 
-class OnDevice:
+class OnDevice(torch.nn.Module):
     """The drop-in module, with its host tensors shown, not copied, as tensors of its device."""
 
     def __init__(self, tables: Any) -> None:
+        super().__init__()
         self._tables = tables
 
     def __getattr__(self, name: str) -> Any:
-        found = getattr(self._tables, name)
+        tables = super().__getattr__("_tables")
+        found = tables if name == "_tables" else getattr(tables, name)
         return self._shown(found) if name == "weights_uvm" else found
 
-    def __call__(self, **batch: Any) -> Any:
+    def forward(self, **batch: Any) -> Any:
         return self._tables(**batch)
 
     def split_embedding_weights(self) -> list[Tensor]:

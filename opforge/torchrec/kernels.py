@@ -50,10 +50,6 @@ def has_spec(options: Mapping[str, Any]) -> bool:
 class _Kernel:
     """What both kernels change in TorchRec's, whose constructors make FBGEMM's tables."""
 
-    @property
-    def emb_module(self: Any) -> Any:
-        return OnDevice(self._emb_module) if self._on_host else self._emb_module
-
     def purge(self: Any) -> None:
         """Called before a load, which may leave some tables and the optimizer's state alone."""
         self._emb_module.flush()
@@ -61,14 +57,14 @@ class _Kernel:
     def _make_tables(self: Any, pooling: Any, device: torch.device | None) -> None:
         config, shards = self.config, self.config.embedding_tables
         locations = [LOCATIONS[shard.compute_kernel.value] for shard in shards]
-        self._on_host, compute = set(locations) != {EmbeddingLocation.DEVICE}, ComputeDevice.CUDA
-        if not self._on_host and (device is None or device.type != "cuda"):
+        on_host, compute = set(locations) != {EmbeddingLocation.DEVICE}, ComputeDevice.CUDA
+        if not on_host and (device is None or device.type != "cuda"):
             locations, compute = [EmbeddingLocation.HOST] * len(shards), ComputeDevice.CPU
         options = {
             name: value.value if isinstance(value, Sealed) else value
             for name, value in (config.fused_params or {}).items()
         }
-        self._emb_module = tables = SplitTableBatchedEmbeddingBagsCodegen(
+        tables = SplitTableBatchedEmbeddingBagsCodegen(
             [
                 (s.local_rows, s.local_cols, at, compute)
                 for s, at in zip(shards, locations, strict=True)
@@ -80,7 +76,8 @@ class _Kernel:
             table_names=[shard.name for shard in shards],
             **options,
         )
-        self._optim = FlushingOptimizer(config, self.emb_module, self._pg)
+        self._emb_module = OnDevice(tables) if on_host else tables
+        self._optim = FlushingOptimizer(config, self._emb_module, self._pg)
         if has_spec(options):
             # Any spec may read the step. FBGEMM's optimizers keep the stock keys, which lack it.
             for key, weight in self._optim.params.items():
