@@ -68,6 +68,12 @@ def test_source_keeps_names_cites_lines_and_says_what_fused():
     assert "further kernel" not in loads(BLOCK_SWIGLU).op().source()
 
 
+@pytest.mark.parametrize("target", ["sm_90", "gfx942"])
+def test_specs_with_equal_equations_each_cite_their_own_lines(target):
+    for above in (0, 100):
+        assert f":{above + 15}: z[m, n] =" in loads("\n" * above + SWIGLU).op().source(target)
+
+
 def test_a_schedule_is_honoured():
     def tiling(text):
         layout = plan(loads(text).op()._described, HOPPER, Sizes(1, 4096, 4096)).layouts[0]

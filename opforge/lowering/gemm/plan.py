@@ -80,7 +80,11 @@ def plan(
     With `portable`, a wgmma target's tiles and stages are kept, and run on the mma.sync kernel.
     """
     passes, choices = legal_layouts(op, target, aligned)
-    layouts = [min(each, key=lambda layout: cycles(layout, sizes, target)) for each in choices]
+    # Specs with equal equations share their candidates, but each must cite its own lines.
+    layouts = [
+        replace(min(each, key=lambda layout: cycles(layout, sizes, target)), work=work)
+        for work, each in zip(passes.tiles, choices, strict=True)
+    ]
     if portable:
         layouts = [
             replace(layout, tiling=replace(layout.tiling, **_HOPPER_KNOBS), wgmma=False)
