@@ -25,7 +25,6 @@ from opforge.lowering.embedding.sources import BatchTypes, training_sources
 from opforge.lowering.source import Source
 from opforge.lowering.targets import Target
 from opforge.runtime.arguments import whole_number
-from opforge.runtime.device import Device
 from opforge.runtime.embedding.memory import Adopted
 
 _TYPICAL = (TableShape(1_000_000, 128),) * 32
@@ -80,13 +79,11 @@ class EmbeddingOp(Op[ir.Embedding]):
         strict: bool,
         parameters: Mapping[str, float],
         cache_bytes: int | None,
-        device: Device | None = None,
         adopted: Adopted | None = None,
     ) -> TableGroup:
-        """On `device`, if not the op's own."""
-        device = device or self._device
+        device = self._device
         described, shapes, numbers = checked_tables(self._ir, tables, features)
-        plan = plan_group(self._tuned_for(shapes, device), device.target, shapes, numbers)
+        plan = plan_group(self._tuned_for(shapes), device.target, shapes, numbers)
         return TableGroup(
             device,
             plan,
@@ -98,8 +95,9 @@ class EmbeddingOp(Op[ir.Embedding]):
             adopted or {},
         )
 
-    def _tuned_for(self, shapes: tuple[TableShape, ...], device: Device) -> ir.Embedding:
+    def _tuned_for(self, shapes: tuple[TableShape, ...]) -> ir.Embedding:
         """By the entry for the commonest dim that is nearest in its count of rows."""
+        device = self._device
         dim, rows = statistics.mode(s.dim for s in shapes), sum(s.rows for s in shapes)
         entry = min(
             (e for e in self._tuned.of(self._ir, device) if e.shape["dim"] == dim),

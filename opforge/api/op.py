@@ -75,9 +75,9 @@ class Op(ABC, Generic[IR]):
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self._expected.variant.of(self.name)}>"
 
-    def _on(self, device: Device, tuned: Tuned) -> Self:
+    def _on(self, device: Device, tuned: Tuned | None = None) -> Self:
         """A copy that is planned for `device`."""
-        copy = replace(self, _tuned=tuned)
+        copy = replace(self, _tuned=tuned or self._tuned)
         vars(copy)["_device"] = device
         return copy
 

@@ -3,7 +3,7 @@
 import math
 from abc import abstractmethod
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self, TypeVar
 
@@ -44,8 +44,8 @@ class TensorOp(Op[IR]):
 
     def _placed(self, device: Device) -> Self:
         """A copy that runs on `device`, and keeps none of its memory between calls."""
-        placed = replace(self)
-        vars(placed).update(_device=device, _scratch=Borrowed(device))
+        placed = self._on(device)
+        vars(placed)["_scratch"] = Borrowed(device)
         return placed
 
     @cached_property

@@ -6,7 +6,7 @@ import mmap
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -128,8 +128,8 @@ def rehearse(op: Any, usage: Usage, emulated: bool) -> dict[Source, dict[str, li
     found: dict[Source, dict[str, list[Json]]] = {}
     # A card prefers its own tuning entries, and the bundle must serve whichever card it meets.
     for card in dict.fromkeys(["", *(entry.card for entry in op._tuned.entries)]):
-        stage, staged = _Stage(op._pick(None), card), replace(op)
-        vars(staged)["_device"] = stage
+        stage = _Stage(op._pick(None), card)
+        staged = op._on(stage)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".* is stale", OpforgeWarning)
             if isinstance(staged, EmbeddingOp):

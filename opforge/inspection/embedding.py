@@ -62,7 +62,7 @@ def account(op: EmbeddingOp, device: Device, call: Call) -> Account:
     )
     op = op._on(device, noting)
     shapes = (TableShape(sizes["rows"], sizes["dim"], placement=call.placement),) * sizes["tables"]
-    chosen = op._tuned_for(shapes, device) if call.real else op._ir
+    chosen = op._tuned_for(shapes) if call.real else op._ir
     plan = plan_group(chosen, device.target, shapes, tuple(range(len(shapes))))
     types = BatchTypes(plan.io_align)
     sources = training_sources(plan, types)

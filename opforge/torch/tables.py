@@ -266,8 +266,7 @@ class Tables:
                 f"{op.name} was loaded with emulate={op._emulate}, and cannot take tensors on "
                 f"{where}; leave emulate out, and the tensors decide"
             )
-        device = torch_device(where, op._target)
-        op = op._on(device, op._tuned)
+        op = op._on(torch_device(where, op._target))
         given = dict(zip(self.on_device, stored[2:], strict=True))
 
         def array(storage: ir.Storage, place: Place | None) -> Any:
@@ -288,9 +287,8 @@ class Tables:
         )
         unread = {name: 0 for name, default in op.parameters.items() if default is None}
         group = op._group(
-            self.tables, self.features, self.seed, self.strict, unread, self.cache_bytes, device,
-            adopted,
-        )  # fmt: skip
+            self.tables, self.features, self.seed, self.strict, unread, self.cache_bytes, adopted
+        )
         if self.quiet:
             group._engine.faults.arguments = dict.fromkeys(group._engine.faults.arguments, 0)
         self._groups[key] = group
