@@ -38,7 +38,7 @@ class _Metadata:
 def save(path: Any, engine: Engine, parameters: Mapping[str, float]) -> None:
     op, memory, tensors = engine.plan.op, engine.memory, _tensors(engine)
     with _naming("save", path, f"; the tables take {_bytes(tensors):,} bytes") as checked:
-        settle(engine, changing=op.cache != op.table)  # Go on from what the file holds.
+        engine.settle(changing=op.cache != op.table)  # Go on from what the file holds.
         saved = _Metadata(
             op.variant.of(op.name),
             signature(op, parameters),
@@ -67,7 +67,7 @@ def load(path: Any, engine: Engine) -> dict[str, float]:
                 "load before recording them, or give the group that seed"
             )
         with _naming("load", path, "; some tables have changed, so load again"):
-            settle(engine, changing=True)
+            engine.settle(changing=True)
             for name, stored in found.tensors.items():
                 tensor_file.read_into(file, stored, engine.device, tensors[name])
     engine.seed = saved.seed
@@ -76,13 +76,6 @@ def load(path: Any, engine: Engine) -> dict[str, float]:
         memory.set_value(name, value)
     engine.device.wait()
     return parameters
-
-
-def settle(engine: Engine, changing: bool) -> None:
-    """Waits until the host's rows are up to date, whichever stream the last step is on."""
-    engine.device.wait_all()
-    engine.settle(changing)
-    engine.device.wait()
 
 
 @contextmanager

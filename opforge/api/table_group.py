@@ -303,7 +303,7 @@ class TableGroup:
 
     def _settle(self, changing: bool, stream: Any = None) -> None:
         with self._device.on(stream):
-            checkpoint.settle(self._engine, changing)
+            self._engine.settle(changing)
 
     @contextmanager
     def _call(self, stream: Any, *arrays: Any) -> Iterator[Arguments]:

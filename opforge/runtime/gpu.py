@@ -125,7 +125,7 @@ class Gpu(Device):
 
     def _unpin(self, pointer: int) -> None:
         with self.on():
-            runtime.deviceSynchronize()  # Kernels on any stream may still use it.
+            self.wait_all()  # Kernels on any stream may still use it.
             runtime.freeHost(pointer)
 
     def zero(self, pointer: int, nbytes: int) -> None:

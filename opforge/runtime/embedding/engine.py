@@ -161,9 +161,14 @@ class Engine:
         self._apply(modules, values, advance=True)
 
     def settle(self, changing: bool) -> None:
-        """Brings the host's rows up to date. If they are `changing`, the cache forgets its own."""
+        """Waits until the host's rows are up to date, whichever stream the last step is on.
+
+        If they are `changing`, the cache forgets its own.
+        """
+        self.device.wait_all()
         if self.cache:
             self.cache.flush(self.seed, changing)
+        self.device.wait()
 
     def write_gradient(self, batch: Batch, values: dict[str, Any], targets: Sequence[int]) -> None:
         """Stores each sorted row's gradient at that row of its table's target; both by slot."""
