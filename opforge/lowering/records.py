@@ -25,6 +25,10 @@ class Field:
     name: str
     note: str = ""
 
+    @property
+    def layout(self) -> tuple[str, int, int]:
+        return _POINTER if self.type.endswith("*") else _LAYOUTS[self.type]
+
 
 @dataclass(frozen=True)
 class Record:
@@ -33,11 +37,10 @@ class Record:
 
     @cached_property
     def _struct(self) -> struct.Struct:
-        codes, at, widest = "<", 0, 1
-        for field in self.fields:
-            code, size, align = _POINTER if field.type.endswith("*") else _LAYOUTS[field.type]
-            gap = -at % align
-            codes, at, widest = f"{codes}{gap}x{code}", at + gap + size, max(widest, align)
+        codes, at = "<", 0
+        for field, (offset, size) in zip(self.fields, self.places, strict=True):
+            codes, at = f"{codes}{offset - at}x{field.layout[0]}", offset + size
+        widest = max((field.layout[2] for field in self.fields), default=1)
         return struct.Struct(f"{codes}{-at % widest}x")
 
     @property
@@ -45,7 +48,7 @@ class Record:
         """Each field's offset and size."""
         found, at = [], 0
         for field in self.fields:
-            _, size, align = _POINTER if field.type.endswith("*") else _LAYOUTS[field.type]
+            _, size, align = field.layout
             found.append((at + -at % align, size))
             at = sum(found[-1])
         return found

@@ -43,12 +43,8 @@ H100 = Costs()
 
 def cycles(layout: Layout, sizes: Sizes, processors: int, costs: Costs = H100) -> float:
     work, tiling = layout.work, layout.tiling
-    (m, n, k, g), height = sizes, tiling.tile_m * tiling.cluster_m
-    if work.group_sizes:  # Only the device knows them. Each is taken to waste half a tile.
-        g = min(g, m)
-        tiles_m = max(g, _ceil(2 * m + g * height, 2 * height)) * tiling.cluster_m
-    else:
-        tiles_m, m = g * _ceil(m, height) * tiling.cluster_m, g * m
+    down, m, g = sizes.expected(tiling.tile_m * tiling.cluster_m, bool(work.group_sizes))
+    tiles_m, n, k = down * tiling.cluster_m, sizes.n, sizes.k
     tiles_n = _ceil(n, tiling.tile_n * tiling.cluster_n) * tiling.cluster_n
     blocks = tiles_m * tiles_n * tiling.split_k
     # Wide clusters cannot use the multiprocessors that are left over in each part of the chip.

@@ -20,12 +20,8 @@ _LAUNCH = 4000
 
 
 def cycles(layout: MfmaLayout, sizes: Sizes, target: Target) -> float:
-    work, tiling, (m, n, k, g) = layout.work, layout.tiling, sizes
-    if work.group_sizes:  # Only the device knows them. Each is taken to waste half a tile.
-        g = min(g, m)
-        tiles_m = max(g, -(-(2 * m + g * tiling.tile_m) // (2 * tiling.tile_m)))
-    else:
-        tiles_m, m = g * -(-m // tiling.tile_m), g * m
+    work, tiling, n, k = layout.work, layout.tiling, sizes.n, sizes.k
+    tiles_m, m, g = sizes.expected(tiling.tile_m, bool(work.group_sizes))
     each = -(-tiles_m * -(-n // tiling.tile_n) // target.processors)
     rounds, rest = divmod(each, layout.resident)
     busy = rounds * _round(layout, layout.resident, k, target)

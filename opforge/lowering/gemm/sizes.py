@@ -19,6 +19,14 @@ class Sizes(NamedTuple):
         """Its shape."""
         return tensor.shape(self._asdict())
 
+    def expected(self, height: int, grouped: bool) -> tuple[int, int, int]:
+        """For a cost model: the tiles of `height` along m, the rows and the weights, in all."""
+        m, g = self.m, self.g
+        if not grouped:
+            return g * -(-m // height), g * m, g
+        g = min(g, m)  # Only the device knows their sizes. Each is taken to waste half a tile.
+        return max(g, -(-(2 * m + g * height) // (2 * height))), m, g
+
 
 TYPICAL = Sizes(4096, 4096, 4096)
 
