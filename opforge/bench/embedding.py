@@ -99,9 +99,15 @@ def make_group(case: EmbeddingCase, cache_bytes: int | None = None) -> TableGrou
         "output_type": case.output,
         "pooling": case.pooling,
         "weighted": case.weighted,
+        "cache": case.cache or "like_table",
     }
-    plain = {"wt": "f32", "output_type": "f32", "pooling": "sum", "weighted": False}
-    plain["cache"], wanted["cache"] = "like_table", case.cache or "like_table"
+    plain = {
+        "wt": "f32",
+        "output_type": "f32",
+        "pooling": "sum",
+        "weighted": False,
+        "cache": "like_table",
+    }
     op = spec.op(**{a: value for a, value in wanted.items() if a in axes or value != plain[a]})
     unset = {name: 0.01 for name, default in op.parameters.items() if default is None}
     tables = [

@@ -8,11 +8,9 @@ from functools import cache, partial
 from itertools import count, product
 from typing import Any
 
-import numpy as np
-
 from opforge.api.table_group import TableGroup
 from opforge.bench import fbgemm_tables
-from opforge.bench.embedding import make_group
+from opforge.bench.embedding import device_batches, make_group
 from opforge.bench.gemm_race import relative_error
 from opforge.bench.result import Result
 from opforge.bench.timing import Timing, Work, elapsed, elapsed_ms, torch_has_gpu
@@ -36,14 +34,7 @@ def measure(name: str, case: EmbeddingCase) -> Result:
     lines = _WHOLE_SETS * math.ceil(_CACHED_SHARE * sum(case.rows) / _WHOLE_SETS)
     cache_bytes = lines * max(case.dim) * DTYPES[case.cache or case.weights].size
     drawn = [draw_batch(case, seed) for seed in range(_STEPS + 1)]
-    weights = [cupy.random.random(int(o[-1]), "f") if case.weighted else None for _, o in drawn]
-    inputs = [
-        [
-            (cupy.asarray(np.concatenate(ids, dtype=kind)), cupy.asarray(offsets.astype(kind)), w)
-            for (ids, offsets), w in zip(drawn, weights, strict=True)
-        ]
-        for kind in (np.int64, np.int32)
-    ]
+    inputs = device_batches(case, drawn)
     shapes = [
         (int(offsets[-1]), case.dim[0]) if case.pooling == "none" else (case.batch, sum(case.dim))
         for _, offsets in drawn

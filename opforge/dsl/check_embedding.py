@@ -114,7 +114,7 @@ def _cache(body: Body, word: syntax.Word) -> checked.TypeUse | None:
     if word.text == _LIKE_TABLE:
         return None
     axes, fix = body.scope.axes, f"use `{_LIKE_TABLE}` or f32"
-    if axis := axes.get(word.text):  # For now, only those of its values that must be dtypes.
+    if axis := axes.get(word.text):  # `type_use` must see only the values that are dtypes.
         axes[axis.name] = replace(axis, values=tuple(v for v in axis.values if v != _LIKE_TABLE))
     use = None
     if not axis or axes[axis.name].values:

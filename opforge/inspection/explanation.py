@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from opforge.api.op import Op
+from opforge.api.tuned import spell
 from opforge.dsl import ir
 from opforge.errors import CompileError
 from opforge.inspection import rules
@@ -53,7 +54,7 @@ class Explanation:
 
     def __repr__(self) -> str:
         subject, account = self._subject, self._subject.account
-        sizes = " ".join(f"{name}={size}" for name, size in self.sizes.items())
+        sizes = spell(self.sizes)
         limits = schedule_limits(subject.ir.schedule)
         sections = {
             "Variant": _table(rules.axes(subject)) or ["it has no axes"],

@@ -7,6 +7,7 @@ from pathlib import PurePath
 from typing import Any
 
 from opforge.api.op import Op
+from opforge.api.tuned import spell
 from opforge.dsl.printing import format_op
 from opforge.errors import ArgumentError
 from opforge.inspection.subject import Subject, subject_of
@@ -78,7 +79,7 @@ def _staged(
 
 def _plan(subject: Subject) -> Iterator[str]:
     account = subject.account
-    yield f"# {subject.title}, at {' '.join(f'{n}={size}' for n, size in account.sizes.items())}"
+    yield f"# {subject.title}, at {spell(account.sizes)}"
     yield from account.plan
     yield f"# {account.origin}"
     kernels = {kernel.name: kernel for source in account.sources for _, kernel in source.kernels}

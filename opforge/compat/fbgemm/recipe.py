@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 from opforge.api.embedding import EmbeddingOp
@@ -14,6 +13,7 @@ from opforge.api.spec import Spec, load, loads
 from opforge.compat.fbgemm import options
 from opforge.compat.fbgemm.options import OptimType, SparseType, WeightDecayMode, member
 from opforge.errors import ArgumentError
+from opforge.lowering.marks import spec_path
 from opforge.runtime.arguments import real_number
 
 _STANDARD = {
@@ -201,7 +201,7 @@ def _with_state_dtypes(
     name: str, kind: OptimType, prefixes: Mapping[str, str], dtypes: Mapping[str, Any] | None
 ) -> str:
     """The text of a standard spec, with its states stored as FBGEMM stores them."""
-    text = (Path(__file__).parents[2] / "specs" / f"{name}.op").read_text()
+    text = spec_path(f"std.{name}").read_text()
     text = re.sub(r"(state \w+): i64", r"\1: f32", text)
     if dtypes and kind is not OptimType.PARTIAL_ROWWISE_ADAM:
         raise refuse("optimizer_state_dtypes", dtypes, "it needs optimizer=PARTIAL_ROWWISE_ADAM")
