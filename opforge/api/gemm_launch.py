@@ -8,9 +8,11 @@ from typing import Any
 from opforge.dsl import ir
 from opforge.errors import ArgumentError
 from opforge.lowering.gemm import emit
+from opforge.lowering.gemm.choices import AnyLayout
+from opforge.lowering.gemm.last_wave import last_wave
 from opforge.lowering.gemm.mfma import MOST_K, MfmaLayout
 from opforge.lowering.gemm.passes import Sweep
-from opforge.lowering.gemm.plan import AnyLayout, Plan
+from opforge.lowering.gemm.plan import Plan
 from opforge.lowering.gemm.sizes import Sizes
 from opforge.lowering.gemm.tiling import TILE_K
 from opforge.lowering.source import Kernel
@@ -55,6 +57,7 @@ class Launch:
             spelling.field(tensor): self._reserve(4 * math.prod(sizes.of(tensor)))
             for tensor in plan.passes.scratch
         }
+        self._scratch["parcels"] = self._reserve(plan.parcel_bytes(sizes, device.processors))
         self._copies: list[tuple[str, int, int]] = []
         for tensor in plan.op.inputs:
             if tensor.name in unaligned and sizes.m and sizes.n and sizes.g:
@@ -103,9 +106,7 @@ class Launch:
         tiles_m, tiles_n = -(-m // height), -(-n // (tiling.tile_n * tiling.cluster_n))
         band_rows = _XCD_BAND * height if isinstance(layout, MfmaLayout) else _BAND_ROWS
         bands = max(1, round(tiles_m * height / band_rows))
-        # Fast accumulation starts its sums by multiplying, so with no k it multiplies zeros.
-        steps = max(-(-k // (TILE_K * tiling.split_k)), int(not layout.precise))
-        constants = {"m": m, "n": n, "k": k, "g": g, "steps": steps, "tiles_m": tiles_m}
+        constants = {"m": m, "n": n, "k": k, "g": g, "steps": layout.steps(k), "tiles_m": tiles_m}
         constants |= {"tiles_n": tiles_n, "band": -(-tiles_m // bands), "stage_bytes": 0}
         # Groups have at most this many tiles along m, whatever their sizes.
         down = min(m, (m + g * (height - 1)) // height) if layout.work.group_sizes else g * tiles_m
@@ -114,8 +115,12 @@ class Launch:
             share = max(1, clusters // loaded.plan.target.xcds)
             share = min(share, _GROUPED_SHARE) if layout.work.group_sizes else share
             return (clusters,), constants | {"pitch": self._pitch, "share": share}, maps
-        if layout.wgmma and tiling.split_k == 1:
-            clusters = min(clusters, loaded.device.processors // tiling.cluster)
+        slots = loaded.device.processors // tiling.cluster
+        if layout.tiling.split_last and clusters:
+            constants |= last_wave(layout, self._sizes, loaded.device.processors)._asdict()
+            clusters = slots
+        elif layout.persistent:
+            clusters = min(clusters, slots)
         for operand in emit.operands(loaded.plan, layout, loaded.spelling).values():
             if layout.wgmma:
                 shape = (_rows(operand.tensor, self._sizes), self._pitch)

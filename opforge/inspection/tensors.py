@@ -44,6 +44,7 @@ def gemm(op: GemmOp, device: Device, call: Call) -> Account:
     work = {"operations": 2 * sizes.m * sizes.n * sizes.k * len(spec.products) * matrices}
     work |= _traffic(spec, sizes._asdict())
     work["scratch bytes"] = _bytes(passes.scratch, sizes._asdict())
+    work["scratch bytes"] += plan.parcel_bytes(sizes, device.target.processors)
     lines = tuple(str(plan).splitlines())
     return Account(
         named, sources, dict(zip(names, jobs, strict=True)), lines, origin, work, _ASSUMPTION

@@ -10,7 +10,9 @@ import numpy as np
 from opforge.api.gemm import GemmOp
 from opforge.dsl import ir
 from opforge.dsl.dtypes import DType
-from opforge.lowering.gemm.plan import aligned_rows, cycles, legal_layouts
+from opforge.lowering.gemm.choices import legal_layouts
+from opforge.lowering.gemm.cost import HOPELESS
+from opforge.lowering.gemm.plan import aligned_rows, cycles
 from opforge.lowering.gemm.sizes import Sizes, size_class
 from opforge.lowering.tunable import narrowed
 from opforge.runtime.views import View
@@ -21,7 +23,6 @@ from opforge.verify.gemm import checker
 _ROTATED_BYTES, _MOST_COPIES = {"cuda": 200_000_000, "hip": 800_000_000}, 64
 _DRAWN = 1_048_573  # A prime number of random values, repeated, so that no two rows are alike.
 _SAMPLES, _SAMPLE = 16, 4096  # The stretches of each output that are compared, and their length.
-_HOPELESS = 1.6  # Times the best predicted time.
 
 
 def gemm_trials(op: GemmOp) -> Callable[[Shape], Trials]:
@@ -63,7 +64,7 @@ class _GemmTrials(Trials):
         ranked, least = sorted(costs, key=costs.__getitem__), min(costs.values())
         weighted, seen = {}, list[tuple[int, int]]()
         for tiling in ranked:
-            if costs[tiling] < _HOPELESS * least:
+            if costs[tiling] < HOPELESS * least:
                 tile = (tiling.tile_m, tiling.tile_n)
                 weighted[tiling] = costs[tiling] * (1 + 0.03 * seen.count(tile))
                 seen.append(tile)

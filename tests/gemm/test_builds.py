@@ -27,6 +27,7 @@ OPS = {
     "block": lambda: load("std.gemm_block").op(),
     "grouped": lambda: load("std.gemm_grouped").op(accumulation="fast"),
     "swiglu": lambda: loads(BLOCK_SWIGLU).op(),
+    "swiglu-fast": lambda: load("std.swiglu").op(accumulation="fast"),
 }
 
 

@@ -5,7 +5,8 @@ import pytest
 
 from opforge.api.spec import loads
 from opforge.errors import ArgumentError
-from opforge.verify.gemm import verify
+from opforge.runtime.choose import choose_device
+from opforge.verify.gemm import checker, verify
 
 from .support import (
     BF16,
@@ -18,6 +19,7 @@ from .support import (
     gemm,
     largest,
     normal,
+    pinned,
     product,
     run,
     scales,
@@ -129,6 +131,70 @@ def test_fused_reductions_feed_each_other_and_a_sweep(where):
     assert_close(y, centred, slack=1e-5)
     assert_close(got, want, slack=1e-3)
     assert_close(widest, want.max(1), slack=1e-3)
+
+
+def check_centred_blocks(emulate, block, m, n, k, **knobs):
+    """Reductions of three kinds, each of which needs the one before."""
+    if choose_device(emulate=emulate).target.cdna:
+        pytest.skip("these tiles are NVIDIA's")
+    cell = f"[m, n // {block}]"
+    op = gemm(
+        f"""output y[m, n]: f32
+        output q[m, n]: e4m3
+        output spread{cell}, top{cell}: f32
+        accumulate fast
+        p[m, n] = sum(k: a[m, k] * w[n, k])
+        centre{cell} = mean(n: p[m, n])
+        y[m, n] = p[m, n] - centre{cell}
+        spread{cell} = sum(n: y[m, n]^2)
+        top{cell} = max(n: -abs(p[m, n]) - spread{cell})
+        q[m, n] = p[m, n]""",
+        emulate,
+        **knobs,
+    )
+    assert "further kernel" not in op.schedule(m, n, k)
+    a, w, cells = whole(0, (m, k)), whole(1, (n, k)), ((m, -(-n // block)), F32)
+    y, q, got, top = run(op, [a, w], [((m, n), F32), ((m, n), E4M3), cells, cells])
+    p = product(a, w)
+    centred = p - spread(per_block(np.mean, p, block, 1), (1, block), p.shape)
+    want = per_block(np.sum, centred**2, block, 1)
+    assert_close(y, centred, slack=1e-4)
+    assert_close(q, np.clip(p, -448, 448), E4M3)
+    assert_close(got, want, slack=1e-5 * want)
+    assert_close(top, -per_block(np.min, abs(p), block, 1) - want, slack=1e-5 * want)
+
+
+@pytest.mark.parametrize(("tile_m", "block", "split_k"), [(16, 128, 4), (32, 64, 1)])
+def test_reductions_fuse_in_a_swapped_tile(emulate, tile_m, block, split_k):
+    check_centred_blocks(emulate, block, 37, 2 * block + 21, 400, tile_m=tile_m, split_k=split_k)
+
+
+def test_a_block_across_a_cluster_takes_further_kernels_on_the_emulator():
+    op = pinned("std.swiglu", {"tile_m": 64, "tile_n": 32}, emulate=True, target="sm_90")
+    assert "cluster_n=4" in op.source() and "further kernel" not in op.source()
+    assert "further kernel" in op.schedule(70, 272, 144)
+    assert all(result.ok for result in checker(op._ir, None, {}, seed=0)(op))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "knobs",
+    [
+        {"tile_m": 16, "tile_n": 64, "split_k": 1},
+        {"tile_m": 64, "tile_n": 128, "prefetch": 1, "split_k": 1},
+        {"tile_m": 128, "tile_n": 128, "split_k": 4, "split_last": 0},
+        {"tile_m": 128, "tile_n": 128, "split_last": 1, "stagger": 1},
+        {"tile_m": 256, "tile_n": 64, "stagger": 1},
+        {"tile_m": 64, "tile_n": 16, "cluster_m": 2},
+        {"tile_m": 128, "tile_n": 16, "cluster_m": 1},
+        {"tile_m": 128, "tile_n": 32, "cluster_m": 2},
+    ],
+)
+@pytest.mark.parametrize("n", [1104, 1101])
+def test_reductions_fuse_in_hoppers_schedules(knobs, n):
+    if not choose_device(emulate=False).target.has_wgmma:
+        pytest.skip("these knobs are Hopper's")
+    check_centred_blocks(False, 64, 2000, n, 2064, **knobs)
 
 
 def test_more_products_than_one_kernel_holds(where):

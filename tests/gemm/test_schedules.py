@@ -2,13 +2,15 @@
 
 import random
 from dataclasses import asdict
+from unittest.mock import patch
 
 import pytest
 
 from opforge import GemmOp, load
 from opforge.api.gemm_runner import Runner
-from opforge.lowering.gemm.plan import legal_layouts
+from opforge.lowering.gemm.choices import legal_layouts
 from opforge.lowering.tunable import narrowed
+from opforge.verify import gemm as verify
 from opforge.verify.gemm import checker
 
 MODES = {
@@ -27,11 +29,14 @@ def wrong_schedules(mode, emulate, choose):
     spec, variant = MODES[mode]
     op = load(spec, emulate=emulate).op(**variant)
     (layouts,) = legal_layouts(op._ir, op._device.target, aligned=True)[1]
-    check, wrong = checker(op._ir, None, {}, seed=0), []
+    usual, wrong = checker(op._ir, None, {}, seed=0), []
+    with patch.dict(verify._SIZES, k=2200):  # A last wave with less is not split.
+        long = checker(op._ir, None, {}, seed=0)
     chosen = choose(layouts)
     assert chosen
     for layout in chosen:
         pinned = narrowed(op._ir, asdict(layout.tiling))
+        check = long if getattr(layout.tiling, "split_last", 0) else usual
         if not all(result.ok for result in check(GemmOp(lambda _, ir=pinned: ir, None, emulate))):
             wrong.append(layout.tiling)
     return wrong
@@ -47,7 +52,7 @@ def test_a_sample_of_schedules(emulate, mode):
 @pytest.mark.parametrize("part", range(PARTS))
 def test_every_schedule(request, mode, part):
     if not request.config.getoption("--every-schedule"):
-        pytest.skip("pass --every-schedule to compile over a thousand kernels")
+        pytest.skip("pass --every-schedule to compile thousands of kernels")
     assert wrong_schedules(mode, False, lambda all: all[part::PARTS]) == []
 
 

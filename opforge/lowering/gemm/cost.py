@@ -2,9 +2,11 @@
 
 from dataclasses import dataclass
 
+from opforge.lowering.gemm.last_wave import last_wave
 from opforge.lowering.gemm.sizes import Sizes
 from opforge.lowering.gemm.tiling import TILE_K, Layout
 
+HOPELESS = 1.6  # No schedule wins that is predicted to take so many times the best.
 _MACS = 4096  # Per cycle, for FP8.
 _SMEM_BYTES = 128  # Per cycle.
 
@@ -13,29 +15,41 @@ _SMEM_BYTES = 128  # Per cycle.
 class Costs:
     """Rates are in bytes per cycle, and the rest in cycles.
 
-    They follow timings with row scales; `scale` is an estimate.
+    They are fitted to timings with row scales; `scale` is an estimate.
     """
 
-    fill_rate: float = 76  # Into one multiprocessor.
-    dram_rate: float = 2100  # For the chip.
-    latency: float = 550  # From freeing a stage to having it full again.
-    step: float = 120  # The least that a block of k takes.
-    left_byte: float = 0.001  # Moving a byte takes power, and so clock speed.
-    right_byte: float = 0.002  # Weights are more often cold.
-    promotion: float = 68  # For each batch of multiplications.
-    promoted_column: float = 0.42
+    fill_rate: float = 64  # Into one multiprocessor.
+    dram_rate: float = 2000  # For the chip.
+    apart: float = (
+        0.32  # What weights cost more, as a share, if several clusters want them at once.
+    )
+    latency: float = 1100  # From freeing a stage to having it full again.
+    step: float = 200  # The least that a block of k takes.
+    missing_row: float = 0.97  # The copy engine is slow to fill a row past an operand's end.
+    left_byte: float = 0.0033  # Moving a byte takes power, and so clock speed.
+    right_byte: float = 0.00064  # Weights are more often cold.
+    lockstep: float = 0.022  # What two blocks that share loads lose by waiting, as a share.
+    promotion: float = 82  # For each batch of multiplications.
+    promoted_column: float = 0.79
     scale: float = 4  # For each block scale that a thread holds.
-    unhidden: float = 0.09  # The share of promotion that another group does not hide.
-    alone: float = 0.09  # What one slab at a time loses, as a share.
-    tile: float = 250  # To start one.
-    epilogue: float = 200
-    element: float = 0.07
-    direct_element: float = 0.14  # For each output that is not staged.
-    cluster: float = 120
-    split: float = 1100
-    inbox_byte: float = 0.01
-    overlap: float = 0.08  # The share of the lesser of memory and arithmetic that is not hidden.
+    unhidden: float = 0.048  # The share of promotion that another group does not hide.
+    alone: float = 0.11  # What one slab at a time loses, as a share.
+    tile: float = 140  # To start one.
+    epilogue: float = 120
+    element: float = 0.11
+    direct_element: float = 0.49  # For each output that is not staged.
+    last_epilogue: float = 0.48  # Of a ping-pong, whose one group is slower than two.
+    unstaggered: float = 0.68  # The share of an epilogue that a stagger does not hide.
+    pause: float = 0.39  # The share of the ring that a stagger has left when memory is done.
+    cluster: float = 390
+    split: float = 790
+    inbox_byte: float = 0.019
+    span: float = 340  # To join the totals of a cluster's tiles.
+    jobs: float = 420  # To find the parts of a last wave.
+    piece: float = 1100  # To fetch one of them.
+    overlap: float = 0.28  # The share of the lesser of memory and arithmetic that is not hidden.
     launch: float = 3300
+    prefetch: float = 990  # What it saves.
 
 
 H100 = Costs()
@@ -44,19 +58,33 @@ H100 = Costs()
 def cycles(layout: Layout, sizes: Sizes, processors: int, costs: Costs = H100) -> float:
     work, tiling = layout.work, layout.tiling
     down, m, g = sizes.expected(tiling.tile_m * tiling.cluster_m, bool(work.group_sizes))
-    tiles_m, n, k = down * tiling.cluster_m, sizes.n, sizes.k
-    tiles_n = _ceil(n, tiling.tile_n * tiling.cluster_n) * tiling.cluster_n
-    blocks = tiles_m * tiles_n * tiling.split_k
+    across = _ceil(sizes.n, tiling.tile_n * tiling.cluster_n)
     # Wide clusters cannot use the multiprocessors that are left over in each part of the chip.
-    waves = _ceil(blocks, processors if tiling.cluster <= 2 else processors * 10 // 11)
-    epilogue = _epilogue(layout, costs)
-    main = costs.tile + _ceil(k, TILE_K * tiling.split_k) * _step(layout, costs)
+    usable = processors if tiling.cluster <= 2 else processors * 10 // 11
+    waves = _ceil(down * across * tiling.cluster, usable)
+    steps, step, epilogue = layout.steps(sizes.k), _step(layout, costs), _epilogue(layout, costs)
+    main = costs.tile + steps * step
     if tiling.pingpong:
-        busy = (waves - 1) * max(main, (main + epilogue) / 2) + main + 1.2 * epilogue
+        busy = (waves - 1) * max(main, (main + epilogue) / 2) + main
+        busy += costs.last_epilogue * epilogue
     else:
-        busy = waves * (main + epilogue)
-    memory = k * (m * len(work.lefts) + g * n * len(work.rights)) / costs.dram_rate + epilogue
+        staggers = tiling.stagger and steps >= tiling.stages
+        busy = waves * (main + epilogue * (costs.unstaggered if staggers else 1))
+    busy += waves * costs.launch * (not layout.persistent and waves > 1)
+    if tiling.split_last:
+        last = last_wave(layout, sizes, processors)
+        busy += costs.jobs + last.pieces * costs.piece
+        busy -= (steps - last.steps) * step if last.pieces else 0
+        steps = last.owner_steps if waves == 1 else steps
+    for rows, edge in zip(_missing_rows(layout, sizes), (down, across), strict=True):
+        slower = _step(layout, costs, rows) - step if rows else 0
+        busy += steps * slower * max(1, waves / max(edge, 1))
+    apart = down > g and tiling.cluster > tiling.cluster_m
+    weights = g * sizes.n * len(work.rights) * (1 + costs.apart * apart)
+    memory = sizes.k * (m * len(work.lefts) + weights) / costs.dram_rate
+    memory += epilogue + tiling.stagger * costs.pause * tiling.stages * step
     fixed = costs.launch + costs.cluster * (tiling.cluster - 1) ** 0.5
+    fixed -= costs.prefetch * tiling.prefetch
     return float(max(busy, memory) + costs.overlap * min(busy, memory) + fixed)
 
 
@@ -64,7 +92,25 @@ def _ceil(a: int, b: int) -> int:
     return -(-a // b)
 
 
-def _step(layout: Layout, costs: Costs) -> float:
+def _missing_rows(layout: Layout, sizes: Sizes) -> tuple[float, float]:
+    """That a block loads from past the end of its left operands, and of its right, at the edge."""
+    work, tiling = layout.work, layout.tiling
+    if work.stacked:  # The next matrix or group follows.
+        return 0, 0
+    m = sizes.m - min(sizes.m // 4, 64)  # The middle of its bucket.
+    sides = (
+        (m, tiling.tile_m, tiling.cluster_m, layout.sharers[0], len(work.lefts)),
+        (sizes.n, tiling.tile_n, tiling.cluster_n, layout.sharers[1], len(work.rights)),
+    )
+    left, right = (
+        # An operand that is shorter than one tile gets a shorter box, unless the box is shared.
+        count * min(-size % (tile * tiles), tile // sharers) * (size > tile or sharers * tiles > 1)
+        for size, tile, tiles, sharers, count in sides
+    )
+    return left, right
+
+
+def _step(layout: Layout, costs: Costs, missing_rows: float = 0) -> float:
     """One block of k of one tile."""
     work, tiling = layout.work, layout.tiling
     batches = len(work.products) * tiling.rows // 64
@@ -77,8 +123,11 @@ def _step(layout: Layout, costs: Costs) -> float:
         multiply = max(multiply, (multiply + adding) / tiling.team) + costs.unhidden * adding
     left = TILE_K * len(work.lefts) * tiling.tile_m
     right = TILE_K * len(work.rights) * tiling.tile_n
-    fetch = max((left + right) / costs.fill_rate, (costs.latency + multiply) / (tiling.stages - 1))
-    power = costs.left_byte * left / tiling.cluster_n + costs.right_byte * right / tiling.cluster_m
+    fill = (left + right) / costs.fill_rate + costs.missing_row * missing_rows
+    fetch = max(fill, (costs.latency + multiply) / (tiling.stages - 1))
+    fetch *= 1 + costs.lockstep * (layout.sharers != (1, 1))
+    sharing_left, sharing_right = layout.sharers
+    power = costs.left_byte * left / sharing_left + costs.right_byte * right / sharing_right
     # Near the point where two limits meet, each slows the other.
     return float((multiply**8 + fetch**8 + costs.step**8) ** (1 / 8) + power)
 
@@ -87,5 +136,6 @@ def _epilogue(layout: Layout, costs: Costs) -> float:
     work, tiling = layout.work, layout.tiling
     direct = len(work.writes) - len(layout.staged_outputs)
     each = costs.element * len(work.products) + costs.direct_element * direct
-    gather = costs.split + costs.inbox_byte * layout.inbox_bytes if tiling.split_k > 1 else 0
+    gather = costs.split + costs.inbox_byte * layout.inbox_bytes if tiling.cluster_k > 1 else 0
+    gather += costs.span * layout.spanning
     return costs.epilogue + tiling.tile_m * tiling.tile_n * each + gather

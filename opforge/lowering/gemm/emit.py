@@ -5,9 +5,11 @@ from dataclasses import dataclass
 
 from opforge.dsl import ir
 from opforge.lowering.gemm import statements
+from opforge.lowering.gemm.choices import AnyLayout
+from opforge.lowering.gemm.last_wave import LastWave
 from opforge.lowering.gemm.mfma import MfmaLayout
 from opforge.lowering.gemm.passes import Sweep
-from opforge.lowering.gemm.plan import AnyLayout, Plan
+from opforge.lowering.gemm.plan import Plan
 from opforge.lowering.gemm.tiling import TILE_K, Layout
 from opforge.lowering.marks import mark
 from opforge.lowering.printer import c_type, cite, comment, identifier
@@ -36,8 +38,8 @@ class Operand:
 def operands(plan: Plan, layout: AnyLayout, spelling: Spelling) -> dict[str, Operand]:
     tiling, tensors = layout.tiling, {tensor.name: tensor for tensor in plan.op.inputs}
     sides = (
-        (layout.work.lefts, "m", tiling.tile_m, tiling.cluster_n),
-        (layout.work.rights, "n", tiling.tile_n, tiling.cluster_m),
+        (layout.work.lefts, "m", tiling.tile_m, layout.sharers[0]),
+        (layout.work.rights, "n", tiling.tile_n, layout.sharers[1]),
     )
     found, offset = {}, 0
     for names, axis, rows, sharers in sides:
@@ -59,6 +61,11 @@ def sources(plan: Plan) -> tuple[Source, ...]:
     spelling = plan.spelling
     tiles = [_tile_source(plan, at, spelling) for at in range(len(plan.layouts))]
     return (*tiles, _sweep_source(plan, spelling)) if plan.passes.sweeps else (*tiles,)
+
+
+def tiles_name(op: ir.Gemm) -> str:
+    """Of the module with the last products."""
+    return f"{identifier(op.name)}_tiles"
 
 
 def pad_source(target: Target) -> Source:
@@ -146,7 +153,11 @@ def _tile_source(plan: Plan, at: int, spelling: Spelling) -> Source:
         Field("int", "tiles_n"),
         Field("int", "band", "Tiles are visited in bands this many high, to be found in L2."),
     ]
-    name = identifier(plan.op.name) + ("_tiles" if at == len(plan.layouts) - 1 else f"_part{at}")
+    if isinstance(layout, Layout) and layout.tiling.split_last:
+        fields += [Field("int", name) for name in LastWave._fields]
+        fields.append(Field("of_u8*", "parcels", "Scratch: a Parcel for each warp of each piece."))
+    last = at == len(plan.layouts) - 1
+    name = tiles_name(plan.op) if last else f"{identifier(plan.op.name)}_part{at}"
     record = Record("Arguments", tuple(fields))
     kernel = Kernel(name, record, threads, dynamic, overlaps=layout.wgmma)
     products = []

@@ -15,11 +15,13 @@ class Holding:
     lane_rows: int  # That a lane has in one slab.
     row: str  # Which of those.
     slab_row: str  # The same, counted over all slabs.
-    strides: tuple[int, int]  # Between the lanes of a row.
+    strides: tuple[int, ...]  # Between the lanes of a row.
     leads_block: str  # True once for each row of a fused block.
     chunk: int  # Elements that are stored together.
     sharers: int  # Threads that share the inputs along their columns.
     block_waves: int = 1  # That each hold a part of a fused block.
+    joiner: str = ""  # The function that joins all their totals at once, if there is one.
+    transposed: bool = False  # A fused block runs down the rows, and `row` tells a lane's columns.
 
 
 def block_along(tensor: ir.Tensor, axis: str) -> int | None:
@@ -30,6 +32,11 @@ class Edges(ABC):
     """The epilogue's inputs that lie along one edge of a tile."""
 
     work: TilePass
+
+    @property
+    def edition(self) -> int:
+        """Bundles find a module by its code, so the code of a released edition never changes."""
+        return 1
 
     @property
     @abstractmethod

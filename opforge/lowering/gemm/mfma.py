@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import ClassVar
 
 from opforge.dsl import ir
-from opforge.dsl.knobs import KNOBS
+from opforge.dsl.knobs import HOPPER_KNOBS, KNOBS
 from opforge.lowering.gemm.holding import Edges, Holding, block_along
 from opforge.lowering.gemm.passes import M, N, TilePass
 from opforge.lowering.gemm.tiling import TILE_K
@@ -51,6 +51,8 @@ class MfmaLayout(Edges):
     instruction: ClassVar[str] = "MFMA"
     wgmma: ClassVar[bool] = False
     precise: ClassVar[bool] = True
+    spanning: ClassVar[bool] = False
+    sharers: ClassVar[tuple[int, int]] = (1, 1)
 
     @property
     def column_axis(self) -> str:
@@ -104,6 +106,10 @@ class MfmaLayout(Edges):
             sharers=64,
             block_waves=block_waves,
         )
+
+    def steps(self, k: int) -> int:
+        """A team's share of k."""
+        return -(-k // (TILE_K * self.tiling.split_k))
 
     def scale_counts(self, tensor: ir.Tensor) -> tuple[int, int]:
         """How many values of a block scale a lane holds, along m and along n."""
@@ -193,7 +199,7 @@ def layouts(
 ) -> Iterator[MfmaLayout]:
     """Those that fit the chip. With `usual`, a knob left open takes only its likely values."""
     allowed = KNOBS["gemm"] | dict(schedule.knobs)
-    if min(allowed["cluster_m"]) > 1 or min(allowed["cluster_n"]) > 1 or min(allowed["pingpong"]):
+    if any(value not in allowed[knob] for knob, value in HOPPER_KNOBS.items()):
         return
     free = {knob for knob, values in allowed.items() if usual and values == KNOBS["gemm"][knob]}
     allowed |= {knob: values for knob, values in _USUAL.items() if knob in free}

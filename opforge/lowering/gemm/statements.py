@@ -4,10 +4,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from opforge.dsl import ir
+from opforge.lowering.gemm.choices import AnyLayout
 from opforge.lowering.gemm.logistic import quickened
 from opforge.lowering.gemm.mfma import MfmaLayout
 from opforge.lowering.gemm.passes import M, N, Sweep
-from opforge.lowering.gemm.plan import AnyLayout
 from opforge.lowering.marks import mark
 from opforge.lowering.printer import C_KINDS, REDUCTIONS, Intrinsic, cite
 from opforge.lowering.spelling import Spelling

@@ -1,17 +1,27 @@
 """One point of a GEMM's schedule on NVIDIA, and the registers and shared memory that it takes."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import ClassVar
 
 from opforge.dsl import ir
 from opforge.lowering.gemm.holding import Edges, Holding, block_along
 from opforge.lowering.gemm.passes import M, N, TilePass
 
 TILE_K = 128
+_HOPPER_SMEM = 232448
+_EARLY_BYTES = 32768  # What memory can send one block in the gap between two kernels.
 _MOST_STAGED_OUTPUTS = 3
 _MOST_EARLY_SCALES = 9  # Each takes three of the 40 registers that a fetching lane has.
+_HOLDING = Holding(
+    lane_rows=2,
+    row="i / 2 % 2",
+    slab_row="2 * s + i / 2 % 2",
+    strides=(1, 2),
+    leads_block="i % SPAN < 4 && i % 2 == 0 && lane() % 4 == 0",
+    chunk=8,
+    sharers=128,
+)
 
 
 @dataclass(frozen=True)
@@ -25,6 +35,9 @@ class Tiling:
     cluster_n: int = 1
     split_k: int = 1
     pingpong: int = 0
+    stagger: int = 0
+    split_last: int = 0
+    prefetch: int = 0
 
     @property
     def swapped(self) -> bool:
@@ -63,16 +76,41 @@ class Tiling:
         return self.rows // 64 // self.team
 
     @property
+    def cluster_k(self) -> int:
+        """How many blocks of a cluster split each tile's k."""
+        return 1 if self.split_last else self.split_k
+
+    @property
     def cluster(self) -> int:
-        return self.cluster_m * self.cluster_n * self.split_k
+        return self.cluster_m * self.cluster_n * self.cluster_k
 
     @property
     def buildable(self) -> bool:
-        ways = (self.cluster_m > 1) + (self.cluster_n > 1) + (self.split_k > 1)
+        paired = self.team == 2 and not self.swapped
         return (
             self.rows in (64, 128, 256)
-            and ways <= 1
+            and not (self.cluster_k > 1 and self.cluster > self.cluster_k)
             and not (self.pingpong and (self.split_k > 1 or self.rows == 256))
+            and not (self.stagger and (not paired or self.cluster_k > 1))
+            and not (self.split_last and (not paired or self.split_k != 4))
+        )
+
+    def suits(self, work: TilePass) -> bool:
+        block = work.fused_block
+        if (
+            (self.stagger and work.promoted)
+            or (self.split_last and (work.stacked or work.scales))
+            or (self.prefetch and work.group_sizes)
+        ):
+            return False
+        alone = self.slabs == 1 and not self.pingpong  # One team joins totals, once for a tile.
+        if block and block > self.tile_n:
+            plain = not (self.swapped or self.stagger or self.split_last)
+            return block == self.tile_n * self.cluster_n and alone and plain
+        if self.cluster_m * self.cluster_n > 2:
+            return False
+        return not block or (
+            self.tile_n == block and alone if self.swapped else not self.tile_n % block
         )
 
 
@@ -86,15 +124,45 @@ class Layout(Edges):
     aligned: bool  # Whether the rows of every [m, n] output start at multiples of 16 bytes.
     room: int
 
-    holding: ClassVar[Holding] = Holding(
-        lane_rows=2,
-        row="i / 2 % 2",
-        slab_row="2 * s + i / 2 % 2",
-        strides=(1, 2),
-        leads_block="i % SPAN < 4 && i % 2 == 0 && lane() % 4 == 0",
-        chunk=8,
-        sharers=128,
-    )
+    @cached_property
+    def spanning(self) -> bool:
+        """Whether a fused block lies across the tiles of a cluster."""
+        return (self.work.fused_block or 0) > self.tiling.tile_n
+
+    @cached_property
+    def sharers(self) -> tuple[int, int]:
+        """How many blocks each load a part of the left operand for all, and of the right."""
+        return 1 if self.spanning else self.tiling.cluster_n, self.tiling.cluster_m
+
+    @property
+    def persistent(self) -> bool:
+        """Whether a block takes one tile after another. Those that exchange sums take one."""
+        return self.wgmma and self.tiling.cluster_k == 1 and not self.spanning
+
+    @property
+    def holding(self) -> Holding:
+        if self.spanning:
+            first = f"{_HOLDING.leads_block} && corner.n % {self.work.fused_block} == 0"
+            return replace(
+                _HOLDING, leads_block=first, block_waves=self.tiling.cluster_n, joiner="join_tiles"
+            )
+        if not (self.tiling.swapped and self.work.fused_block):
+            return _HOLDING
+        return replace(
+            _HOLDING,
+            row="i / 4 * 2 + i % 2",
+            strides=(4, 8, 16),
+            leads_block="i % 4 < 2 && threadIdx.x < 4",
+            block_waves=self.tiling.waves,
+            joiner="join_warps",
+            transposed=True,
+        )
+
+    @cached_property
+    def edition(self) -> int:
+        tiling = self.tiling
+        later = tiling.stagger or tiling.split_last or tiling.prefetch
+        return 2 if later or self.scattered or self.holding.joiner else 1
 
     @property
     def instruction(self) -> str:
@@ -107,6 +175,10 @@ class Layout(Edges):
     @property
     def column_axis(self) -> str:
         return self.tiling.axes[1]
+
+    def steps(self, k: int) -> int:
+        """A block's share of k. Fast sums start by multiplying, so with no k they take zeros."""
+        return max(-(-k // (TILE_K * self.tiling.cluster_k)), int(not self.precise))
 
     def stage_rows(self, rows: int) -> int:
         return rows
@@ -165,7 +237,7 @@ class Layout(Edges):
         count = sum(map(self._tile_scales, self.work.scales))
         return 4 * (count + -count % 4) if self.wgmma else 0
 
-    @property
+    @cached_property
     def scale_registers(self) -> int:
         return sum(rows * columns for rows, columns in map(self.scale_counts, self.work.scales))
 
@@ -177,29 +249,64 @@ class Layout(Edges):
         sums = held * self.tiling.slabs * len(self.work.products)
         return sums + partial + self.scale_registers
 
-    @property
+    @cached_property
     def stage_bytes(self) -> int:
         work, tiling = self.work, self.tiling
         return TILE_K * (len(work.lefts) * tiling.tile_m + len(work.rights) * tiling.tile_n)
 
     @property
+    def early_steps(self) -> int:
+        """How many blocks of k to prefetch."""
+        return -(-_EARLY_BYTES // (TILE_K * len(self.work.rights) * self.tiling.tile_n))
+
+    @property
+    def sums_bytes(self) -> int:
+        return self.tiling.tile_m * self.tiling.tile_n * 4 * len(self.work.products)
+
+    @cached_property
+    def scattered(self) -> bool:
+        """Whether each block of a split finishes some of the warps, as one has no room for all."""
+        tiling = self.tiling
+        crowded = (tiling.cluster_k - 1) * self.sums_bytes + 2 * self.stage_bytes > _HOPPER_SMEM
+        return crowded and not tiling.swapped and tiling.cluster_k in range(2, tiling.waves + 1)
+
+    @cached_property
     def inbox_bytes(self) -> int:
         """For the sums that the other blocks of a split send."""
         tiling = self.tiling
-        senders = tiling.split_k - 1 if self.wgmma else 0
-        return senders * tiling.tile_m * tiling.tile_n * 4 * len(self.work.products)
+        senders = tiling.cluster_k - 1 if self.wgmma else 0
+        return senders * self.sums_bytes // (tiling.cluster_k if self.scattered else 1)
+
+    @property
+    def parcel_bytes(self) -> int:
+        """In scratch, for one piece of a cluster's tiles: each warp's sums, and a flag's line."""
+        return self.tiling.cluster * (self.sums_bytes + 128 * self.tiling.waves)
+
+    @property
+    def totals_bytes(self) -> int:
+        """Where the totals of reductions are joined, with room to align it."""
+        tiling = self.tiling
+        if self.spanning:
+            reductions = sum(isinstance(e.expr, ir.Reduce) for e in self.work.equations)
+            return 4 * reductions * tiling.cluster_n * tiling.tile_m + 16
+        return 4 * tiling.waves * tiling.columns + 16 if self.holding.transposed else 0
+
+    @property
+    def totals_start(self) -> int:
+        return (self.smem - self.totals_bytes + 15) // 16 * 16
 
     @property
     def column_bytes(self) -> int:
         """For one group."""
         return self.tiling.columns * sum(tensor.dtype.size for tensor in self.column_inputs)
 
-    @property
+    @cached_property
     def _fixed_bytes(self) -> int:
         tiling = self.tiling
         barriers = 8 * (2 * tiling.stages + 1) if self.wgmma else 0
         ring = tiling.stages * (self.stage_bytes + self.scale_bytes)
-        return ring + self.inbox_bytes + tiling.groups * self.column_bytes + barriers
+        edges = tiling.groups * self.column_bytes + self.totals_bytes
+        return ring + self.inbox_bytes + edges + barriers
 
     def _buffer_bytes(self, piece: int) -> int:
         """For 16 rows of every staged output. A swizzle repeats after 8 rows of the widest."""
@@ -232,6 +339,6 @@ class Layout(Edges):
         _, buffers, size = self.staging
         return 4 * self.tiling.groups * buffers * size
 
-    @property
+    @cached_property
     def smem(self) -> int:
         return self._fixed_bytes + self.staging_bytes

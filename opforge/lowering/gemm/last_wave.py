@@ -1,0 +1,46 @@
+"""Shares out the k of the tiles that do not fill a last wave."""
+
+from typing import NamedTuple
+
+from opforge.lowering.gemm.sizes import Sizes
+from opforge.lowering.gemm.tiling import Layout
+
+# In blocks of k: what it costs a helper to leave one piece's sums, and the owner to add them.
+_LEAVING, _ADDING = 5, 2
+
+
+class LastWave(NamedTuple):
+    """Fields of the kernel's arguments. Each of the `shared` tiles has one cluster as its owner."""
+
+    whole: int  # Tiles before those.
+    shared: int
+    pieces: int  # Of each shared tile, which the other clusters take.
+    piece_steps: int
+    owner_steps: int
+
+    @property
+    def parcels(self) -> int:
+        return self.shared * self.pieces
+
+    @property
+    def steps(self) -> int:
+        """How long it takes, in blocks of k."""
+        return self.owner_steps + _ADDING * self.pieces if self.shared else 0
+
+
+def last_wave(layout: Layout, sizes: Sizes, processors: int) -> LastWave:
+    """The helpers end no later than the owners. With too little k to gain by, no tile is split."""
+    tiling = layout.tiling
+    tiles = -(-sizes.m // (tiling.tile_m * tiling.cluster_m))
+    tiles *= -(-sizes.n // (tiling.tile_n * tiling.cluster_n))
+    clusters, steps = processors // tiling.cluster, layout.steps(sizes.k)
+    shared = tiles % clusters
+    helpers = clusters - shared
+    options = [LastWave(tiles - shared, shared, 0, 0, steps)]
+    for pieces in range(1, tiling.split_k):
+        each = -(-shared * pieces // helpers)
+        length = (steps - each * _LEAVING) // (each + pieces)
+        if shared and length > 0 and (pieces == 1 or each == 1):
+            own = steps - pieces * length
+            options.append(LastWave(tiles - shared, shared, pieces, length, own))
+    return min(options, key=lambda option: option.steps)
