@@ -1,16 +1,21 @@
 """What a GEMM keeps between calls: its plans, kernels, prepared launches and scratch memory."""
 
+import warnings
 from collections.abc import Mapping
 from functools import lru_cache
 
+from opforge.api.gemm_bundled import bundled_plan
 from opforge.api.gemm_launch import Launch, Loaded
 from opforge.api.scratch import Scratch
-from opforge.api.tuned import Tuned
+from opforge.api.tuned import Tuned, spell
 from opforge.dsl import ir
+from opforge.errors import OpforgeWarning
 from opforge.lowering.gemm.passes import M, N
 from opforge.lowering.gemm.plan import Plan, aligned_rows, plan
 from opforge.lowering.gemm.sizes import Sizes, size_class
 from opforge.runtime.device import Device
+
+_BUNDLED = "the schedule is that of a bundle from another release"
 
 
 class Runner:
@@ -36,6 +41,7 @@ class Runner:
         self._plan = lru_cache(maxsize=4096)(self._choose)
         self._launch = lru_cache(maxsize=4096)(self._prepare)
         self._loaded: dict[Plan, Loaded] = {}
+        self._bundled: set[Sizes] = set()
         self._scratch = scratch or Scratch(device)
 
     def plan(self, sizes: Sizes, aligned: bool = True) -> Plan:
@@ -43,8 +49,11 @@ class Runner:
         return self._plan(size_class(self._op.schedule, sizes), aligned)
 
     def origin(self, sizes: Sizes) -> str:
-        """Of the schedule for these sizes."""
-        if entry := self._entries.get(size_class(self._op.schedule, sizes)):
+        """Of the schedule that `plan` gave for these sizes."""
+        sizes = size_class(self._op.schedule, sizes)
+        if sizes in self._bundled:
+            return _BUNDLED
+        if entry := self._entries.get(sizes):
             return self._tuned.describe(entry, self._op, self._device)
         return "there is no tuning entry, so the cost model chose"
 
@@ -64,7 +73,19 @@ class Runner:
         op = self._op
         if entry := self._entries.get(sizes):
             op = self._tuned.apply(entry, op, self._device)
-        return plan(op, self._device.target, sizes, aligned=aligned, portable=self._portable)
+        device, portable = self._device, self._portable
+        chosen = wanted = plan(op, device.target, sizes, aligned=aligned, portable=portable)
+        if device.takes_bundles:
+            chosen = bundled_plan(self._op, wanted, device, sizes, aligned, portable)
+        if chosen is not wanted:
+            self._bundled.add(sizes)
+            warnings.warn(
+                f"{op.name} at {spell(sizes._asdict())}: {_BUNDLED}. Build it again for the "
+                "schedule that this release prefers",
+                OpforgeWarning,
+                stacklevel=1,
+            )
+        return chosen
 
     def _prepare(self, sizes: Sizes, unaligned: frozenset[str], aligned: bool) -> Launch:
         chosen = self.plan(sizes, aligned)

@@ -17,6 +17,7 @@ from opforge.errors import (
     OpforgeWarning,
 )
 from opforge.lowering.source import Source
+from opforge.lowering.targets import Target
 from opforge.runtime.bundle_file import (
     Built,
     Bundle,
@@ -65,6 +66,23 @@ def provided(source: Source, emulated: bool = False) -> Binary | None:
         absence = _absence(in_use, source, toolchain)
         warnings.warn(f"{absence}. It is compiled instead", OpforgeWarning, stacklevel=1)
     return binary
+
+
+def holds(source: Source, emulated: bool) -> bool:
+    toolchain = toolchain_for(source.target, emulated)
+    slot = toolchain.platform, code_key(toolchain.text(source))
+    return any(slot in bundle.modules for bundle in _in_use().bundles)
+
+
+def earlier_sources(name: str, target: Target, emulated: bool) -> list[str]:
+    """Of the modules of this name that another release built. A recording wants none of them."""
+    return [
+        bundle.checked(module["source"]).read_text()
+        for bundle in (() if os.environ.get(RECORD) else _in_use().bundles)
+        for module in bundle.modules.values()
+        if (module["name"], module["platform"]) == (name, toolchain_for(target, emulated).platform)
+        and module["generator"] != generator()
+    ]
 
 
 def compiler_name(platform: str, installed: Callable[[], str]) -> str:

@@ -73,6 +73,8 @@ def _announce(reason: str) -> None:
 
 
 class _BundledEmulator(Emulator):
+    takes_bundles = True
+
     def compile(self, source: Source) -> Binary:
         return bundles.provided(source, emulated=True) or super().compile(source)
 

@@ -45,6 +45,7 @@ class Device(ABC):
     name: str
     processors: int
     gpu: int | None  # None for the emulator.
+    takes_bundles = False
     has_graphs = False  # Whether work on a stream can be recorded and replayed.
 
     def __init__(self) -> None:

@@ -65,6 +65,7 @@ def _handle_of(stream: Any) -> int:
 
 class Gpu(Device):
     gpu: int
+    takes_bundles = True
 
     def __init__(self, index: int) -> None:
         super().__init__()

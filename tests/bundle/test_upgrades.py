@@ -1,0 +1,95 @@
+"""A GEMM's bundle serves later releases, whatever schedules they prefer."""
+
+import json
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import opforge
+from opforge import MissingKernelError, OpforgeWarning
+from opforge.api.gemm_runner import Runner
+from opforge.lowering.gemm import emit
+from opforge.lowering.gemm.plan import plan
+from opforge.lowering.gemm.sizes import Sizes
+from opforge.lowering.targets import TARGETS
+from opforge.lowering.tunable import narrowed
+from opforge.runtime import bundles
+from opforge.runtime.bundle_file import code_key
+from tests.gemm.support import gemm, normal, product, scales, whole, wide
+
+FIXTURE = Path(__file__).parents[1] / "data" / "bundle-1-gemm"  # Never build it again.
+BUILT = {  # The shapes that it was built for, and the knobs that they got.
+    (16, 1280, 8192): "tile_m=64 tile_n=128 stages=4 cluster_m=1 cluster_n=1 split_k=2",
+    (4096, 3584, 9728): "tile_m=128 tile_n=128 stages=4 cluster_m=2 cluster_n=1 split_k=1",
+    (24, 640, 512): "tile_m=64 tile_n=128 stages=5 cluster_m=2 cluster_n=1 split_k=1",
+}
+
+
+def hopper_runner(**variant):
+    op = opforge.load("std.swiglu").op(accumulation="fast", **variant)._resolve("sm_90")
+    card = SimpleNamespace(target=TARGETS["sm_90"], name="", gpu=0, takes_bundles=True)
+    card.versions = dict
+    return Runner(op, card, portable=False)
+
+
+def test_released_schedules_keep_their_code():
+    """The knobs are as a tuning file has them, so its entries stay fresh too."""
+    for case in json.loads((FIXTURE.parent / "gemm-editions.json").read_text()):
+        op = opforge.load(case["spec"]).op(**case["variant"])._resolve(case["target"])
+        chosen = plan(narrowed(op, case["knobs"]), TARGETS[case["target"]], edition=case["edition"])
+        assert code_key(emit.sources(chosen)[0].text).startswith(case["key"]), case
+
+
+@pytest.mark.parametrize("shape", BUILT)
+@pytest.mark.parametrize("compile", [False, True])
+def test_each_shape_of_the_first_edition_finds_its_module(shape, compile):
+    opforge.use_bundle(FIXTURE, compile=compile)
+    runner = hopper_runner()
+    with pytest.warns(OpforgeWarning, match="bundle from another release. Build it again"):
+        chosen = runner.plan(Sizes(*shape))
+    assert BUILT[shape] in str(chosen) and "bundle" in runner.origin(Sizes(*shape))
+    assert bundles.provided(*emit.sources(chosen)).path.parent == FIXTURE / "sm_90"
+
+
+def test_a_bundle_does_not_override_the_spec_or_a_recording(monkeypatch, tmp_path):
+    opforge.use_bundle(FIXTURE, compile=False)
+    sizes = Sizes(16, 1280, 8192)
+    with pytest.warns(OpforgeWarning, match="another release"):
+        assert "split_k=1" in str(hopper_runner(batch_invariant=True).plan(sizes))
+    with pytest.raises(MissingKernelError, match="y_format=e5m2"):
+        bundles.provided(*emit.sources(hopper_runner(y_format="e5m2").plan(sizes)))
+    monkeypatch.setenv("OPFORGE_RECORD", str(tmp_path))
+    assert BUILT[sizes[:3]] not in str(hopper_runner().plan(sizes))
+
+
+def test_a_module_stands_in_only_from_another_release_and_for_a_like_shape(tmp_path, monkeypatch):
+    body = "output y[m, n]: f32\ny[m, n] = sum(k: a[m, k] * w[n, k])"
+    a, w = whole(0, (9, 48)), whole(1, (24, 48))
+    with monkeypatch.context() as patch:
+        patch.setenv("OPFORGE_RECORD", str(tmp_path))
+        gemm(body, tile_m=16, tile_n=64, stages=7)(a, w)
+    opforge.use_bundle(tmp_path, compile=False)
+    assert "stages=7" not in gemm(body).schedule(9, 24, 48)
+    monkeypatch.setattr(bundles, "generator", lambda: "later")
+    with pytest.warns(OpforgeWarning, match="another release"):
+        op = gemm(body)
+        np.testing.assert_array_equal(op(a, w), product(a, w))
+    assert "stages=7" in op.schedule(9, 24, 48)
+    assert "tile_m=16" not in op.schedule(4096, 4096, 4096)
+
+
+@pytest.mark.gpu
+def test_a_module_of_the_first_edition_runs():
+    op = opforge.load("std.swiglu", emulate=False).op(accumulation="fast")
+    if not op._device.target.has_wgmma:
+        pytest.skip("the bundle is for Hopper")
+    opforge.use_bundle(FIXTURE, compile=False)
+    a, wg, wu = normal(0, (16, 8192)), normal(1, (1280, 8192)), normal(2, (1280, 8192))
+    sa, sg, su = scales(3, 16), scales(4, 1280), scales(5, 1280)
+    with pytest.warns(OpforgeWarning, match="another release"):
+        y, sy = wide(*op(a, wg, wu, sa, sg, su))
+    gate, up = product(a, wg) * np.outer(sa, sg), product(a, wu) * np.outer(sa, su)
+    z = gate / (1 + np.exp(-gate)) * up
+    assert np.linalg.norm(y * sy.repeat(128, 1) - z) < 0.04 * np.linalg.norm(z)
