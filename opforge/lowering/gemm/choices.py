@@ -10,9 +10,10 @@ from opforge.dsl.knobs import HOPPER_KNOBS, KNOBS
 from opforge.dsl.reference import evaluate
 from opforge.errors import VariantError
 from opforge.lowering.gemm import mfma
+from opforge.lowering.gemm.layout import Layout
 from opforge.lowering.gemm.mfma import MfmaLayout
 from opforge.lowering.gemm.passes import Passes, TilePass, fusable_blocks, split
-from opforge.lowering.gemm.tiling import Layout, Tiling
+from opforge.lowering.gemm.tiling import Tiling
 from opforge.lowering.targets import Target
 
 EDITION = 2  # The newest of `Layout.edition`.

@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 
 from opforge.lowering.gemm.last_wave import last_wave
+from opforge.lowering.gemm.layout import Layout
 from opforge.lowering.gemm.sizes import Sizes
-from opforge.lowering.gemm.tiling import TILE_K, Layout
+from opforge.lowering.gemm.tiling import TILE_K
 
 HOPELESS = 1.6  # No schedule wins that is predicted to take so many times the best.
 _MACS = 4096  # Per cycle, for FP8.

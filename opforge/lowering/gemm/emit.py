@@ -7,10 +7,11 @@ from opforge.dsl import ir
 from opforge.lowering.gemm import statements
 from opforge.lowering.gemm.choices import AnyLayout
 from opforge.lowering.gemm.last_wave import LastWave
+from opforge.lowering.gemm.layout import Layout
 from opforge.lowering.gemm.mfma import MfmaLayout
 from opforge.lowering.gemm.passes import Sweep
 from opforge.lowering.gemm.plan import Plan
-from opforge.lowering.gemm.tiling import TILE_K, Layout
+from opforge.lowering.gemm.tiling import TILE_K
 from opforge.lowering.marks import mark
 from opforge.lowering.printer import c_type, cite, comment, identifier
 from opforge.lowering.records import Field, Record

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
+from opforge.lowering.gemm.layout import Layout
 from opforge.lowering.gemm.sizes import Sizes
-from opforge.lowering.gemm.tiling import Layout
 
 # In blocks of k: what it costs a helper to leave one piece's sums, and the owner to add them.
 _LEAVING, _ADDING = 5, 2
