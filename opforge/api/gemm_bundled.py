@@ -1,6 +1,7 @@
 """Lets a bundle serve a later release, which may prefer a schedule that the bundle lacks."""
 
 import contextlib
+import math
 import re
 from collections.abc import Iterator
 
@@ -21,7 +22,7 @@ _KNOBS = re.compile(r"^//\s+(tile_m=.*) smem=", re.MULTILINE)  # As `Plan` print
 def bundled_plan(
     op: ir.Gemm, wanted: Plan, device: Device, sizes: Sizes, aligned: bool, portable: bool
 ) -> Plan:
-    """`wanted`, unless only another plan is in a bundle, and its release could have chosen it."""
+    """`wanted`, unless only another plan is in a bundle. A poor one serves if it must."""
     target, emulated = device.target, device.gpu is None
     sources = bundles.earlier_sources(emit.tiles_name(op), target, emulated)
 
@@ -30,6 +31,7 @@ def bundled_plan(
 
     if not sources or held(wanted):
         return wanted
+    limit = HOPELESS if bundles.compiling_is_on() else math.inf
     for edition in range(EDITION, 0, -1):
         costs = {}
         for knobs in _schedules(sources, portable and target.has_wgmma):
@@ -41,7 +43,7 @@ def bundled_plan(
             option = plan(
                 pinned, target, sizes, aligned=aligned, portable=portable, edition=edition
             )
-            if costs[pinned] < HOPELESS * min(costs.values()) and held(option):
+            if costs[pinned] < limit * min(costs.values()) and held(option):
                 return option
     return wanted
 

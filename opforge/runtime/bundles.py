@@ -74,6 +74,10 @@ def holds(source: Source, emulated: bool) -> bool:
     return any(slot in bundle.modules for bundle in _in_use().bundles)
 
 
+def compiling_is_on() -> bool:
+    return _in_use().may_compile
+
+
 def earlier_sources(name: str, target: Target, emulated: bool) -> list[str]:
     """Of the modules of this name that another release built. A recording wants none of them."""
     return [

@@ -64,7 +64,7 @@ def test_a_bundle_does_not_override_the_spec_or_a_recording(monkeypatch, tmp_pat
     assert BUILT[sizes[:3]] not in str(hopper_runner().plan(sizes))
 
 
-def test_a_module_stands_in_only_from_another_release_and_for_a_like_shape(tmp_path, monkeypatch):
+def test_only_another_release_stands_in_and_a_poor_one_only_if_it_must(tmp_path, monkeypatch):
     body = "output y[m, n]: f32\ny[m, n] = sum(k: a[m, k] * w[n, k])"
     a, w = whole(0, (9, 48)), whole(1, (24, 48))
     with monkeypatch.context() as patch:
@@ -77,7 +77,10 @@ def test_a_module_stands_in_only_from_another_release_and_for_a_like_shape(tmp_p
         op = gemm(body)
         np.testing.assert_array_equal(op(a, w), product(a, w))
     assert "stages=7" in op.schedule(9, 24, 48)
-    assert "tile_m=16" not in op.schedule(4096, 4096, 4096)
+    with pytest.warns(OpforgeWarning, match="another release"):
+        assert "tile_m=16" in op.schedule(4096, 4096, 4096)
+    opforge.use_bundle(tmp_path, compile=True)
+    assert "tile_m=16" not in gemm(body).schedule(4096, 4096, 4096)
 
 
 @pytest.mark.gpu
