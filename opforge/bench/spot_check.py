@@ -11,6 +11,9 @@ from opforge.verify.compare import Comparison
 from opforge.verify.embedding import compare_output, compare_stored
 
 _BAGS, _ROWS, _MOST_LOOKUPS = 32, 200, 100_000
+# Where a sum of gradients nearly cancels, a rule such as Adam's magnifies f32's rounding. So the
+# reference runs again on gradients that are off by this share, each way, and that much is allowed.
+_SHAKE = 2.0**-17
 Array = np.ndarray[Any, Any]
 
 
@@ -52,17 +55,23 @@ def spot_check(group: TableGroup, batch: tuple[Any, ...], grad: Any) -> list[Com
         # Other lookups get an id out of range, which the reference skips.
         places = np.where(kept & np.isin(ids, rows), np.searchsorted(rows, ids), -1)
         table, states = _rows(group, t, rows)
-        sampled, grads = replace(whole, ids=places), [grad[part].get()]
-        new_table, new_states, _ = reference.update(
-            op, table, states, sampled, grads, params, step, {}
-        )
-        expected.append((t, rows, {"w": table, **states}, {"w": new_table, **new_states}))
+        sampled, exact = replace(whole, ids=places), grad[part].get().astype(np.float64)
+        stored, shake = [{"w": table, **states}], _SHAKE * rng.standard_normal(exact.shape)
+        for given in (exact, exact * (1 + shake), exact * (1 - shake)):
+            new_table, new_states, _ = reference.update(
+                op, table, states, sampled, [given], params, step, {}
+            )
+            stored.append({"w": new_table, **new_states})
+        expected.append((t, rows, stored))
     group.backward(grad)
-    for t, rows, old, new in expected:
+    for t, rows, stored in expected:
         table, states = _rows(group, t, rows)
         for storage in (op.table, *op.optimizer.states):
-            got, before, after = (x[storage.name][0] for x in ({"w": table, **states}, old, new))
-            results.append(compare_stored(storage, t, got, before, after, np.arange(len(rows))))
+            got, before, after, *shaken = (
+                x[storage.name][0] for x in ({"w": table, **states}, *stored)
+            )
+            touched, doubt = np.arange(len(rows)), np.abs(np.array(shaken) - after).max(0)
+            results.append(compare_stored(storage, t, got, before, after, touched, doubt))
     return results
 
 

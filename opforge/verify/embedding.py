@@ -95,14 +95,20 @@ def compare_output(op: ir.Embedding, got: Array, want: Array) -> Comparison:
 
 
 def compare_stored(
-    storage: ir.Storage, number: int, got: Array, old: Array, new: Array, rows: Array
+    storage: ir.Storage,
+    number: int,
+    got: Array,
+    old: Array,
+    new: Array,
+    rows: Array,
+    doubt: Array | float = 0.0,
 ) -> Comparison:
-    """Rows that no lookup touched must keep every bit."""
-    allowed = np.zeros(new.shape)
+    """Rows that no lookup touched must keep every bit. `doubt` is a further error to allow."""
+    allowed = np.zeros(new.shape) + doubt
     if not storage.dtype.is_integer:
         # Sums cancel, so an error is measured against what is typical of the array too.
         typical = np.median(np.abs(np.nan_to_num(new[rows]))) if len(rows) else 0.0
-        allowed[rows] = _allowed(old[rows], new[rows]) + _RELATIVE_ERROR * typical
+        allowed[rows] += _allowed(old[rows], new[rows]) + _RELATIVE_ERROR * typical
     if storage.stochastic:
         allowed[rows] += np.nan_to_num(storage.dtype.spacing(new[rows])) / 2
     return compare(f"{storage.name} of table {number}", got, new, storage.dtype, allowed)
