@@ -3,7 +3,8 @@
 import contextlib
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Container
+from functools import partial
 
 from opforge.dsl import ir
 from opforge.errors import VariantError
@@ -16,7 +17,7 @@ from opforge.lowering.tunable import narrowed
 from opforge.runtime import bundles
 from opforge.runtime.device import Device
 
-_KNOBS = re.compile(r"^//\s+(tile_m=.*) smem=", re.MULTILINE)  # As `Plan` prints them.
+_KNOBS = re.compile(r"^//\s+(tile_m=.*) smem=", re.MULTILINE)  # `Plan` prints one for a pass.
 
 
 def bundled_plan(
@@ -32,25 +33,23 @@ def bundled_plan(
     if not sources or held(wanted):
         return wanted
     limit = HOPELESS if bundles.compiling_is_on() else math.inf
+    headers = dict.fromkeys(tuple(_KNOBS.findall(source)) for source in sources)
+    hidden = PLAIN if portable and target.has_wgmma else {}  # The emulator's kernel lacks these.
     for edition in range(EDITION, 0, -1):
+        planned = partial(plan, op, target, sizes, aligned=aligned, edition=edition)
         costs = {}
-        for knobs in _schedules(sources, portable and target.has_wgmma):
+        for lines in (("",), *headers):  # The first leaves all to the cost model.
             with contextlib.suppress(VariantError):
-                pinned = narrowed(op, knobs)
-                layouts = plan(pinned, target, sizes, aligned=aligned, edition=edition).layouts
-                costs[pinned] = sum(cycles(layout, sizes, target) for layout in layouts)
-        for pinned in sorted(costs, key=costs.__getitem__):
-            option = plan(
-                pinned, target, sizes, aligned=aligned, portable=portable, edition=edition
-            )
-            if costs[pinned] < limit * min(costs.values()) and held(option):
+                schedules = tuple(narrowed(op, _knobs(line, hidden)).schedule for line in lines)
+                layouts = planned(schedules=schedules).layouts
+                costs[schedules] = sum(cycles(layout, sizes, target) for layout in layouts)
+        for schedules in sorted(costs, key=costs.__getitem__):
+            option = planned(schedules=schedules, portable=portable)
+            if costs[schedules] < limit * min(costs.values()) and held(option):
                 return option
     return wanted
 
 
-def _schedules(sources: list[str], portable: bool) -> Iterator[dict[str, int]]:
-    """The cost model's, then those that head the sources. The emulator's hide Hopper's knobs."""
-    yield {}
-    for line in dict.fromkeys(line for source in sources for line in _KNOBS.findall(source)):
-        pairs = (pair.split("=") for pair in line.split())
-        yield {knob: int(value) for knob, value in pairs if not (portable and knob in PLAIN)}
+def _knobs(line: str, hidden: Container[str]) -> dict[str, int]:
+    pairs = (pair.split("=") for pair in line.split())
+    return {knob: int(value) for knob, value in pairs if knob not in hidden}

@@ -10,7 +10,7 @@ import pytest
 import opforge
 from opforge import MissingKernelError, OpforgeWarning
 from opforge.api.gemm_runner import Runner
-from opforge.lowering.gemm import emit
+from opforge.lowering.gemm import cost, emit
 from opforge.lowering.gemm.plan import plan
 from opforge.lowering.gemm.sizes import Sizes
 from opforge.lowering.targets import TARGETS
@@ -81,6 +81,25 @@ def test_only_another_release_stands_in_and_a_poor_one_only_if_it_must(tmp_path,
         assert "tile_m=16" in op.schedule(4096, 4096, 4096)
     opforge.use_bundle(tmp_path, compile=True)
     assert "tile_m=16" not in gemm(body).schedule(4096, 4096, 4096)
+
+
+def test_each_pass_finds_its_own_tile(tmp_path, monkeypatch):
+    """The earlier release's cost model likes the widest tile, which four products keep narrow."""
+    body = "input " + ", ".join(f"w{at}[n, k]" for at in range(4)) + ": e4m3\n"
+    body += "output y[m, n]: f32\ny[m, n] = sum(k: a[m, k] * w[n, k])"
+    body += "".join(f" + sum(k: a[m, k] * w{at}[n, k])" for at in range(4))
+    a, weights = whole(0, (9, 48)), [whole(seed, (24, 48)) for seed in range(1, 6)]
+    knobs = {"tile_m": 64, "tile_n": "16, 32, 128", "stages": 2}
+    with monkeypatch.context() as patch:
+        patch.setenv("OPFORGE_RECORD", str(tmp_path))
+        patch.setattr(cost, "cycles", lambda layout, *_: -layout.tiling.tile_n)
+        gemm(body, **knobs)(a, *weights)
+    opforge.use_bundle(tmp_path, compile=False)
+    monkeypatch.setattr(bundles, "generator", lambda: "later")
+    op = gemm(body, **knobs)
+    with pytest.warns(OpforgeWarning, match="another release"):
+        np.testing.assert_array_equal(op(a, *weights), sum(product(a, w) for w in weights))
+    assert "tile_n=32" in op.schedule(9, 24, 48) and "tile_n=128" in op.schedule(9, 24, 48)
 
 
 @pytest.mark.gpu

@@ -25,9 +25,16 @@ Allowed = Mapping[str, tuple[int, ...]]
 
 
 def legal_layouts(
-    op: ir.Gemm, target: Target, aligned: bool, edition: int = EDITION
+    op: ir.Gemm,
+    target: Target,
+    aligned: bool,
+    edition: int = EDITION,
+    schedules: Sequence[ir.Schedule] = (),
 ) -> tuple[Passes, list[tuple[AnyLayout, ...]]]:
-    """The passes that fuse the most, and the choices for each tile pass."""
+    """The passes that fuse the most, and the choices for each tile pass.
+
+    `schedules` gives each pass its own, in place of the op's.
+    """
     if target.cdna and not target.mfma_k and op.products:
         raise VariantError(
             f"{target.name} cannot run the FP8 GEMM {op.name}: its matrix cores have no FP8 "
@@ -36,8 +43,8 @@ def legal_layouts(
     for fused_block in (*fusable_blocks(op), None):
         passes = split(op, fused_block)
         choices = [
-            tuple(x for x in candidates(work, op.schedule, target, aligned) if x.edition <= edition)
-            for work in passes.tiles
+            tuple(x for x in candidates(work, schedule, target, aligned) if x.edition <= edition)
+            for work, schedule in zip(passes.tiles, itertools.cycle(schedules or [op.schedule]))
         ]
         if all(choices):
             return passes, choices

@@ -1,5 +1,6 @@
 """Chooses a GEMM's passes and tilings for a class of sizes."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 
@@ -74,12 +75,13 @@ def plan(
     aligned: bool = True,
     portable: bool = False,
     edition: int = EDITION,
+    schedules: Sequence[ir.Schedule] = (),
 ) -> Plan:
     """The plan that the cost model likes best.
 
     With `portable`, a wgmma target's tiles and stages are kept, and run on the mma.sync kernel.
     """
-    passes, choices = legal_layouts(op, target, aligned, edition)
+    passes, choices = legal_layouts(op, target, aligned, edition, schedules)
     layouts = [
         min(each, key=lambda layout: (portable and layout.spanning, cycles(layout, sizes, target)))
         for each in choices
