@@ -21,6 +21,7 @@ from opforge.lowering.targets import Target
 from opforge.runtime.bundle_file import (
     Built,
     Bundle,
+    Json,
     add_modules,
     code_key,
     generator,
@@ -69,9 +70,7 @@ def provided(source: Source, emulated: bool = False) -> Binary | None:
 
 
 def holds(source: Source, emulated: bool) -> bool:
-    toolchain = toolchain_for(source.target, emulated)
-    slot = toolchain.platform, code_key(toolchain.text(source))
-    return any(slot in bundle.modules for bundle in _in_use().bundles)
+    return _holder(_in_use(), source, toolchain_for(source.target, emulated)) is not None
 
 
 def compiling_is_on() -> bool:
@@ -80,11 +79,12 @@ def compiling_is_on() -> bool:
 
 def earlier_sources(name: str, target: Target, emulated: bool) -> list[str]:
     """Of the modules of this name that another release built. A recording wants none of them."""
+    platform = toolchain_for(target, emulated).platform
     return [
         bundle.checked(module["source"]).read_text()
         for bundle in (() if os.environ.get(RECORD) else _in_use().bundles)
         for module in bundle.modules.values()
-        if (module["name"], module["platform"]) == (name, toolchain_for(target, emulated).platform)
+        if (module["name"], module["platform"]) == (name, platform)
         and module["generator"] != generator()
     ]
 
@@ -115,14 +115,19 @@ def loading(binary: Binary) -> Iterator[None]:
         ) from None
 
 
+def _holder(in_use: _InUse, source: Source, toolchain: Toolchain) -> tuple[Bundle, Json] | None:
+    """The first bundle that has this code, and its module."""
+    slot = toolchain.platform, code_key(toolchain.text(source))
+    return next(((b, b.modules[slot]) for b in in_use.bundles if slot in b.modules), None)
+
+
 def _find(in_use: _InUse, source: Source, toolchain: Toolchain) -> Binary | None:
     if not in_use.bundles and in_use.may_compile:
         return None
-    slot = toolchain.platform, code_key(toolchain.text(source))
-    for bundle in in_use.bundles:
-        if module := bundle.modules.get(slot):
-            path = bundle.checked(module["binary"])
-            return Binary(path, "", True, module["seconds"], module["compiler"])
+    if found := _holder(in_use, source, toolchain):
+        bundle, module = found
+        path = bundle.checked(module["binary"])
+        return Binary(path, "", True, module["seconds"], module["compiler"])
     platforms = sorted({platform for bundle in in_use.bundles for platform, _ in bundle.modules})
     if in_use.bundles and toolchain.platform not in platforms:
         flags = f"--target {source.target.name}"

@@ -21,14 +21,12 @@ class Costs:
 
     fill_rate: float = 64  # Into one multiprocessor.
     dram_rate: float = 2000  # For the chip.
-    apart: float = (
-        0.32  # What weights cost more, as a share, if several clusters want them at once.
-    )
+    apart: float = 0.32  # The extra share for weights that several clusters want at once.
     latency: float = 1100  # From freeing a stage to having it full again.
     step: float = 200  # The least that a block of k takes.
     missing_row: float = 0.97  # The copy engine is slow to fill a row past an operand's end.
     left_byte: float = 0.0033  # Moving a byte takes power, and so clock speed.
-    right_byte: float = 0.00064  # Weights are more often cold.
+    right_byte: float = 0.00064
     lockstep: float = 0.022  # What two blocks that share loads lose by waiting, as a share.
     promotion: float = 82  # For each batch of multiplications.
     promoted_column: float = 0.79
@@ -39,7 +37,7 @@ class Costs:
     epilogue: float = 120
     element: float = 0.11
     direct_element: float = 0.49  # For each output that is not staged.
-    last_epilogue: float = 0.48  # Of a ping-pong, whose one group is slower than two.
+    last_epilogue: float = 0.48  # The share that a ping-pong leaves exposed at the end.
     unstaggered: float = 0.68  # The share of an epilogue that a stagger does not hide.
     pause: float = 0.39  # The share of the ring that a stagger has left when memory is done.
     cluster: float = 390

@@ -8,8 +8,9 @@ from opforge.dsl import ir
 from opforge.lowering.gemm.holding import Edges, Holding, block_along
 from opforge.lowering.gemm.passes import M, N, TilePass
 from opforge.lowering.gemm.tiling import TILE_K, Tiling
+from opforge.lowering.targets import TARGETS
 
-_HOPPER_SMEM = 232448
+_HOPPER_SMEM = TARGETS["sm_90"].smem_limit
 _EARLY_BYTES = 32768  # What memory can send one block in the gap between two kernels.
 _MOST_STAGED_OUTPUTS = 3
 _MOST_EARLY_SCALES = 9  # Each takes three of the 40 registers that a fetching lane has.
@@ -49,7 +50,7 @@ class Layout(Edges):
         """Whether a block takes one tile after another. Those that exchange sums take one."""
         return self.wgmma and self.tiling.cluster_k == 1 and not self.spanning
 
-    @property
+    @cached_property
     def holding(self) -> Holding:
         if self.spanning:
             first = f"{_HOLDING.leads_block} && corner.n % {self.work.fused_block} == 0"

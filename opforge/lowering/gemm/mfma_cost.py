@@ -50,7 +50,7 @@ def _round(layout: MfmaLayout, tiles: int, k: int, target: Target) -> float:
         teams * layout.stage_bytes / _FILL_RATE,
     )
     step = max(step, _LATENCY / (tiling.stages - 1))
-    steps = -(-k // (TILE_K * tiling.split_k))
+    steps = layout.steps(k)
     steps += -steps % (tiling.stages - 1)
     stores = sum(1 / layout.run if t in layout.staged_outputs else 1 for t in work.writes)
     epilogue = _VECTOR * held * (_ELEMENT + 16 * stores) + _LDS_LATENCY * tiling.split_k

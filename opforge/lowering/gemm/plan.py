@@ -33,9 +33,9 @@ class Plan:
 
     def parcel_bytes(self, sizes: Sizes, processors: int) -> int:
         """The scratch that splitting a last wave takes. The passes use it in turn."""
-        split = [x for x in self.layouts if isinstance(x, Layout) and x.tiling.split_last]
+        shared = [x for x in self.layouts if isinstance(x, Layout) and x.tiling.split_last]
         return max(
-            (last_wave(x, sizes, processors).parcels * x.parcel_bytes for x in split), default=0
+            (last_wave(x, sizes, processors).parcels * x.parcel_bytes for x in shared), default=0
         )
 
     def __str__(self) -> str:
