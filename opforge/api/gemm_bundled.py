@@ -1,16 +1,18 @@
-"""Lets a bundle serve a later release, which may prefer a schedule that the bundle lacks."""
+"""Lets a bundle serve a later release, which may prefer a kernel that the bundle lacks."""
 
 import contextlib
 import math
 import re
 from collections.abc import Container
+from dataclasses import replace
 from functools import partial
 
 from opforge.dsl import ir
 from opforge.errors import VariantError
 from opforge.lowering.gemm import emit
-from opforge.lowering.gemm.choices import EDITION, PLAIN
+from opforge.lowering.gemm.choices import PLAIN, as_of
 from opforge.lowering.gemm.cost import HOPELESS
+from opforge.lowering.gemm.layout import EDITION
 from opforge.lowering.gemm.plan import Plan, cycles, plan
 from opforge.lowering.gemm.sizes import Sizes
 from opforge.lowering.tunable import narrowed
@@ -32,6 +34,10 @@ def bundled_plan(
 
     if not sources or held(wanted):
         return wanted
+    for edition in range(EDITION - 1, 0, -1):  # The same schedule first: it may have been tuned.
+        option = replace(wanted, layouts=as_of(edition, wanted.layouts))
+        if len(option.layouts) == len(wanted.layouts) and held(option):
+            return option
     limit = HOPELESS if bundles.compiling_is_on() else math.inf
     headers = dict.fromkeys(tuple(_KNOBS.findall(source)) for source in sources)
     hidden = PLAIN if portable and target.has_wgmma else {}  # The emulator's kernel lacks these.

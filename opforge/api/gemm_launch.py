@@ -124,12 +124,11 @@ class Launch:
         for operand in emit.operands(loaded.plan, layout, loaded.spelling).values():
             if layout.wgmma:
                 shape = (_rows(operand.tensor, self._sizes), self._pitch)
-                # Filling rows past the end is slow, and what they hold reaches no output.
-                own = self._sizes.of(operand.tensor)[-2]
-                rows = min(operand.rows, own) if operand.sharers == 1 else operand.rows
-                box = (rows // operand.sharers, TILE_K)
-                maps.append((f"{operand.name}map", operand.name, (1, shape, self._pitch, box)))
-                constants["stage_bytes"] += rows * TILE_K
+                heights = _box_heights(operand, self._sizes, layout.trimmed)
+                for kind, rows in heights.items():
+                    description = (1, shape, self._pitch, (rows, TILE_K))
+                    maps.append((operand.name + kind, operand.name, description))
+                constants["stage_bytes"] += heights["map"] * operand.sharers * TILE_K
             else:
                 constants[f"{operand.name}pitch"] = self._pitch
         for tensor in layout.staged_outputs:
@@ -147,6 +146,14 @@ class Launch:
         rows = min(down, _MOST_GRID_ROWS, 1 + 32 * self._loaded.device.processors // max(blocks, 1))
         matrices = min(self._sizes.g, _MOST_GRID_ROWS) if self._loaded.plan.op.batched else 1
         return (blocks, rows, matrices), self._sizes._asdict(), []
+
+
+def _box_heights(operand: emit.Operand, sizes: Sizes, trimmed: bool) -> dict[str, int]:
+    """For each of its maps. Filling rows past the end is slow, and they reach no output."""
+    own, part = sizes.of(operand.tensor)[-2], operand.rows // operand.sharers
+    if trimmed:
+        return {"map": part, "endmap": own % part or part}
+    return {"map": min(part, own) if operand.sharers == 1 else part}
 
 
 def _rows(matrix: ir.Tensor, sizes: Sizes) -> int:

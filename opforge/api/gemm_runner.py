@@ -15,7 +15,7 @@ from opforge.lowering.gemm.plan import Plan, aligned_rows, plan
 from opforge.lowering.gemm.sizes import Sizes, size_class
 from opforge.runtime.device import Device
 
-_BUNDLED = "the schedule is that of a bundle from another release"
+_BUNDLED = "the kernel is that of a bundle from another release"
 
 
 class Runner:
@@ -81,7 +81,7 @@ class Runner:
             self._bundled.add(sizes)
             warnings.warn(
                 f"{op.name} at {spell(sizes._asdict())}: {_BUNDLED}. Build it again for the "
-                "schedule that this release prefers",
+                "kernel that this release prefers",
                 OpforgeWarning,
                 stacklevel=1,
             )

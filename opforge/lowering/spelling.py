@@ -60,6 +60,7 @@ class Spelling:
     def load(self, tensor: ir.Tensor, source: str) -> str:
         return f"const float {self[tensor.name]} = of_widen({source});"
 
-    def store(self, tensor: ir.Tensor) -> str:
+    def store(self, tensor: ir.Tensor, only_if: str = "") -> str:
         origin = self._marks.get(tensor.name, "")
-        return f"of_put({self.address(tensor)}, {self[tensor.name]});{origin}"
+        call = f"of_put_if({only_if}, " if only_if else "of_put("
+        return f"{call}{self.address(tensor)}, {self[tensor.name]});{origin}"

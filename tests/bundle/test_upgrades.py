@@ -9,6 +9,7 @@ import pytest
 
 import opforge
 from opforge import MissingKernelError, OpforgeWarning
+from opforge.api.gemm_bundled import bundled_plan
 from opforge.api.gemm_runner import Runner
 from opforge.lowering.gemm import cost, emit
 from opforge.lowering.gemm.plan import plan
@@ -34,8 +35,7 @@ def hopper_runner(**variant):
     return Runner(op, card, portable=False)
 
 
-def test_released_schedules_keep_their_code():
-    """The knobs are as a tuning file has them, so its entries stay fresh too."""
+def test_released_editions_keep_their_code():
     for case in json.loads((FIXTURE.parent / "gemm-editions.json").read_text()):
         op = opforge.load(case["spec"]).op(**case["variant"])._resolve(case["target"])
         chosen = plan(narrowed(op, case["knobs"]), TARGETS[case["target"]], edition=case["edition"])
@@ -50,6 +50,16 @@ def test_each_shape_of_the_first_edition_finds_its_module(shape, compile):
     with pytest.warns(OpforgeWarning, match="bundle from another release. Build it again"):
         chosen = runner.plan(Sizes(*shape))
     assert BUILT[shape] in str(chosen) and "bundle" in runner.origin(Sizes(*shape))
+    assert bundles.provided(*emit.sources(chosen)).path.parent == FIXTURE / "sm_90"
+
+
+def test_a_tuned_schedule_in_earlier_code_goes_before_the_cost_models_choice():
+    opforge.use_bundle(FIXTURE, compile=True)
+    op, sizes = hopper_runner()._op, Sizes(16, 1280, 8192)
+    poor = {"tile_m": 128, "tile_n": 128, "stages": 4, "cluster_m": 2, "cluster_n": 1, "split_k": 1}
+    wanted = plan(narrowed(op, poor), TARGETS["sm_90"], sizes)
+    chosen = bundled_plan(op, wanted, hopper_runner()._device, sizes, True, False)
+    assert str(chosen) == str(wanted) and emit.sources(chosen) != emit.sources(wanted)
     assert bundles.provided(*emit.sources(chosen)).path.parent == FIXTURE / "sm_90"
 
 

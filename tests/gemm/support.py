@@ -138,6 +138,12 @@ def run(op, inputs, outputs, **params):
     return results if len(results) > 1 else results[0]
 
 
+def check_exact(op, m, n, k):
+    """Of an op that stores its one product in f32."""
+    a, w = whole(0, (m, k)), whole(1, (n, k))
+    np.testing.assert_array_equal(run(op, [a, w], [((m, n), np.float32)]), product(a, w))
+
+
 def assert_close(got, want, dtype=np.float32, slack=0.0):
     """Within `slack`, a few roundings of f32 and one of `dtype`."""
     info = ml_dtypes.finfo(dtype)

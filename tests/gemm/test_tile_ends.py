@@ -19,7 +19,7 @@ from opforge.lowering.gemm.sizes import Sizes
 from opforge.lowering.targets import TARGETS
 from opforge.verify.gemm import checker
 
-from .support import E4M3, gemm, normal, pinned, product, run, to_gpu, whole
+from .support import E4M3, check_exact, gemm, normal, pinned, product, run, to_gpu, whole
 from .test_stacks import check_batch, check_groups
 
 HOPPER = TARGETS["sm_90"]
@@ -29,26 +29,13 @@ LAST = {"tile_m": 128, "tile_n": 32, "split_k": 4, "split_last": 1}
 CLUSTERS = [{"cluster_m": m, "cluster_n": n} for m, n in ((1, 1), (2, 1), (1, 2))]
 
 
-@pytest.fixture
-def processors():
-    device = load("std.gemm", emulate=False).op()._device
-    if not device.target.has_wgmma:
-        pytest.skip("these knobs are Hopper's")
-    return device.processors
-
-
-def check(op, m, n, k):
-    a, w = whole(0, (m, k)), whole(1, (n, k))
-    np.testing.assert_array_equal(run(op, [a, w], [((m, n), np.float32)]), product(a, w))
-
-
 @pytest.mark.gpu
 @pytest.mark.parametrize("cluster", CLUSTERS)
 @pytest.mark.parametrize("stages", [2, 5])
 def test_a_stagger_with_k_under_at_and_over_the_ring(processors, cluster, stages):
     op = gemm(FAST, False, tile_m=128, tile_n=32, stages=stages, stagger=1, split_k=1, **cluster)
     for steps in (0, 1, stages - 1, stages, stages + 1, 2 * stages + 1):
-        check(op, 5 * 128 - 3, 32 * processors - 8, 128 * steps)
+        check_exact(op, 5 * 128 - 3, 32 * processors - 8, 128 * steps)
 
 
 @pytest.mark.gpu
@@ -69,10 +56,10 @@ def test_a_split_last_wave_of_any_fullness(processors, cluster, body):
     for tiles in (1, slots, *(slots + slots * tenths // 10 for tenths in (1, 3, 4, 7))):
         sizes = Sizes(high - 3, wide * tiles - 8, 9008)
         pieces.add(last_wave(op._runner.plan(sizes).layouts[0], sizes, processors).pieces)
-        check(op, *sizes[:3])
+        check_exact(op, *sizes[:3])
     assert pieces == {0, 1, 2, 3}
     for sizes in ((0, 8, 16), (8, 8, 0), (300, 40, 130)):
-        check(op, *sizes)
+        check_exact(op, *sizes)
 
 
 @pytest.mark.gpu
@@ -114,7 +101,7 @@ def test_passes_of_different_sizes_share_the_parcels(processors):
 def test_a_split_too_large_for_one_block(processors, body, tile_m, tile_n, split_k):
     op = gemm(body, False, tile_m=tile_m, tile_n=tile_n, split_k=split_k, split_last=0)
     assert op._runner.plan(Sizes(300, 520, 2200)).layouts[0].scattered
-    check(op, 300, 520, 2200)
+    check_exact(op, 300, 520, 2200)
 
 
 @pytest.mark.gpu

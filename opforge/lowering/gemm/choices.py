@@ -10,13 +10,12 @@ from opforge.dsl.knobs import HOPPER_KNOBS, KNOBS
 from opforge.dsl.reference import evaluate
 from opforge.errors import VariantError
 from opforge.lowering.gemm import mfma
-from opforge.lowering.gemm.layout import Layout
+from opforge.lowering.gemm.layout import EDITION, Layout
 from opforge.lowering.gemm.mfma import MfmaLayout
 from opforge.lowering.gemm.passes import Passes, TilePass, fusable_blocks, split
 from opforge.lowering.gemm.tiling import Tiling
 from opforge.lowering.targets import Target
 
-EDITION = 2  # The newest of `Layout.edition`.
 PLAIN = HOPPER_KNOBS | {"split_k": 1}  # On the mma.sync kernel.
 _REGISTERS = {True: 208, False: 128}  # For `Layout.registers`, with and without wgmma.
 
@@ -43,7 +42,7 @@ def legal_layouts(
     for fused_block in (*fusable_blocks(op), None):
         passes = split(op, fused_block)
         choices = [
-            tuple(x for x in candidates(work, schedule, target, aligned) if x.edition <= edition)
+            as_of(edition, candidates(work, schedule, target, aligned))
             for work, schedule in zip(passes.tiles, itertools.cycle(schedules or [op.schedule]))
         ]
         if all(choices):
@@ -55,6 +54,14 @@ def legal_layouts(
         + "".join(f", and it requires: {reason}" for reason in reasons)
         + "; allow smaller tiles or fewer stages"
     )
+
+
+def as_of(edition: int, layouts: tuple[AnyLayout, ...]) -> tuple[AnyLayout, ...]:
+    """Those that it had, with the code that they had."""
+    if edition == EDITION:
+        return layouts
+    earlier = (replace(x, newest=edition) if isinstance(x, Layout) else x for x in layouts)
+    return tuple(layout for layout in earlier if layout.edition <= edition)
 
 
 @lru_cache(maxsize=256)

@@ -24,7 +24,6 @@ class Costs:
     apart: float = 0.32  # The extra share for weights that several clusters want at once.
     latency: float = 1100  # From freeing a stage to having it full again.
     step: float = 200  # The least that a block of k takes.
-    missing_row: float = 0.97  # The copy engine is slow to fill a row past an operand's end.
     left_byte: float = 0.0033  # Moving a byte takes power, and so clock speed.
     right_byte: float = 0.00064
     lockstep: float = 0.022  # What two blocks that share loads lose by waiting, as a share.
@@ -75,9 +74,6 @@ def cycles(layout: Layout, sizes: Sizes, processors: int, costs: Costs = H100) -
         busy += costs.jobs + last.pieces * costs.piece
         busy -= (steps - last.steps) * step if last.pieces else 0
         steps = last.owner_steps if waves == 1 else steps
-    for rows, edge in zip(_missing_rows(layout, sizes), (down, across), strict=True):
-        slower = _step(layout, costs, rows) - step if rows else 0
-        busy += steps * slower * max(1, waves / max(edge, 1))
     apart = down > g and tiling.cluster > tiling.cluster_m
     weights = g * sizes.n * len(work.rights) * (1 + costs.apart * apart)
     memory = sizes.k * (m * len(work.lefts) + weights) / costs.dram_rate
@@ -91,25 +87,7 @@ def _ceil(a: int, b: int) -> int:
     return -(-a // b)
 
 
-def _missing_rows(layout: Layout, sizes: Sizes) -> tuple[float, float]:
-    """That a block loads from past the end of its left operands, and of its right, at the edge."""
-    work, tiling = layout.work, layout.tiling
-    if work.stacked:  # The next matrix or group follows.
-        return 0, 0
-    m = sizes.m - min(sizes.m // 4, 64)  # The middle of its bucket.
-    sides = (
-        (m, tiling.tile_m, tiling.cluster_m, layout.sharers[0], len(work.lefts)),
-        (sizes.n, tiling.tile_n, tiling.cluster_n, layout.sharers[1], len(work.rights)),
-    )
-    left, right = (
-        # An operand that is shorter than one tile gets a shorter box, unless the box is shared.
-        count * min(-size % (tile * tiles), tile // sharers) * (size > tile or sharers * tiles > 1)
-        for size, tile, tiles, sharers, count in sides
-    )
-    return left, right
-
-
-def _step(layout: Layout, costs: Costs, missing_rows: float = 0) -> float:
+def _step(layout: Layout, costs: Costs) -> float:
     """One block of k of one tile."""
     work, tiling = layout.work, layout.tiling
     batches = len(work.products) * tiling.rows // 64
@@ -122,7 +100,7 @@ def _step(layout: Layout, costs: Costs, missing_rows: float = 0) -> float:
         multiply = max(multiply, (multiply + adding) / tiling.team) + costs.unhidden * adding
     left = TILE_K * len(work.lefts) * tiling.tile_m
     right = TILE_K * len(work.rights) * tiling.tile_n
-    fill = (left + right) / costs.fill_rate + costs.missing_row * missing_rows
+    fill = (left + right) / costs.fill_rate
     fetch = max(fill, (costs.latency + multiply) / (tiling.stages - 1))
     fetch *= 1 + costs.lockstep * (layout.sharers != (1, 1))
     sharing_left, sharing_right = layout.sharers

@@ -101,11 +101,14 @@ def _cuda_fields(
     """Those that tell where the operands are, and the threads of a block."""
     work, tiling = layout.work, layout.tiling
     if layout.wgmma:
-        maps = [f"{operand.name}map" for operand in loaded.values()]
+        kinds = ("map", "endmap") if layout.trimmed else ("map",)
+        maps = [operand.name + kind for kind in kinds for operand in loaded.values()]
         for tensor in layout.staged_outputs:
             maps += [f"{spelling.field(tensor)}map{width}" for width in layout.piece_widths]
         fields = [Field("of_tensor_map", name) for name in maps]
-        fields.append(Field("int", "stage_bytes", "Fewer than STAGE_BYTES for a short operand."))
+        if not layout.trimmed:
+            note = "Fewer than STAGE_BYTES for a short operand."
+            fields.append(Field("int", "stage_bytes", note))
         threads = 128 * tiling.groups + (128 if tiling.groups == 2 or work.scales else 32)
     else:
         fields = [Field("const of_u8*", operand.name) for operand in loaded.values()]

@@ -39,6 +39,11 @@ class Edges(ABC):
         return 1
 
     @property
+    def predicated(self) -> bool:
+        """Whether a store to memory is predicated, rather than branched around."""
+        return False
+
+    @property
     @abstractmethod
     def column_axis(self) -> str: ...
 

@@ -10,6 +10,7 @@ from opforge.lowering.gemm.passes import M, N, TilePass
 from opforge.lowering.gemm.tiling import TILE_K, Tiling
 from opforge.lowering.targets import TARGETS
 
+EDITION = 3  # The newest of `Layout.edition`.
 _HOPPER_SMEM = TARGETS["sm_90"].smem_limit
 _EARLY_BYTES = 32768  # What memory can send one block in the gap between two kernels.
 _MOST_STAGED_OUTPUTS = 3
@@ -34,6 +35,7 @@ class Layout(Edges):
     wgmma: bool
     aligned: bool  # Whether the rows of every [m, n] output start at multiples of 16 bytes.
     room: int
+    newest: int = EDITION  # With less, its code is that of an earlier release.
 
     @cached_property
     def spanning(self) -> bool:
@@ -71,9 +73,20 @@ class Layout(Edges):
 
     @cached_property
     def edition(self) -> int:
+        if self.wgmma and self.newest > 2:
+            return self.newest
         tiling = self.tiling
         later = tiling.stagger or tiling.split_last or tiling.prefetch
         return 2 if later or self.scattered or self.holding.joiner else 1
+
+    @property
+    def trimmed(self) -> bool:
+        """Whether loads stop at an operand's last row. In a stack, the next matrix follows."""
+        return self.edition > 2 and not self.work.stacked
+
+    @property
+    def predicated(self) -> bool:
+        return self.edition > 2 and self.tiling.swapped
 
     @property
     def instruction(self) -> str:

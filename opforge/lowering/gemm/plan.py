@@ -6,9 +6,9 @@ from functools import cached_property
 
 from opforge.dsl import ir
 from opforge.lowering.gemm import cost, mfma_cost
-from opforge.lowering.gemm.choices import EDITION, PLAIN, AnyLayout, legal_layouts
+from opforge.lowering.gemm.choices import PLAIN, AnyLayout, legal_layouts
 from opforge.lowering.gemm.last_wave import last_wave
-from opforge.lowering.gemm.layout import Layout
+from opforge.lowering.gemm.layout import EDITION, Layout
 from opforge.lowering.gemm.mfma import MfmaLayout
 from opforge.lowering.gemm.passes import Passes, split
 from opforge.lowering.gemm.sizes import TYPICAL, Sizes

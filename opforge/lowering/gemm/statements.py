@@ -135,7 +135,10 @@ def _store(tensor: ir.Tensor, layout: AnyLayout, spelling: Spelling) -> str:
             f"chunk.{spelling.field(tensor)}[i % {layout.holding.chunk}] = {spelling[tensor.name]};"
         )
     first = "" if N in tensor.indices else f" && {layout.holding.leads_block}"
-    return f"if (m < corner.end && n < p.n{first}) {spelling.store(tensor)}"
+    inside = f"m < corner.end && n < p.n{first}"
+    if layout.predicated:
+        return spelling.store(tensor, only_if=inside)
+    return f"if ({inside}) {spelling.store(tensor)}"
 
 
 def block_scale(
