@@ -56,24 +56,15 @@ H100 = Costs()
 def cycles(layout: Layout, sizes: Sizes, processors: int, costs: Costs = H100) -> float:
     work, tiling = layout.work, layout.tiling
     down, m, g = sizes.expected(tiling.tile_m * tiling.cluster_m, bool(work.group_sizes))
-    across = _ceil(sizes.n, tiling.tile_n * tiling.cluster_n)
+    blocks = down * _ceil(sizes.n, tiling.tile_n * tiling.cluster_n) * tiling.cluster
     # Wide clusters cannot use the multiprocessors that are left over in each part of the chip.
     usable = processors if tiling.cluster <= 2 else processors * 10 // 11
-    waves = _ceil(down * across * tiling.cluster, usable)
     steps, step, epilogue = layout.steps(sizes.k), _step(layout, costs), _epilogue(layout, costs)
-    main = costs.tile + steps * step
-    if tiling.pingpong:
-        busy = (waves - 1) * max(main, (main + epilogue) / 2) + main
-        busy += costs.last_epilogue * epilogue
-    else:
-        staggers = tiling.stagger and steps >= tiling.stages
-        busy = waves * (main + epilogue * (costs.unstaggered if staggers else 1))
-    busy += waves * costs.launch * (not layout.persistent and waves > 1)
+    busy = _waves(layout, costs, _ceil(blocks, usable), costs.tile + steps * step, epilogue, steps)
     if tiling.split_last:
         last = last_wave(layout, sizes, processors)
         busy += costs.jobs + last.pieces * costs.piece
         busy -= (steps - last.steps) * step if last.pieces else 0
-        steps = last.owner_steps if waves == 1 else steps
     apart = down > g and tiling.cluster > tiling.cluster_m
     weights = g * sizes.n * len(work.rights) * (1 + costs.apart * apart)
     memory = sizes.k * (m * len(work.lefts) + weights) / costs.dram_rate
@@ -81,6 +72,19 @@ def cycles(layout: Layout, sizes: Sizes, processors: int, costs: Costs = H100) -
     fixed = costs.launch + costs.cluster * (tiling.cluster - 1) ** 0.5
     fixed -= costs.prefetch * tiling.prefetch
     return float(max(busy, memory) + costs.overlap * min(busy, memory) + fixed)
+
+
+def _waves(
+    layout: Layout, costs: Costs, count: int, main: float, epilogue: float, steps: int
+) -> float:
+    """So many tiles in a row on one multiprocessor."""
+    tiling = layout.tiling
+    if tiling.pingpong:
+        earlier = (count - 1) * max(main, (main + epilogue) / 2)
+        return earlier + main + costs.last_epilogue * epilogue
+    staggers = tiling.stagger and steps >= tiling.stages
+    launch = costs.launch * (not layout.persistent and count > 1)
+    return count * (main + epilogue * (costs.unstaggered if staggers else 1) + launch)
 
 
 def _ceil(a: int, b: int) -> int:
