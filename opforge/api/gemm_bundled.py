@@ -3,14 +3,13 @@
 import contextlib
 import math
 import re
-from collections.abc import Container
-from dataclasses import replace
+from collections.abc import Container, Iterable
 from functools import partial
 
 from opforge.dsl import ir
 from opforge.errors import VariantError
 from opforge.lowering.gemm import emit
-from opforge.lowering.gemm.choices import PLAIN, as_of
+from opforge.lowering.gemm.choices import PLAIN
 from opforge.lowering.gemm.cost import HOPELESS
 from opforge.lowering.gemm.layout import EDITION
 from opforge.lowering.gemm.plan import Plan, cycles, plan
@@ -19,7 +18,7 @@ from opforge.lowering.tunable import narrowed
 from opforge.runtime import bundles
 from opforge.runtime.device import Device
 
-_KNOBS = re.compile(r"^//\s+(tile_m=.*) smem=", re.MULTILINE)  # `Plan` prints one for a pass.
+_KNOBS = re.compile(r"^(?://)?\s+(tile_m=.*) smem=", re.MULTILINE)  # `Plan` prints one for a pass.
 
 
 def bundled_plan(
@@ -34,23 +33,28 @@ def bundled_plan(
 
     if not sources or held(wanted):
         return wanted
+    planned = partial(plan, op, target, sizes, aligned=aligned)
+    hidden = PLAIN if portable and target.has_wgmma else {}  # The emulator's kernel lacks these.
+
+    def pinned(lines: Iterable[str]) -> tuple[ir.Schedule, ...]:
+        return tuple(narrowed(op, _knobs(line, hidden)).schedule for line in lines)
+
     for edition in range(EDITION - 1, 0, -1):  # The same schedule first: it may have been tuned.
-        option = replace(wanted, layouts=as_of(edition, wanted.layouts))
-        if len(option.layouts) == len(wanted.layouts) and held(option):
-            return option
+        with contextlib.suppress(VariantError):
+            own = pinned(_KNOBS.findall(str(wanted)))
+            if held(option := planned(edition=edition, schedules=own, portable=portable)):
+                return option
     limit = HOPELESS if bundles.compiling_is_on() else math.inf
     headers = dict.fromkeys(tuple(_KNOBS.findall(source)) for source in sources)
-    hidden = PLAIN if portable and target.has_wgmma else {}  # The emulator's kernel lacks these.
     for edition in range(EDITION, 0, -1):
-        planned = partial(plan, op, target, sizes, aligned=aligned, edition=edition)
         costs = {}
         for lines in (("",), *headers):  # The first leaves all to the cost model.
             with contextlib.suppress(VariantError):
-                schedules = tuple(narrowed(op, _knobs(line, hidden)).schedule for line in lines)
-                layouts = planned(schedules=schedules).layouts
+                schedules = pinned(lines)
+                layouts = planned(edition=edition, schedules=schedules).layouts
                 costs[schedules] = sum(cycles(layout, sizes, target) for layout in layouts)
         for schedules in sorted(costs, key=costs.__getitem__):
-            option = planned(schedules=schedules, portable=portable)
+            option = planned(edition=edition, schedules=schedules, portable=portable)
             if costs[schedules] < limit * min(costs.values()) and held(option):
                 return option
     return wanted

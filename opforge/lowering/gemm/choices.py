@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 
 from opforge.dsl import ir
 from opforge.dsl.knobs import HOPPER_KNOBS, KNOBS
@@ -42,7 +42,7 @@ def legal_layouts(
     for fused_block in (*fusable_blocks(op), None):
         passes = split(op, fused_block)
         choices = [
-            as_of(edition, candidates(work, schedule, target, aligned))
+            candidates(work, schedule, target, aligned, edition)
             for work, schedule in zip(passes.tiles, itertools.cycle(schedules or [op.schedule]))
         ]
         if all(choices):
@@ -56,21 +56,13 @@ def legal_layouts(
     )
 
 
-def as_of(edition: int, layouts: tuple[AnyLayout, ...]) -> tuple[AnyLayout, ...]:
-    """Those that it had, with the code that they had."""
-    if edition == EDITION:
-        return layouts
-    earlier = (replace(x, newest=edition) if isinstance(x, Layout) else x for x in layouts)
-    return tuple(layout for layout in earlier if layout.edition <= edition)
-
-
 @lru_cache(maxsize=256)
 def candidates(
-    work: TilePass, schedule: ir.Schedule, target: Target, aligned: bool
+    work: TilePass, schedule: ir.Schedule, target: Target, aligned: bool, edition: int = EDITION
 ) -> tuple[AnyLayout, ...]:
     """The legal layouts that are worth a look."""
     if not target.mfma_k:
-        return _cuda_candidates(work, schedule, target, aligned)
+        return _cuda_candidates(work, schedule, target, aligned, edition)
     for usual in (True, False):
         fitting = mfma.layouts(work, schedule, target, aligned, usual)
         if legal := tuple(x for x in fitting if _meets(x, schedule, target.smem_limit)):
@@ -79,18 +71,22 @@ def candidates(
 
 
 def _cuda_candidates(
-    work: TilePass, schedule: ir.Schedule, target: Target, aligned: bool
+    work: TilePass, schedule: ir.Schedule, target: Target, aligned: bool, edition: int
 ) -> tuple[Layout, ...]:
     allowed = KNOBS["gemm"] | dict(schedule.knobs)
     if not target.has_wgmma:
         allowed |= {knob: (value,) * (value in allowed[knob]) for knob, value in PLAIN.items()}
     layouts = (
-        Layout(work, tiling, target.has_wgmma, aligned, target.smem_limit)
+        Layout(work, tiling, target.has_wgmma, aligned, target.smem_limit, edition)
         for tiling in _tilings(work, allowed)
     )
-    return tuple(
-        deep for layout in layouts for deep in _depths(layout, schedule, allowed["stages"])
-    )
+    depths = partial(_depths, schedule=schedule, stages=allowed["stages"])
+    found: list[Layout] = []
+    for layout in layouts:
+        if layout.edition <= edition:
+            copies = layout.edition > 2 and layout.matrix_inputs
+            found += (copies and depths(replace(layout, copies=True))) or depths(layout)
+    return tuple(found)
 
 
 def _tilings(work: TilePass, allowed: Allowed) -> Iterator[Tiling]:

@@ -16,7 +16,7 @@ _SMEM_BYTES = 128  # Per cycle.
 class Costs:
     """Rates are in bytes per cycle, and the rest in cycles.
 
-    They are fitted to timings with row scales; `scale` is an estimate.
+    They are fitted to timings with row scales; `scale` and the reads are estimates.
     """
 
     fill_rate: float = 64  # Into one multiprocessor.
@@ -36,6 +36,8 @@ class Costs:
     epilogue: float = 120
     element: float = 0.11
     direct_element: float = 0.49  # For each output that is not staged.
+    copied_read: float = 0.06  # For each [m, n] input.
+    direct_read: float = 0.5
     last_epilogue: float = 0.48  # The share that a ping-pong leaves exposed at the end.
     unstaggered: float = 0.68  # The share of an epilogue that a stagger does not hide.
     pause: float = 0.39  # The share of the ring that a stagger has left when memory is done.
@@ -117,6 +119,8 @@ def _epilogue(layout: Layout, costs: Costs) -> float:
     work, tiling = layout.work, layout.tiling
     direct = len(work.writes) - len(layout.staged_outputs)
     each = costs.element * len(work.products) + costs.direct_element * direct
+    read = costs.copied_read if layout.copies else costs.direct_read
+    each += read * len(layout.matrix_inputs) * layout.wgmma
     gather = costs.split + costs.inbox_byte * layout.inbox_bytes if tiling.cluster_k > 1 else 0
     gather += costs.span * layout.spanning
     return costs.epilogue + tiling.tile_m * tiling.tile_n * each + gather

@@ -44,6 +44,11 @@ class Edges(ABC):
         return False
 
     @property
+    def copied_inputs(self) -> tuple[ir.Tensor, ...]:
+        """Those of the output's shape that are copied to shared memory during the products."""
+        return ()
+
+    @property
     @abstractmethod
     def column_axis(self) -> str: ...
 

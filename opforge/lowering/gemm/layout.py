@@ -36,6 +36,7 @@ class Layout(Edges):
     aligned: bool  # Whether the rows of every [m, n] output start at multiples of 16 bytes.
     room: int
     newest: int = EDITION  # With less, its code is that of an earlier release.
+    copies: bool = False  # Whether it has `copied_inputs`, for which there may be no room.
 
     @cached_property
     def spanning(self) -> bool:
@@ -114,6 +115,34 @@ class Layout(Edges):
             return ()
         whole = [tensor for tensor in self.work.writes if tensor.indices == (M, N)]
         return tuple(sorted(whole, key=lambda t: -t.dtype.size)[:_MOST_STAGED_OUTPUTS])
+
+    @cached_property
+    def matrix_inputs(self) -> tuple[ir.Tensor, ...]:
+        return tuple(tensor for tensor in self.work.reads if tensor.indices == (M, N))
+
+    @property
+    def copied_inputs(self) -> tuple[ir.Tensor, ...]:
+        return self.matrix_inputs if self.copies and self.wgmma else ()
+
+    @property
+    def patch(self) -> tuple[int, int]:
+        """A warp's share of a slab, along m and along n."""
+        return (self.tiling.columns, 16) if self.tiling.swapped else (16, self.tiling.columns)
+
+    def patch_pitch(self, tensor: ir.Tensor) -> int:
+        """In elements. It puts the rows that are read together in different banks."""
+        size = tensor.dtype.size
+        return (self.patch[1] * size | (32 if size == 4 else 16)) // size
+
+    @property
+    def patches_bytes(self) -> int:
+        """For every warp's patches of the copied inputs, with room to align them."""
+        row = sum(self.patch_pitch(tensor) * tensor.dtype.size for tensor in self.copied_inputs)
+        return row and 4 * self.tiling.groups * self.tiling.slabs * self.patch[0] * row + 16
+
+    @property
+    def patches_start(self) -> int:
+        return (self.smem - self.totals_bytes - self.patches_bytes + 15) // 16 * 16
 
     def scale_grain(self, tensor: ir.Tensor) -> tuple[int, int]:
         """How many rows and columns of any tile share one value of a block scale."""
@@ -229,7 +258,7 @@ class Layout(Edges):
         tiling = self.tiling
         barriers = 8 * (2 * tiling.stages + 1) if self.wgmma else 0
         ring = tiling.stages * (self.stage_bytes + self.scale_bytes)
-        edges = tiling.groups * self.column_bytes + self.totals_bytes
+        edges = tiling.groups * self.column_bytes + self.patches_bytes + self.totals_bytes
         return ring + self.inbox_bytes + edges + barriers
 
     def _buffer_bytes(self, piece: int) -> int:

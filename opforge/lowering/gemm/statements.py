@@ -124,6 +124,10 @@ def _source(tensor: ir.Tensor, layout: AnyLayout, spelling: Spelling) -> str:
     name = spelling[tensor.name]
     if tensor in layout.column_inputs:
         return f"columns.{name}[column_of(i)]"
+    if tensor in layout.copied_inputs:
+        place = ("row_of(0, i)", "column_of(i)")
+        m, n = place if layout.column_axis == "n" else reversed(place)
+        return f"own_patches().{spelling.field(tensor)}[s][{m}][{n}]"
     if tensor in layout.row_inputs:
         return f"edges.{name}[{layout.holding.slab_row}]"
     return f"*({spelling.address(tensor, clamp=True)})"
