@@ -6,13 +6,20 @@ from unittest.mock import patch
 
 import pytest
 
-from opforge import GemmOp, load
+from opforge import GemmOp, load, loads
 from opforge.api.gemm_runner import Runner
 from opforge.lowering.gemm.choices import legal_layouts
 from opforge.lowering.tunable import narrowed
 from opforge.verify import gemm as verify
 from opforge.verify.gemm import checker
 
+RESIDUAL = """gemm residual {
+  input a[m, k], w[n, k]: e4m3
+  input r[m, n]: bf16
+  output y[m, n]: bf16
+  accumulate fast
+  y[m, n] = sum(k: a[m, k] * w[n, k]) + r[m, n]
+}"""
 MODES = {
     "fast": ("std.gemm", {"accumulation": "fast"}),
     "precise": ("std.gemm", {}),
@@ -21,13 +28,14 @@ MODES = {
     "grouped": ("std.gemm_grouped", {"accumulation": "fast"}),
     "swiglu": ("std.swiglu", {}),
     "swiglu-fast": ("std.swiglu", {"accumulation": "fast"}),
+    "residual": (RESIDUAL, {}),
 }
 PARTS = 8  # Of each mode, so that they run side by side.
 
 
 def wrong_schedules(mode, emulate, choose):
     spec, variant = MODES[mode]
-    op = load(spec, emulate=emulate).op(**variant)
+    op = (load if spec.startswith("std.") else loads)(spec, emulate=emulate).op(**variant)
     (layouts,) = legal_layouts(op._ir, op._device.target, aligned=True)[1]
     usual, wrong = checker(op._ir, None, {}, seed=0), []
     with patch.dict(verify._SIZES, k=2200):  # A last wave with less is not split.
