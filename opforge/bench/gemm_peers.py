@@ -31,10 +31,17 @@ def peers(mode: str, a: Any, sa: Any, sw: Any) -> dict[str, Call]:
         )
     }
     if (ops := _fbgemm()) and mode == "block":
-        found["fbgemm"] = lambda w: ops.f8f8bf16_groupwise(x, w, xs, ws_by_k)
+        found["fbgemm"] = lambda w: _groupwise(ops, x, w, xs, ws_by_k)
     elif ops and mode != "tensor":
         found["fbgemm"] = lambda w: ops.f8f8bf16_rowwise(x, w, xs, ws, None, fast)
     return found
+
+
+def _groupwise(ops: Any, x: Any, w: Any, xs: Any, ws: Any) -> object:
+    """FBGEMM fails to map such scales and launches anyway, which ruins the process's context."""
+    if len(x) > 16 and len(x) % 4:
+        raise ValueError("its kernel for block scales needs an M above 16 to be a multiple of 4")
+    return ops.f8f8bf16_groupwise(x, w, xs, ws)
 
 
 def swiglu_peers(a: Any, sa: Any, sw: Any) -> dict[str, Call]:
