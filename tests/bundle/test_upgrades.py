@@ -18,7 +18,7 @@ from opforge.lowering.targets import TARGETS
 from opforge.lowering.tunable import narrowed
 from opforge.runtime import bundles
 from opforge.runtime.bundle_file import code_key
-from tests.gemm.support import gemm, normal, product, scales, whole, wide
+from tests.gemm.support import RESIDUAL, gemm, normal, product, scales, whole, wide
 
 FIXTURE = Path(__file__).parents[1] / "data" / "bundle-1-gemm"  # Never build it again.
 BUILT = {  # The shapes that it was built for, and the knobs that they got.
@@ -40,6 +40,22 @@ def test_released_editions_keep_their_code():
         op = opforge.load(case["spec"]).op(**case["variant"])._resolve(case["target"])
         chosen = plan(narrowed(op, case["knobs"]), TARGETS[case["target"]], edition=case["edition"])
         assert code_key(emit.sources(chosen)[0].text).startswith(case["key"]), case
+
+
+@pytest.mark.parametrize(("edition", "key"), [(2, "2a361b2d37cb97b3"), (3, "6a0f0ab8d5fc33a7")])
+def test_a_residual_keeps_its_code_too(edition, key):
+    op = opforge.loads(RESIDUAL).op()._resolve("sm_90")
+    knobs = {
+        "tile_m": 128,
+        "tile_n": 128,
+        "stages": 4,
+        "cluster_m": 1,
+        "cluster_n": 2,
+        "split_k": 1,
+        "pingpong": 1,
+    }
+    chosen = plan(narrowed(op, knobs), TARGETS["sm_90"], edition=edition)
+    assert code_key(emit.sources(chosen)[0].text).startswith(key)
 
 
 @pytest.mark.parametrize("shape", BUILT)

@@ -40,6 +40,13 @@ schedule swiglu on sm_90 {
   key bucket(m), n, k
 }
 """
+RESIDUAL = """gemm residual {
+  input a[m, k], w[n, k]: e4m3
+  input r[m, n]: bf16
+  output y[m, n]: bf16
+  accumulate fast
+  y[m, n] = sum(k: a[m, k] * w[n, k]) + r[m, n]
+}"""
 BLOCK_SWIGLU = SWIGLU.replace("sy[m]", "sy[m, n // 128]")
 
 

@@ -13,13 +13,8 @@ from opforge.lowering.tunable import narrowed
 from opforge.verify import gemm as verify
 from opforge.verify.gemm import checker
 
-RESIDUAL = """gemm residual {
-  input a[m, k], w[n, k]: e4m3
-  input r[m, n]: bf16
-  output y[m, n]: bf16
-  accumulate fast
-  y[m, n] = sum(k: a[m, k] * w[n, k]) + r[m, n]
-}"""
+from .support import RESIDUAL
+
 MODES = {
     "fast": ("std.gemm", {"accumulation": "fast"}),
     "precise": ("std.gemm", {}),
