@@ -13,6 +13,7 @@ FNUZ = {np.dtype(E4M3): ml_dtypes.float8_e4m3fnuz, np.dtype(E5M2): ml_dtypes.flo
 # A product's error, as a share of the sum of its terms' magnitudes.
 BOUND = {"precise": 2.0**-11, "fast": 2.0**-9}
 
+PLAIN = "output y[m, n]: f32\ny[m, n] = sum(k: a[m, k] * w[n, k])"
 SWIGLU = """
 import std.act (silu)
 

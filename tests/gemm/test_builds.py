@@ -17,10 +17,9 @@ from opforge.lowering.gemm.sizes import Sizes, size_class
 from opforge.lowering.targets import TARGETS
 from opforge.runtime import nvrtc
 
-from .support import BLOCK_SWIGLU, SWIGLU, gemm
+from .support import BLOCK_SWIGLU, PLAIN, SWIGLU, gemm
 
 HOPPER = TARGETS["sm_90"]
-PLAIN = "output y[m, n]: f32\ny[m, n] = sum(k: a[m, k] * w[n, k])"
 OPS = {
     "fast": lambda: load("std.gemm").op(accumulation="fast", biased=True),
     "precise": lambda: load("std.gemm").op(),

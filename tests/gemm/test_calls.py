@@ -9,6 +9,7 @@ from opforge.errors import ArgumentError
 from .support import (
     BF16,
     E5M2,
+    PLAIN,
     SWIGLU,
     call,
     gemm,
@@ -21,7 +22,6 @@ from .support import (
 )
 
 A, W, SA, SW = whole(0, (9, 32)), whole(1, (24, 32)), scales(2, 9), scales(3, 24)
-PLAIN = "output y[m, n]: f32\ny[m, n] = sum(k: a[m, k] * w[n, k])"
 
 
 @pytest.mark.parametrize(

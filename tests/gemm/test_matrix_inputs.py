@@ -14,16 +14,15 @@ from opforge.lowering.targets import TARGETS
 from opforge.runtime import nvrtc
 from opforge.verify.gemm import checker
 
-from .support import BF16, E4M3, gemm, product, run, to_gpu, whole, wide
+from .support import BF16, E4M3, PLAIN, gemm, product, run, to_gpu, whole, wide
 
 HOPPER = TARGETS["sm_90"]
-SUM = "output y[m, n]: f32\ny[m, n] = sum(k: a[m, k] * w[n, k])"
-ONE = f"input r[m, n]: bf16\n{SUM} + r[m, n]\naccumulate fast"
+ONE = f"input r[m, n]: bf16\n{PLAIN} + r[m, n]\naccumulate fast"
 THREE = (
     "input r[m, n]: bf16\ninput q[m, n]: e4m3\ninput t[m, n]: f32\n"
-    f"{SUM} + r[m, n] + 8 * q[m, n] + 64 * t[m, n]\naccumulate fast"
+    f"{PLAIN} + r[m, n] + 8 * q[m, n] + 64 * t[m, n]\naccumulate fast"
 )
-PLAIN = {"cluster_m": 1, "cluster_n": 1, "split_k": 1, "pingpong": 0, "stagger": 0, "split_last": 0}
+ALONE = {"cluster_m": 1, "cluster_n": 1, "split_k": 1, "pingpong": 0, "stagger": 0, "split_last": 0}
 SCHEDULES = [
     {"tile_m": 64, "tile_n": 48},
     {"tile_m": 128, "tile_n": 48, "pingpong": 1, "cluster_m": 2},
@@ -42,7 +41,7 @@ def layout_of(op, sizes=(4096, 4096, 4096)):
 @pytest.mark.gpu
 @pytest.mark.parametrize("knobs", SCHEDULES, ids=str)
 def test_inputs_of_each_width_with_rows_of_any_length(processors, knobs):
-    op = gemm(THREE, False, **PLAIN | knobs)
+    op = gemm(THREE, False, **ALONE | knobs)
     assert len(layout_of(op).copied_inputs) == 3
     several_each = (3 * knobs["tile_m"] - 5, knobs["tile_n"] * (processors + 8) - 16, 2200)
     for m, n, k in [several_each, (70, 136, 300), (33, 100, 16), (5, 13, 0), (1, 1, 1)]:
@@ -92,7 +91,7 @@ def test_with_stacks_and_reductions(processors, body, tile_m):
 
 
 def test_a_schedule_with_no_room_for_them_still_reads_them(emulate):
-    op = gemm(ONE, emulate, tile_m=128, tile_n=128, stages=6, **PLAIN)
+    op = gemm(ONE, emulate, tile_m=128, tile_n=128, stages=6, **ALONE)
     assert not layout_of(op).copied_inputs
     a, w, r = whole(0, (70, 144)), whole(1, (136, 144)), whole(2, (70, 136), BF16)
     y = run(op, [a, w, r], [((70, 136), np.float32)])

@@ -10,9 +10,8 @@ from opforge.lowering.gemm.layout import EDITION
 from opforge.lowering.gemm.plan import plan
 from opforge.lowering.gemm.sizes import Sizes
 
-from .support import E4M3, check_exact, gemm, product, run, whole
+from .support import E4M3, PLAIN, check_exact, gemm, product, run, whole
 
-PRODUCT = "output y[m, n]: f32\ny[m, n] = sum(k: a[m, k] * w[n, k])"
 ALONE = {"cluster_m": 1, "cluster_n": 1, "split_k": 1, "stages": 3}
 SCHEDULES = [
     {"tile_m": 64, "tile_n": 48},
@@ -34,7 +33,7 @@ def ends(size):
 @pytest.mark.parametrize("edition", [2, EDITION])
 def test_an_end_anywhere_in_a_cluster(processors, monkeypatch, knobs, edition):
     monkeypatch.setattr(gemm_runner, "plan", lambda *a, **k: plan(*a, **k, edition=edition))
-    op = gemm(PRODUCT, False, **ALONE | knobs)
+    op = gemm(PLAIN, False, **ALONE | knobs)
     (layout,) = op._runner.plan(Sizes(1, 1, 1)).layouts
     assert layout.trimmed == (edition > 2) and knobs.items() <= asdict(layout.tiling).items()
     for m in ends(knobs["tile_m"]):
@@ -53,7 +52,7 @@ def test_an_end_anywhere_in_a_cluster(processors, monkeypatch, knobs, edition):
     ids=str,
 )
 def test_a_nan_left_in_a_stage_reaches_no_reduction(processors, knobs):
-    body = PRODUCT + "\noutput s[m, n // 128]: f32\ns[m, n // 128] = sum(n: y[m, n])"
+    body = PLAIN + "\noutput s[m, n // 128]: f32\ns[m, n // 128] = sum(n: y[m, n])"
     op = gemm(body, False, **ALONE | knobs)
     assert "further kernel" not in op.schedule(3, 136, 512)
     a, w = whole(0, (3, 512)), whole(1, (136, 512))

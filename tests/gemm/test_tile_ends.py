@@ -19,11 +19,10 @@ from opforge.lowering.gemm.sizes import Sizes
 from opforge.lowering.targets import TARGETS
 from opforge.verify.gemm import checker
 
-from .support import E4M3, check_exact, gemm, normal, pinned, product, run, to_gpu, whole
+from .support import E4M3, PLAIN, check_exact, gemm, normal, pinned, product, run, to_gpu, whole
 from .test_stacks import check_batch, check_groups
 
 HOPPER = TARGETS["sm_90"]
-PLAIN = "output y[m, n]: f32\ny[m, n] = sum(k: a[m, k] * w[n, k])"
 FAST = PLAIN + "\naccumulate fast"
 LAST = {"tile_m": 128, "tile_n": 32, "split_k": 4, "split_last": 1}
 CLUSTERS = [{"cluster_m": m, "cluster_n": n} for m, n in ((1, 1), (2, 1), (1, 2))]
