@@ -148,11 +148,12 @@ def shuffled_ms(
 def _head_starts(replays: Sequence[Callable[[], object]]) -> list[Callable[[], None]]:
     """For each replay, fills that occupy the GPU twice as long as the host takes to queue it.
 
-    With neither these nor a graph, short kernels would be timed at the pace of Python.
+    With neither these nor a graph, short kernels would be timed at the pace of Python. A graph gets
+    an emptied cache: a kernel that evicts nothing would else find the last one's weights in it.
     """
     device = choose_device(emulate=False)
     if device.has_graphs:
-        return [lambda: None] * len(replays)
+        return [device.evictor()] * len(replays)
     filled = device.scratch(_FILL_BYTES)
 
     def fill(times: int) -> None:

@@ -88,6 +88,10 @@ class Device(ABC):
         """None if unknown."""
         return available_bytes()
 
+    def evictor(self) -> Callable[[], None]:
+        """What empties the last cache, on a GPU where a kernel can choose what that drops."""
+        return lambda: None
+
     def wait_all(self) -> None:
         """Waits for every stream."""
         self.wait()

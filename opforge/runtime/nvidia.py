@@ -9,6 +9,7 @@ from weakref import WeakKeyDictionary
 import cupy
 
 from opforge.errors import DeviceError
+from opforge.lowering.evict import BLOCK_BYTES, evict_source
 from opforge.lowering.source import Kernel, Source
 from opforge.lowering.targets import TARGETS, Target
 from opforge.runtime import bundles, driver, nvrtc
@@ -16,6 +17,7 @@ from opforge.runtime.cache import Binary
 from opforge.runtime.device import Launcher, Queued
 from opforge.runtime.gpu import Gpu
 
+_EVICTING_BYTES = 200 * 2**20  # Four times an H100's L2.
 _FUNCTIONS: WeakKeyDictionary[Launcher, Any] = WeakKeyDictionary()  # CuPy's, by their launchers.
 
 
@@ -68,6 +70,14 @@ class NvidiaGpu(Gpu):
         return driver.prepared(
             functions, launches, stream, lambda: cupy.cuda.runtime.setDevice(self.gpu)
         )
+
+    def evictor(self) -> Callable[[], None]:
+        """It reads, since the next kernel would pay for writing back what a fill left."""
+        source, read = evict_source(self.target), self.scratch(_EVICTING_BYTES)
+        ((role, kernel),) = source.kernels
+        launch = self._open(nvrtc.compile_source(source), {role: kernel})[role]  # In no bundle.
+        grid = (read.nbytes // BLOCK_BYTES,)
+        return lambda: launch(grid, kernel.arguments.pack({"bytes": read.pointer}))
 
     def capturing(self) -> bool:
         stream = cupy.cuda.get_current_stream()

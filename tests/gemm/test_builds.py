@@ -11,6 +11,7 @@ import pytest
 
 from opforge.api.spec import load, loads
 from opforge.errors import VariantError
+from opforge.lowering.evict import evict_source
 from opforge.lowering.gemm import emit
 from opforge.lowering.gemm.plan import plan
 from opforge.lowering.gemm.sizes import Sizes, size_class
@@ -57,6 +58,11 @@ def test_every_target_builds(target, tmp_path):
     assert [path.suffix for path in files] == [".cu", ".cubin"] * 2
     assert ("wgmma.mma_async" if target == "sm_90" else "mma.sync.aligned") in files[0].read_text()
     assert nvrtc.compile_source(emit.pad_source(TARGETS[target])).path.stat().st_size
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_90", "sm_120"])
+def test_the_load_that_empties_l2_is_kept_though_nothing_uses_it(target):
+    assert "LDG.E.128" in machine_code(nvrtc.compile_source(evict_source(TARGETS[target])))
 
 
 def test_source_keeps_names_cites_lines_and_says_what_fused():

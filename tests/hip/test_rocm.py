@@ -145,6 +145,16 @@ def test_timing_needs_no_graph_and_keeps_its_head_start_off_the_clock(cupy):
     assert [names[at - 1] for at in starts] == ["fill"] * 6
 
 
+def test_where_there_are_graphs_each_replay_finds_the_cache_emptied(cupy, monkeypatch):
+    device = choose_device(emulate=False)
+    monkeypatch.setattr(device, "has_graphs", True)
+    monkeypatch.setattr(device, "evictor", lambda: lambda: cupy.log.append(("evict", 0)))
+    cupy.log.clear()
+    timing.shuffled_ms([lambda: cupy.log.append(("kernel", 0))] * 2, rounds=2, warm=1)
+    names = [name for name, _ in cupy.log if name in ("evict", "event", "kernel")]
+    assert names == ["evict", "event", "kernel", "event"] * 6
+
+
 def test_tune_records_the_card_and_its_compiler(cupy, tmp_path):
     text = """gemm g { input a[m, k], w[n, k]: e4m3; output y[m, n]: f32
                        y[m, n] = sum(k: a[m, k] * w[n, k]) }
