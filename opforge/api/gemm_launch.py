@@ -125,8 +125,10 @@ class Launch:
             if layout.wgmma:
                 shape = (_rows(operand.tensor, self._sizes), self._pitch)
                 heights = _box_heights(operand, self._sizes, layout.trimmed)
+                # A streaming kernel itself asks for 256 bytes of each row.
+                fetch = 128 if layout.tiling.streaming and operand.axis == "n" else 256
                 for kind, rows in heights.items():
-                    description = (1, shape, self._pitch, (rows, TILE_K))
+                    description = (1, shape, self._pitch, (rows, TILE_K), fetch)
                     maps.append((operand.name + kind, operand.name, description))
                 constants["stage_bytes"] += heights["map"] * operand.sharers * TILE_K
             else:

@@ -95,10 +95,16 @@ class _Stage(Emulator):
             log.append({"for": self.scene, "grid": list((*grid, 1, 1)[:3]), "values": values})
 
     def tensor_map(
-        self, _: int, size: int, shape: tuple[int, int], pitch: int, box: tuple[int, int]
+        self,
+        _: int,
+        size: int,
+        shape: tuple[int, int],
+        pitch: int,
+        box: tuple[int, int],
+        fetch: int = 256,
     ) -> bytes:
         described = {"element_bytes": size, "shape": shape, "pitch": pitch, "box": box}
-        return json.dumps(described).encode().ljust(128)
+        return json.dumps(described | {"fetch": fetch}).encode().ljust(128)
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
         count = math.prod(shape)

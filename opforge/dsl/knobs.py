@@ -17,10 +17,11 @@ KNOBS: dict[str, dict[str, tuple[int, ...]]] = {
         "stagger": (0, 1),
         "split_last": (0, 1),
         "prefetch": (0, 1),
+        "streaming": (0, 1),
         "waves": (1, 2, 4, 8),
     },
 }
 # A spec may have its own meaning for these names, and a tuning entry that lacks one means 0.
-LATER_KNOBS = ("stagger", "split_last", "prefetch")
+LATER_KNOBS = ("stagger", "split_last", "prefetch", "streaming")
 # What Hopper's own knobs are on any other target.
 HOPPER_KNOBS = {"cluster_m": 1, "cluster_n": 1, "pingpong": 0} | dict.fromkeys(LATER_KNOBS, 0)

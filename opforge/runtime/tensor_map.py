@@ -8,12 +8,18 @@ from opforge.errors import DeviceError
 
 @lru_cache(maxsize=4096)
 def tensor_map(
-    pointer: int, size: int, shape: tuple[int, int], pitch: int, box: tuple[int, int]
+    pointer: int,
+    size: int,
+    shape: tuple[int, int],
+    pitch: int,
+    box: tuple[int, int],
+    fetch: int = 256,
 ) -> bytes:
     """The map's 128 bytes, for elements of `size` bytes and rows that are `pitch` bytes apart.
 
     A box is swizzled over the whole of its width, which is 16, 32, 64 or 128 bytes. Outside
-    `shape`, loads give zeros and stores are dropped. A map holds no reference to the memory.
+    `shape`, loads give zeros and stores are dropped. L2 gets `fetch` bytes from memory at a
+    time: 128 or 256. A map holds no reference to the memory.
     """
     from cuda.bindings import driver
 
@@ -27,7 +33,7 @@ def tensor_map(
         [driver.cuuint32_t(1)] * 2,
         driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
         driver.CUtensorMapSwizzle((box[1] * size // 32).bit_length()),
-        driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+        getattr(driver.CUtensorMapL2promotion, f"CU_TENSOR_MAP_L2_PROMOTION_L2_{fetch}B"),
         driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )
     if status != driver.CUresult.CUDA_SUCCESS:

@@ -6,6 +6,7 @@ import ml_dtypes
 import numpy as np
 
 from opforge.api.spec import loads
+from opforge.bench.timing import recorded
 from opforge.runtime.choose import choose_device
 
 E4M3, E5M2, BF16 = ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2, ml_dtypes.bfloat16
@@ -150,6 +151,11 @@ def check_exact(op, m, n, k):
     """Of an op that stores its one product in f32."""
     a, w = whole(0, (m, k)), whole(1, (n, k))
     np.testing.assert_array_equal(run(op, [a, w], [((m, n), np.float32)]), product(a, w))
+
+
+def replay_chain(work, times):
+    """In one graph, where each kernel may start before the last has ended."""
+    recorded(lambda: [work() for _ in range(times)])()
 
 
 def assert_close(got, want, dtype=np.float32, slack=0.0):

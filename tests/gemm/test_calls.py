@@ -15,6 +15,7 @@ from .support import (
     gemm,
     native,
     product,
+    replay_chain,
     scales,
     to_gpu,
     to_torch,
@@ -108,20 +109,12 @@ def test_graph_replay_with_scratch():
 @pytest.mark.gpu
 @pytest.mark.nvidia
 def test_a_chain_of_calls_sees_each_result():
-    """Each kernel may start before the last has ended, and reads what that one writes."""
     op = gemm("output y[m, n]: e4m3\ny[m, n] = sum(k: a[m, k] * w[n, k])", False)
     start = whole(0, (16, 4096))
     shift = to_gpu(np.roll(np.eye(4096, dtype=np.float32), 1, 0).astype(start.dtype))
     x, y = to_gpu(start), to_gpu(start)
     op(x, shift, out=y)
-    import cupy
-
-    with cupy.cuda.Stream() as stream:
-        stream.begin_capture()
-        for _ in range(50):
-            op(x, shift, out=y)
-            op(y, shift, out=x)
-        stream.end_capture().launch()
+    replay_chain(lambda: (op(x, shift, out=y), op(y, shift, out=x)), 50)
     np.testing.assert_array_equal(x.get(), to_gpu(np.roll(start, 100, 1)).get())
 
 

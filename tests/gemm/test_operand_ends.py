@@ -47,6 +47,7 @@ def test_an_end_anywhere_in_a_cluster(processors, monkeypatch, knobs, edition):
     [
         {"tile_m": 64, "tile_n": 128},
         {"tile_m": 16, "tile_n": 128},
+        {"tile_m": 16, "tile_n": 64, "cluster_n": 2},
         {"tile_m": 64, "tile_n": 32, "cluster_m": 2, "cluster_n": 4},
     ],
     ids=str,

@@ -19,7 +19,19 @@ from opforge.lowering.gemm.sizes import Sizes
 from opforge.lowering.targets import TARGETS
 from opforge.verify.gemm import checker
 
-from .support import E4M3, PLAIN, check_exact, gemm, normal, pinned, product, run, to_gpu, whole
+from .support import (
+    E4M3,
+    PLAIN,
+    check_exact,
+    gemm,
+    normal,
+    pinned,
+    product,
+    replay_chain,
+    run,
+    to_gpu,
+    whole,
+)
 from .test_stacks import check_batch, check_groups
 
 HOPPER = TARGETS["sm_90"]
@@ -104,22 +116,15 @@ def test_a_split_too_large_for_one_block(processors, body, tile_m, tile_n, split
 
 
 @pytest.mark.gpu
-def test_prefetched_weights_are_those_that_the_kernel_ahead_wrote(processors):
-    import cupy
-
+@pytest.mark.parametrize("streaming", [0, 1])
+def test_prefetched_weights_are_those_that_the_kernel_ahead_wrote(processors, streaming):
     body = "output y[m, n]: e4m3\ny[m, n] = sum(k: a[m, k] * w[n, k])"
-    op = gemm(body, False, tile_m=64, tile_n=128, split_k=1, prefetch=1)
+    op = gemm(body, False, tile_m=64, tile_n=128, split_k=1, prefetch=1, streaming=streaming)
     start = whole(0, (512, 512))
     shift = to_gpu(np.roll(np.eye(512, dtype=np.float32), 1, 1).astype(E4M3))
     x, y = to_gpu(start), to_gpu(start)
     op(shift, x, out=y)
-    with cupy.cuda.Stream() as stream:
-        stream.begin_capture()
-        for _ in range(50):
-            op(shift, x, out=y)
-            op(shift, y, out=x)
-        stream.end_capture().launch()
-        stream.synchronize()
+    replay_chain(lambda: (op(shift, x, out=y), op(shift, y, out=x)), 50)
     want = np.roll(start.astype(np.float32), (-50, -50), (0, 1))
     np.testing.assert_array_equal(x.get().view(E4M3).astype(np.float32), want)
 
@@ -150,6 +155,10 @@ def test_batch_invariance_rules_out_a_split_last_wave():
         (FAST, {"split_last": 1, "split_k": 1}, "sm_90"),
         (FAST, {"stagger": 1}, "sm_89"),
         (FAST, {"prefetch": 1}, "gfx942"),
+        (FAST, {"streaming": 1}, "gfx942"),
+        (FAST, {"streaming": 1}, "sm_89"),
+        (FAST, {"streaming": 1, "stages": 2}, "sm_90"),
+        (FAST, {"streaming": 1, "cluster_m": 2}, "sm_90"),
     ],
 )
 def test_a_knob_that_cannot_be_honoured_is_refused(body, knobs, target):
@@ -157,7 +166,7 @@ def test_a_knob_that_cannot_be_honoured_is_refused(body, knobs, target):
         gemm(body, **knobs).source(target)
 
 
-@pytest.mark.parametrize("name", ["stagger", "split_last", "prefetch"])
+@pytest.mark.parametrize("name", ["stagger", "split_last", "prefetch", "streaming"])
 @pytest.mark.parametrize("shared", [False, True])
 def test_a_variant_may_have_the_name_of_a_later_knob(name, shared):
     variant = f"variant {name} in {{false, true}}\n"

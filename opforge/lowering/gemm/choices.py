@@ -97,10 +97,19 @@ def _tilings(work: TilePass, allowed: Allowed) -> Iterator[Tiling]:
         if plain.buildable and plain.waves in allowed["waves"]:
             short = plain.tile_m <= 64 and not plain.pingpong
             prefetches = sorted(allowed["prefetch"])[: 1 + short]
-            for stagger, prefetch in itertools.product(allowed["stagger"], prefetches):
-                tiling = replace(plain, stagger=stagger, prefetch=prefetch)
-                if tiling.buildable and tiling.suits(work):
+            later = itertools.product(allowed["stagger"], prefetches, allowed["streaming"])
+            for stagger, prefetch, streaming in later:
+                tiling = replace(plain, stagger=stagger, prefetch=prefetch, streaming=streaming)
+                if tiling.buildable and tiling.suits(work) and _worth_trying(tiling, work, allowed):
                     yield tiling
+
+
+def _worth_trying(tiling: Tiling, work: TilePass, allowed: Allowed) -> bool:
+    """Unless the schedule insists, a streaming tile is narrow, prefetches and shares no loads."""
+    if not tiling.streaming or 0 not in allowed["streaming"]:
+        return True
+    sharing = tiling.cluster_n > 1 and (work.fused_block or 0) <= tiling.tile_n
+    return tiling.tile_n <= 128 and not sharing and bool(tiling.prefetch or work.group_sizes)
 
 
 def _depths(layout: Layout, schedule: ir.Schedule, stages: Sequence[int]) -> list[Layout]:
@@ -112,12 +121,14 @@ def _depths(layout: Layout, schedule: ir.Schedule, stages: Sequence[int]) -> lis
         deeper
         for count in sorted(stages, reverse=True)
         if count * layout.stage_bytes <= layout.room
+        and count > 2 * tiling.streaming  # Two are filled while a third is held.
         and (deeper := _fit(replace(layout, tiling=replace(tiling, stages=count)), schedule))
     )
     if not (deepest := next(legal, None)):
         return []
     if layout.holding.transposed:  # Its stages are large, and fewer can even out memory's service.
-        return [deepest, *(other for other in legal if other.tiling.stages == 4)]
+        fewer = 9 if tiling.streaming else 4
+        return [deepest, *(other for other in legal if other.tiling.stages == fewer)]
     # A stage is worth less than the room to store outputs without waiting.
     return [(next(legal, None) if _cramped(deepest) else None) or deepest]
 

@@ -50,6 +50,11 @@ class Costs:
     overlap: float = 0.28  # The share of the lesser of memory and arithmetic that is not hidden.
     launch: float = 3300
     prefetch: float = 990  # What it saves.
+    streamed: float = 0.025  # The share of the weights' time that streaming saves.
+    brief: float = 200  # What it loses if the stages hold all of a tile's k.
+    dropped: float = 0.1  # The extra share if other tiles want what L2 drops first.
+    paired_step: float = 230  # In place of `step`, when stages are filled in pairs.
+    post: float = 700  # To exchange the totals of a cluster's warps.
 
 
 H100 = Costs()
@@ -69,10 +74,12 @@ def cycles(layout: Layout, sizes: Sizes, processors: int, costs: Costs = H100) -
         busy -= (steps - last.steps) * step if last.pieces else 0
     apart = down > g and tiling.cluster > tiling.cluster_m
     weights = g * sizes.n * len(work.rights) * (1 + costs.apart * apart)
+    weights *= 1 + tiling.streaming * (costs.dropped if down > g else -costs.streamed)
     memory = sizes.k * (m * len(work.lefts) + weights) / costs.dram_rate
     memory += epilogue + tiling.stagger * costs.pause * tiling.stages * step
     fixed = costs.launch + costs.cluster * (tiling.cluster - 1) ** 0.5
     fixed -= costs.prefetch * tiling.prefetch
+    fixed += costs.brief * tiling.streaming * (steps <= tiling.stages)
     return float(max(busy, memory) + costs.overlap * min(busy, memory) + fixed)
 
 
@@ -107,12 +114,13 @@ def _step(layout: Layout, costs: Costs) -> float:
     left = TILE_K * len(work.lefts) * tiling.tile_m
     right = TILE_K * len(work.rights) * tiling.tile_n
     fill = (left + right) / costs.fill_rate
-    fetch = max(fill, (costs.latency + multiply) / (tiling.stages - 1))
+    fetch = max(fill, (costs.latency + multiply) / (tiling.stages - 1 - tiling.streaming))
     fetch *= 1 + costs.lockstep * (layout.sharers != (1, 1))
     sharing_left, sharing_right = layout.sharers
     power = costs.left_byte * left / sharing_left + costs.right_byte * right / sharing_right
+    least = costs.paired_step if tiling.streaming else costs.step
     # Near the point where two limits meet, each slows the other.
-    return float((multiply**8 + fetch**8 + costs.step**8) ** (1 / 8) + power)
+    return float((multiply**8 + fetch**8 + least**8) ** (1 / 8) + power)
 
 
 def _epilogue(layout: Layout, costs: Costs) -> float:
@@ -122,5 +130,5 @@ def _epilogue(layout: Layout, costs: Costs) -> float:
     read = costs.copied_read if layout.copies else costs.direct_read
     each += read * len(layout.matrix_inputs) * layout.wgmma
     gather = costs.split + costs.inbox_byte * layout.inbox_bytes if tiling.cluster_k > 1 else 0
-    gather += costs.span * layout.spanning
+    gather += costs.post if layout.posts else costs.span * layout.spanning
     return costs.epilogue + tiling.tile_m * tiling.tile_n * each + gather

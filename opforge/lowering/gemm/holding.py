@@ -1,11 +1,12 @@
 """What the one epilogue needs to know of any kernel: which lane holds which value."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from opforge.dsl import ir
 from opforge.lowering.gemm.passes import TilePass
+from opforge.lowering.gemm.tiling import Tiling
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,40 @@ class Holding:
     block_waves: int = 1  # That each hold a part of a fused block.
     joiner: str = ""  # The function that joins all their totals at once, if there is one.
     transposed: bool = False  # A fused block runs down the rows, and `row` tells a lane's columns.
+
+
+_CUDA = Holding(
+    lane_rows=2,
+    row="i / 2 % 2",
+    slab_row="2 * s + i / 2 % 2",
+    strides=(1, 2),
+    leads_block="i % SPAN < 4 && i % 2 == 0 && lane() % 4 == 0",
+    chunk=8,
+    sharers=128,
+)
+_TRANSPOSED = replace(
+    _CUDA,
+    row="i / 4 * 2 + i % 2",
+    strides=(4, 8, 16),
+    leads_block="i % 4 < 2 && threadIdx.x < 4",
+    joiner="join_warps",
+    transposed=True,
+)
+
+
+def cuda_holding(tiling: Tiling, block: int) -> Holding:
+    """`block` is the width of the fused one, or 0."""
+    holding = _CUDA
+    if tiling.swapped and block:
+        holding = replace(_TRANSPOSED, block_waves=tiling.waves)
+    if block <= tiling.tile_n:
+        return holding
+    return replace(
+        holding,
+        leads_block=f"{holding.leads_block} && corner.n % {block} == 0",
+        block_waves=holding.block_waves * tiling.cluster_n,
+        joiner="join_posted" if tiling.swapped else "join_tiles",
+    )
 
 
 def block_along(tensor: ir.Tensor, axis: str) -> int | None:

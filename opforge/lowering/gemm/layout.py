@@ -1,29 +1,20 @@
 """The registers and shared memory that a pass takes under an NVIDIA tiling."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 from opforge.dsl import ir
-from opforge.lowering.gemm.holding import Edges, Holding, block_along
+from opforge.lowering.gemm.holding import Edges, Holding, block_along, cuda_holding
 from opforge.lowering.gemm.passes import M, N, TilePass
 from opforge.lowering.gemm.tiling import TILE_K, Tiling
 from opforge.lowering.targets import TARGETS
 
-EDITION = 3  # The newest of `Layout.edition`.
+EDITION = 4  # The newest of `Layout.edition`.
 _HOPPER_SMEM = TARGETS["sm_90"].smem_limit
 _EARLY_BYTES = 32768  # What memory can send one block in the gap between two kernels.
 _MOST_STAGED_OUTPUTS = 3
 _MOST_EARLY_SCALES = 9  # Each takes three of the 40 registers that a fetching lane has.
-_HOLDING = Holding(
-    lane_rows=2,
-    row="i / 2 % 2",
-    slab_row="2 * s + i / 2 % 2",
-    strides=(1, 2),
-    leads_block="i % SPAN < 4 && i % 2 == 0 && lane() % 4 == 0",
-    chunk=8,
-    sharers=128,
-)
 
 
 @dataclass(frozen=True)
@@ -50,33 +41,25 @@ class Layout(Edges):
 
     @property
     def persistent(self) -> bool:
-        """Whether a block takes one tile after another. Those that exchange sums take one."""
-        return self.wgmma and self.tiling.cluster_k == 1 and not self.spanning
+        """Whether a block takes one tile after another. A barrier of its cluster rules that out."""
+        return self.wgmma and self.tiling.cluster_k == 1 and (self.posts or not self.spanning)
+
+    @property
+    def posts(self) -> bool:
+        """Whether a cluster's warps send each other their totals, which takes no such barrier."""
+        return self.spanning and self.tiling.swapped
 
     @cached_property
     def holding(self) -> Holding:
-        if self.spanning:
-            first = f"{_HOLDING.leads_block} && corner.n % {self.work.fused_block} == 0"
-            return replace(
-                _HOLDING, leads_block=first, block_waves=self.tiling.cluster_n, joiner="join_tiles"
-            )
-        if not (self.tiling.swapped and self.work.fused_block):
-            return _HOLDING
-        return replace(
-            _HOLDING,
-            row="i / 4 * 2 + i % 2",
-            strides=(4, 8, 16),
-            leads_block="i % 4 < 2 && threadIdx.x < 4",
-            block_waves=self.tiling.waves,
-            joiner="join_warps",
-            transposed=True,
-        )
+        return cuda_holding(self.tiling, self.work.fused_block or 0)
 
     @cached_property
     def edition(self) -> int:
-        if self.wgmma and self.newest > 2:
-            return self.newest
         tiling = self.tiling
+        if tiling.streaming:
+            return 4
+        if self.wgmma and self.newest > 2:
+            return 3
         later = tiling.stagger or tiling.split_last or tiling.prefetch
         return 2 if later or self.scattered or self.holding.joiner else 1
 
@@ -209,7 +192,7 @@ class Layout(Edges):
 
     @property
     def early_steps(self) -> int:
-        """How many blocks of k to prefetch."""
+        """How many blocks of k to prefetch, or with `streaming`, the fewest pairs."""
         return -(-_EARLY_BYTES // (TILE_K * len(self.work.rights) * self.tiling.tile_n))
 
     @property
@@ -239,8 +222,10 @@ class Layout(Edges):
     def totals_bytes(self) -> int:
         """Where the totals of reductions are joined, with room to align it."""
         tiling = self.tiling
+        reductions = sum(isinstance(e.expr, ir.Reduce) for e in self.work.equations)
+        if self.posts:  # Two of the kernel's Mailbox for each.
+            return 2 * reductions * (4 * self.holding.block_waves * tiling.columns + 16) + 16
         if self.spanning:
-            reductions = sum(isinstance(e.expr, ir.Reduce) for e in self.work.equations)
             return 4 * reductions * tiling.cluster_n * tiling.tile_m + 16
         return 4 * tiling.waves * tiling.columns + 16 if self.holding.transposed else 0
 

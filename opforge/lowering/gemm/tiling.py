@@ -21,6 +21,7 @@ class Tiling:
     stagger: int = 0
     split_last: int = 0
     prefetch: int = 0
+    streaming: int = 0
 
     @property
     def swapped(self) -> bool:
@@ -76,6 +77,7 @@ class Tiling:
             and not (self.pingpong and (self.split_k > 1 or self.rows == 256))
             and not (self.stagger and (not paired or self.cluster_k > 1))
             and not (self.split_last and (not paired or self.split_k != 4))
+            and not (self.streaming and (self.tile_m > 64 or self.cluster_m > 1 or self.pingpong))
         )
 
     def suits(self, work: TilePass) -> bool:
@@ -88,7 +90,7 @@ class Tiling:
             return False
         alone = self.slabs == 1 and not self.pingpong  # One team joins totals, once for a tile.
         if block and block > self.tile_n:
-            plain = not (self.swapped or self.stagger or self.split_last)
+            plain = bool(self.streaming) if self.swapped else not (self.stagger or self.split_last)
             return block == self.tile_n * self.cluster_n and alone and plain
         if self.cluster_m * self.cluster_n > 2:
             return False
