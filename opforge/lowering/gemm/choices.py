@@ -108,7 +108,7 @@ def _worth_trying(tiling: Tiling, work: TilePass, allowed: Allowed) -> bool:
     """Unless the schedule insists, a streaming tile is narrow, prefetches and shares no loads."""
     if not tiling.streaming or 0 not in allowed["streaming"]:
         return True
-    sharing = tiling.cluster_n > 1 and (work.fused_block or 0) <= tiling.tile_n
+    sharing = tiling.cluster_n > 1 and not tiling.spans(work)
     return tiling.tile_n <= 128 and not sharing and bool(tiling.prefetch or work.group_sizes)
 
 

@@ -44,12 +44,11 @@ _TRANSPOSED = replace(
 )
 
 
-def cuda_holding(tiling: Tiling, block: int) -> Holding:
-    """`block` is the width of the fused one, or 0."""
-    holding = _CUDA
+def cuda_holding(tiling: Tiling, work: TilePass) -> Holding:
+    holding, block = _CUDA, work.fused_block
     if tiling.swapped and block:
         holding = replace(_TRANSPOSED, block_waves=tiling.waves)
-    if block <= tiling.tile_n:
+    if not tiling.spans(work):
         return holding
     return replace(
         holding,
@@ -76,6 +75,11 @@ class Edges(ABC):
     @property
     def predicated(self) -> bool:
         """Whether a store to memory is predicated, rather than branched around."""
+        return False
+
+    @property
+    def posts(self) -> bool:
+        """Whether a cluster's warps send each other their totals, with no barrier of them all."""
         return False
 
     @property

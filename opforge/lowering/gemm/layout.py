@@ -32,7 +32,7 @@ class Layout(Edges):
     @cached_property
     def spanning(self) -> bool:
         """Whether a fused block lies across the tiles of a cluster."""
-        return (self.work.fused_block or 0) > self.tiling.tile_n
+        return self.tiling.spans(self.work)
 
     @cached_property
     def sharers(self) -> tuple[int, int]:
@@ -46,12 +46,11 @@ class Layout(Edges):
 
     @property
     def posts(self) -> bool:
-        """Whether a cluster's warps send each other their totals, which takes no such barrier."""
         return self.spanning and self.tiling.swapped
 
     @cached_property
     def holding(self) -> Holding:
-        return cuda_holding(self.tiling, self.work.fused_block or 0)
+        return cuda_holding(self.tiling, self.work)
 
     @cached_property
     def edition(self) -> int:

@@ -80,6 +80,10 @@ class Tiling:
             and not (self.streaming and (self.tile_m > 64 or self.cluster_m > 1 or self.pingpong))
         )
 
+    def spans(self, work: TilePass) -> bool:
+        """Whether its fused block is wider than one tile."""
+        return (work.fused_block or 0) > self.tile_n
+
     def suits(self, work: TilePass) -> bool:
         block = work.fused_block
         if (
@@ -89,7 +93,7 @@ class Tiling:
         ):
             return False
         alone = self.slabs == 1 and not self.pingpong  # One team joins totals, once for a tile.
-        if block and block > self.tile_n:
+        if self.spans(work):
             plain = bool(self.streaming) if self.swapped else not (self.stagger or self.split_last)
             return block == self.tile_n * self.cluster_n and alone and plain
         if self.cluster_m * self.cluster_n > 2:
