@@ -89,11 +89,9 @@ def io_shape(plan: GroupPlan, batch: Batch) -> tuple[int, ...]:
     return (sizes, layout.spans[0].io_stride) if isinstance(sizes, int) else (layout.io_size,)
 
 
-def check_reach(plan: GroupPlan, batches: list[Batch], io_align: int) -> None:
+def check_reach(plan: GroupPlan, ids: int, gradient_bytes: int, io_align: int) -> None:
     """The sort carries a gradient's place in 32 bits, counted in aligned pieces."""
-    ids = sum(batch.id_count for batch in batches)
-    pooled_size = sum(batch.shape.layout.io_size for batch in batches)
-    elements = pooled_size if plan.op.pooled else ids * plan.tables[0].dim
+    elements = gradient_bytes // plan.op.output.size
     if ids > MOST_IDS or elements > 2**32 * io_align:
         raise ArgumentError(
             f"one update can take {MOST_IDS:,} ids and, with these dims, a grad of "

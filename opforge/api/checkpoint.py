@@ -2,16 +2,15 @@
 
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
+from opforge.api.equations import trained_by
 from opforge.dsl import ir
-from opforge.dsl.reference.signature import signature
+from opforge.dsl.reference.signature import fingerprint, signature
 from opforge.errors import ArgumentError, CheckpointError
 from opforge.runtime import tensor_file
 from opforge.runtime.embedding.engine import Engine
@@ -27,12 +26,13 @@ _VERSION_KEY = "opforge_checkpoint"
 class _Metadata:
     """Each field is an entry of the file's metadata, as JSON."""
 
-    spec: str  # Only for messages.
+    spec: str
     signature: list[float]
     step: int
     seed: int
     parameters: dict[str, float]
     globals: dict[str, float]
+    fingerprint: float | None = None
 
 
 def save(path: Any, engine: Engine, parameters: Mapping[str, float]) -> None:
@@ -46,6 +46,7 @@ def save(path: Any, engine: Engine, parameters: Mapping[str, float]) -> None:
             engine.seed,
             dict(parameters),
             {name: memory.read_value(name) for name in _globals(op)},
+            fingerprint(op, parameters),
         )
         metadata = {name: json.dumps(value) for name, value in asdict(saved).items()}
         metadata[_VERSION_KEY] = str(FORMAT_VERSION)
@@ -53,8 +54,8 @@ def save(path: Any, engine: Engine, parameters: Mapping[str, float]) -> None:
             tensor_file.write(file, engine.device, tensors, metadata)
 
 
-def load(path: Any, engine: Engine) -> dict[str, float]:
-    """Gives the saved parameters."""
+def load(path: Any, engine: Engine, begin: Callable[[], None]) -> dict[str, float]:
+    """Gives the saved parameters. Nothing changes before `begin` is called."""
     memory, tensors = engine.memory, _tensors(engine)
     with _naming("load", path) as checked, checked.open("rb") as file:
         found = tensor_file.contents(file)
@@ -68,6 +69,7 @@ def load(path: Any, engine: Engine) -> dict[str, float]:
             )
         with _naming("load", path, "; some tables have changed, so load again"):
             engine.settle(changing=True)
+            begin()
             for name, stored in found.tensors.items():
                 tensor_file.read_into(file, stored, engine.device, tensors[name])
     engine.seed = saved.seed
@@ -98,8 +100,9 @@ def _metadata(found: Contents) -> _Metadata:
             f"its format is version {version}, and this opforge reads up to {FORMAT_VERSION}"
         )
     try:
-        return _Metadata(*(json.loads(found.metadata[name]) for name in _Metadata.__match_args__))
-    except (KeyError, ValueError):
+        names = found.metadata.keys() & _Metadata.__match_args__
+        return _Metadata(**{name: json.loads(found.metadata[name]) for name in names})
+    except (TypeError, ValueError):
         raise Unreadable("its metadata is damaged") from None
 
 
@@ -122,10 +125,7 @@ def _match(
     names = {param.name for param in op.params if param.used} | _globals(op)
     if odd := sorted(names ^ {*parameters, *saved.globals}):
         raise refuse(f"only one of the two specs has {odd[0]}")
-    here = signature(op, parameters)
-    if len(here) != len(saved.signature) or not np.allclose(
-        here, saved.signature, rtol=1e-6, atol=1e-9, equal_nan=True
-    ):
+    if not trained_by(op, saved.spec, saved.parameters, saved.signature, saved.fingerprint):
         raise refuse("its spec looks up or updates rows by other equations")
     return parameters
 

@@ -5,10 +5,11 @@ import operator
 import statistics
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any
 
 from opforge.api.op import Op
+from opforge.api.parameters import initial_parameters
 from opforge.api.table_group import TableGroup
 from opforge.dsl import ir
 from opforge.errors import ArgumentError, OpforgeWarning
@@ -69,7 +70,8 @@ class EmbeddingOp(Op[ir.Embedding]):
         unset = {param.name for param in self._ir.params} - set(parameters)
         if cache_bytes is not None and "cache_bytes" in unset:  # The spec has this name too.
             parameters, cache_bytes = parameters | {"cache_bytes": cache_bytes}, None
-        return self._group(tables, features, seed, strict, parameters, cache_bytes)
+        checked = initial_parameters(self._ir, parameters, stacklevel=3)
+        return self._group(tables, features, seed, strict, checked, cache_bytes)
 
     def _group(
         self,
@@ -80,10 +82,12 @@ class EmbeddingOp(Op[ir.Embedding]):
         parameters: Mapping[str, float],
         cache_bytes: int | None,
         adopted: Adopted | None = None,
+        unscales: bool = False,
     ) -> TableGroup:
         device = self._device
         described, shapes, numbers = checked_tables(self._ir, tables, features)
-        plan = plan_group(self._tuned_for(shapes), device.target, shapes, numbers)
+        op = replace(self._tuned_for(shapes), unscales=unscales)
+        plan = plan_group(op, device.target, shapes, numbers)
         return TableGroup(
             device,
             plan,

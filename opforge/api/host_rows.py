@@ -1,12 +1,58 @@
 """A table or state in host memory, as an array that is never behind its group."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 _FORM = {"shape", "dtype", "ndim", "size", "nbytes", "itemsize"}
+
+
+class _Copy(np.ndarray[Any, Any]):
+    """Of a part of a table. Assignments reach the table, and other writes find it read-only."""
+
+    _original: Callable[[], np.ndarray[Any, Any]] | None = None
+
+    @classmethod
+    def of(cls, part: np.ndarray[Any, Any], original: Callable[[], np.ndarray[Any, Any]]) -> Self:
+        copy = np.array(part).view(cls)
+        copy.flags.writeable, copy._original = False, original
+        return copy
+
+    def __reduce_ex__(self, _: Any) -> tuple[Any, ...]:
+        return np.asarray, (np.array(self),)
+
+    def __getitem__(self, key: Any) -> Any:
+        part, original = np.asarray(self)[key], self._original
+        if original and np.may_share_memory(part, self):
+            return _Copy.of(part, lambda: original()[key])
+        return part
+
+    def __setitem__(self, key: Any, values: Any) -> None:
+        if self._original is None:
+            return super().__setitem__(key, values)
+        self._original()[key] = values
+        self._refresh()
+
+    def __array_ufunc__(self, ufunc: Any, method: Any, *inputs: Any, **options: Any) -> Any:
+        out = options.get("out", inputs[:1] if method == "at" else ())
+        written = {id(v): v._original() for v in out if isinstance(v, _Copy) and v._original}
+
+        def plain(values: tuple[Any, ...]) -> tuple[Any, ...]:
+            own = (np.asarray(v) if isinstance(v, _Copy) else v for v in values)
+            return tuple(written.get(id(v), array) for v, array in zip(values, own, strict=True))
+
+        if "out" in options:
+            options["out"] = plain(out)
+        result = getattr(ufunc, method)(*plain(inputs), **options)
+        for copy in (v for v in out if id(v) in written):
+            copy._refresh()
+        return out[0] if len(options.get("out", ())) == 1 else result
+
+    def _refresh(self) -> None:
+        assert self._original and self.base is not None
+        self.base[...] = self._original()
 
 
 class HostRows(NDArrayOperatorsMixin):
@@ -29,7 +75,10 @@ class HostRows(NDArrayOperatorsMixin):
     def __getitem__(self, key: Any) -> Any:
         """A copy, which leaves the cache as it is."""
         self._settle(False)
-        return self._array[key].copy()
+        part = self._array[key]
+        if not np.may_share_memory(part, self._array):  # On the device too, this would be a copy.
+            return part.copy()
+        return _Copy.of(part, lambda: np.asarray(self)[key])
 
     def __setitem__(self, key: Any, values: Any) -> None:
         np.asarray(self)[key] = values

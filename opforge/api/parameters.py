@@ -1,4 +1,4 @@
-"""Checks the values that a caller gives to an embedding's parameters."""
+"""Checks the values that a caller gives to an op's parameters."""
 
 import difflib
 import warnings
@@ -6,14 +6,59 @@ from collections.abc import Mapping
 from typing import Any
 
 from opforge.dsl import ir
+from opforge.dsl.dtypes import F32
+from opforge.dsl.reference.embedding import initial_values
+from opforge.dsl.reference.evaluator import evaluate
 from opforge.errors import ArgumentError, OpforgeWarning
 from opforge.runtime.arguments import real_number
 
+_PLACEHOLDERS = (0.01, 0.5, 1.0, 0.0, 2.0, 100.0, 1e-4, -0.01, -1.0)
+
+
+def check_ranges(op: ir.Op, values: Mapping[str, float], changed: Mapping[str, float]) -> None:
+    """Refuses `changed` if, beside the other `values`, it breaks a `require` of the spec."""
+    if broken := _broken(op, values, changed):
+        raise ArgumentError(f"{op.name} refuses {broken[0]}")
+
 
 def checked_parameters(
-    op: ir.Embedding, parameters: Mapping[str, Any], stacklevel: int
+    op: ir.Embedding, parameters: Mapping[str, Any], current: Mapping[str, float], stacklevel: int
 ) -> dict[str, float]:
     """Those that this variant reads. `stacklevel` counts from here."""
+    checked = _read(op, parameters, stacklevel + 1)
+    check_ranges(op, current, checked)
+    return checked
+
+
+def initial_parameters(
+    op: ir.Embedding, parameters: Mapping[str, Any], stacklevel: int
+) -> dict[str, float]:
+    """The same, with the defaults of the others."""
+    defaults = {p.name: p.default for p in op.params if p.used}
+    given = defaults | _read(op, parameters, stacklevel + 1)
+    if missing := [name for name, value in given.items() if value is None]:
+        raise ArgumentError(f"{op.name} has no default for {missing[0]}; pass {missing[0]}=")
+    values = {name: value for name, value in given.items() if value is not None}
+    check_ranges(op, {}, values)
+    initials = initial_values(op, values)
+    for state in op.optimizer.states if op.optimizer else ():
+        if not state.dtype.fits(first := initials[state.name]):
+            raise ArgumentError(f"{state.name} would start at {first}, which {state.dtype} lacks")
+    return values
+
+
+def placeholders(op: ir.Op) -> dict[str, float]:
+    """Legal values of the parameters that have no default, for work whose results are not kept."""
+    defaults = {p.name: p.default for p in op.params if p.default is not None}
+    values = {p.name: _PLACEHOLDERS[0] for p in op.params if p.used and p.default is None}
+    for name in values:
+        values[name] = min(
+            _PLACEHOLDERS, key=lambda x: len(_broken(op, defaults | values, {name: x}))
+        )
+    return values
+
+
+def _read(op: ir.Embedding, parameters: Mapping[str, Any], stacklevel: int) -> dict[str, float]:
     known, checked = {param.name: param for param in op.params}, {}
     for name, value in parameters.items():
         if name not in known:
@@ -29,12 +74,17 @@ def checked_parameters(
     return checked
 
 
-def initial_parameters(
-    op: ir.Embedding, parameters: Mapping[str, Any], stacklevel: int
-) -> dict[str, float]:
-    """The same, with the defaults of the others."""
-    defaults = {p.name: p.default for p in op.params if p.used}
-    given = defaults | checked_parameters(op, parameters, stacklevel + 1)
-    if missing := [name for name, value in given.items() if value is None]:
-        raise ArgumentError(f"{op.name} has no default for {missing[0]}; pass {missing[0]}=")
-    return {name: value for name, value in given.items() if value is not None}
+def _broken(op: ir.Op, values: Mapping[str, float], changed: Mapping[str, float]) -> list[str]:
+    """The values that each broken rule reads, and its reason."""
+    known = {p.name: p.default for p in op.params if p.default is not None} | {**values, **changed}
+    broken = []
+    for rule in op.constraints:
+        if changed.keys() & rule.names and known.keys() >= set(rule.names):
+            read = tuple((name, known[name]) for name in rule.names)
+            if not _holds(rule, read):
+                broken.append(f"{', '.join(f'{n}={x!r}' for n, x in read)}: {rule.reason}")
+    return broken
+
+
+def _holds(rule: ir.Constraint, read: tuple[tuple[str, float], ...]) -> bool:
+    return bool(evaluate(rule.condition, {name: float(F32.round(x)) for name, x in read}))

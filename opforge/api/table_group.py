@@ -10,15 +10,16 @@ import numpy as np
 
 from opforge.api import batches, checkpoint
 from opforge.api.host_rows import HostRows
-from opforge.api.parameters import checked_parameters, initial_parameters
+from opforge.api.parameters import checked_parameters
 from opforge.dsl.dtypes import F32, DType
-from opforge.errors import ArgumentError
+from opforge.dsl.reference.embedding import initial_values
+from opforge.errors import ArgumentError, CheckpointError
 from opforge.lowering.embedding.layout import lay_out, size_up
 from opforge.lowering.embedding.plan import GroupPlan
 from opforge.lowering.embedding.pools import MISS_BYTES, CachePlan
 from opforge.runtime.arguments import Arguments, real_number, refuse_other_fp8, whole_number
 from opforge.runtime.device import Array, Device
-from opforge.runtime.embedding.batch import Batch
+from opforge.runtime.embedding.batch import Batch, Held
 from opforge.runtime.embedding.cache import CacheStats
 from opforge.runtime.embedding.engine import Engine
 from opforge.runtime.embedding.memory import Adopted
@@ -52,10 +53,13 @@ class TableGroup:
     ) -> None:
         self._device, self._plan, self._strict = device, plan, strict
         self._last: Batch | None = None
-        self._held: Batch | None = None
-        self._parameters = initial_parameters(plan.op, parameters, stacklevel=5)
+        self._held: Held | None = None
+        self._parameters = dict(parameters)
+        self._half_loaded = False
+        self._keeps_batches = not adopted  # Autograd keeps those of a module.
+        initials = initial_values(plan.op, parameters)
         with device.on():
-            self._engine = Engine(device, plan, seed, cache, adopted)
+            self._engine = Engine(device, plan, seed, cache, adopted, initials)
             self._memory = self._engine.memory
             for name, value in self._parameters.items():
                 self._memory.set_value(name, value)
@@ -83,12 +87,13 @@ class TableGroup:
         stream: Any = None,
     ) -> Array:
         """Looks up and pools. `presort` starts the next backward's sort on a side stream."""
+        self._last = None  # If this call is refused, no grad is for an earlier batch.
         with self._call(stream, ids, offsets, out) as arguments:
             batch = self._batch(arguments, ids, offsets, sample_weights, batch_sizes)
             shape = batches.io_shape(self._plan, batch)
             view, result = arguments.output("out", out, self._plan.op.output, shape)
-            self._engine.forward(batch, view, presort and self._held is None)
-            self._last = batch._replace(reports=False)
+            presort = presort and self._held is None
+            self._last = self._engine.forward(batch, view, presort, self._keeps_batches)
         return result
 
     def prefetch(
@@ -117,13 +122,19 @@ class TableGroup:
         """Updates each touched row once. With `accumulate`, only adds to the next update."""
         if self._plan.op.optimizer is None and not accumulate:
             raise ArgumentError(f"{self._plan.op.name} has no `update`; ask for its `gradient`")
+        given = ids, offsets, sample_weights, batch_sizes
+        self._backward(grad, given, accumulate, stream, reports=True)
+
+    def _backward(
+        self, grad: Any, given: Sequence[Any], accumulate: bool, stream: Any, reports: bool
+    ) -> None:
         with self._call(stream, grad) as arguments:
-            batch, view = self._with_grad(
-                arguments, grad, ids, offsets, sample_weights, batch_sizes
-            )
-            batch, pointer = self._gathered(batch, view, accumulate)
+            batch, view = self._with_grad(arguments, grad, *given)
+            batch = batch if reports else batch._replace(reports=False)
+            held = self._hold(batch, view) if accumulate else None
             if not accumulate:
-                self._engine.update(batch, pointer)
+                self._engine.update(*self._gathered(batch, view))
+            self._finish(batch, held)
 
     def gradient(
         self,
@@ -163,7 +174,7 @@ class TableGroup:
                     raise ArgumentError(
                         f"{name} is not aligned to {np.gcd(16, 4 * table.dim)} bytes"
                     )
-            batch, pointer = self._gathered(batch, view, False)
+            given_batch, (batch, pointer) = batch, self._gathered(batch, view)
             values = engine.sort(batch, pointer, "gradient")
             rows = [] if outputs else engine.number_rows(batch, values)
             for slot, table in trained:
@@ -182,6 +193,7 @@ class TableGroup:
                     results[table.number] = SparseGradient(found, array)
                 targets[slot] = target.pointer
             engine.write_gradient(batch, values, targets)
+            self._finish(given_batch, None)
         return results
 
     def sample_weight_gradient(
@@ -233,6 +245,7 @@ class TableGroup:
 
     def read(self, table: int, state: str | None = None) -> np.ndarray[Any, Any]:
         """A NumPy copy of a table, or of one of its states. Waits."""
+        self._need_whole()
         name, number = self._stored(state, table)
         with self._device.on():
             if self._memory.on_host[number]:
@@ -246,6 +259,7 @@ class TableGroup:
 
     def save(self, path: str | os.PathLike[str], *, stream: Any = None) -> None:
         """Writes a checkpoint, which replaces `path` only once it is whole. Waits."""
+        self._need_whole()
         if self._held is not None:
             raise ArgumentError("accumulated gradients would be lost; save after the next update")
         with self._device.on(stream):
@@ -253,9 +267,13 @@ class TableGroup:
 
     def load(self, path: str | os.PathLike[str], *, stream: Any = None) -> None:
         """Takes the tables, state, step, seed and parameters of a checkpoint. Waits."""
+
+        def begin() -> None:
+            self._half_loaded, self._last, self._held = True, None, None
+
         with self._device.on(stream):
-            self._parameters = checkpoint.load(path, self._engine)
-        self._last = self._held = None
+            self._parameters = checkpoint.load(path, self._engine, begin)
+            self._half_loaded = False
 
     @property
     def parameters(self) -> Mapping[str, float]:
@@ -265,7 +283,8 @@ class TableGroup:
         self, parameters: Mapping[str, float] | None = None, /, *, stream: Any = None, **more: float
     ) -> None:
         """Changes parameters for all later work on the stream, replays of graphs included."""
-        checked = checked_parameters(self._plan.op, {**(parameters or {}), **more}, stacklevel=3)
+        given = {**(parameters or {}), **more}
+        checked = checked_parameters(self._plan.op, given, self._parameters, stacklevel=3)
         with self._device.on(stream):
             for name, value in checked.items():
                 self._memory.set_value(name, value)
@@ -295,9 +314,15 @@ class TableGroup:
         )
         sizes = size_up(self._plan, lay_out(self._plan, [size]), capacity(ids))
         misses = MISS_BYTES * capacity(ids) * self._plan.cached
-        return misses + sum(nbytes for _, nbytes in sizes.forward_bytes + sizes.backward_bytes)
+        parts = sizes.forward_bytes + sizes.backward_bytes + sizes.kept_bytes
+        return misses + sum(nbytes for _, nbytes in parts)
+
+    def _need_whole(self) -> None:
+        if self._half_loaded:
+            raise CheckpointError("a load was cut short, so only some tables are new; load again")
 
     def _exposed(self, name: str) -> tuple[Array, ...]:
+        self._need_whole()
         arrays = zip(self._memory.arrays[name], self._memory.on_host, strict=True)
         return tuple(HostRows(array, self._settle) if host else array for array, host in arrays)
 
@@ -307,6 +332,7 @@ class TableGroup:
 
     @contextmanager
     def _call(self, stream: Any, *arrays: Any) -> Iterator[Arguments]:
+        self._need_whole()
         with self._device.on(stream, arrays) as handle:
             self._engine.faults.raise_any("an earlier call skipped it, and this call did nothing")
             arguments = Arguments(self._device, handle)
@@ -338,17 +364,23 @@ class TableGroup:
         shape = batches.io_shape(self._plan, batch)
         return batch, arguments.input("grad", grad, (self._plan.op.output,), shape)
 
-    def _gathered(self, batch: Batch, grad: View, accumulate: bool) -> tuple[Batch, int]:
+    def _gathered(self, batch: Batch, grad: View) -> tuple[Batch, int]:
         """`batch` after those that are held, and where the gradient of them all is."""
-        held, pointer = self._held, grad.pointer
-        parts = [held, batch] if held else [batch]
-        batches.check_reach(self._plan, parts, self._engine.align_of(0 if held else pointer))
-        if batch is self._last:
-            self._last = None
-        if accumulate or held:
-            batch, pointer = self._engine.hold(held, batch, grad)
-        self._held = batch if accumulate else None
-        return batch, pointer
+        if self._held:
+            return self._engine.joined(self._hold(batch, grad))
+        align = self._engine.align_of(grad.pointer)
+        batches.check_reach(self._plan, batch.id_count, grad.nbytes, align)
+        return batch, grad.pointer
+
+    def _hold(self, batch: Batch, grad: View) -> Held:
+        held = self._held or Held()
+        sizes = held.id_count + batch.id_count, held.gradient_bytes + grad.nbytes
+        batches.check_reach(self._plan, *sizes, self._plan.io_align)
+        return self._engine.hold(held, batch, grad)
+
+    def _finish(self, batch: Batch, held: Held | None) -> None:
+        """Only a call that has succeeded uses up its forward, or what was accumulated."""
+        self._held, self._last = held, None if batch is self._last else self._last
 
     def _stored(self, state: str | None, table: int) -> tuple[str, int]:
         if state is not None and state not in self.state:

@@ -174,11 +174,20 @@ class Body:
             seen[word.text] = None
         return tuple(seen)
 
-    def rules(self, static: bool = True) -> tuple[checked.Rule, ...]:
+    def interface(
+        self, params: tuple[checked.Param, ...], axes: tuple[Axis, ...]
+    ) -> checked.Interface:
+        rules = self.rules(params=[param.name for param in params])
+        ranges = tuple(r for r in rules if any(type(n) is ir.Ref for n in ir.walk(r.condition)))
+        return checked.Interface(params, axes, tuple(r for r in rules if r not in ranges), ranges)
+
+    def rules(self, static: bool = True, params: Iterable[str] = ()) -> tuple[checked.Rule, ...]:
         rules = []
         for rule in self.all(syntax.Rule):
-            if static:
-                condition = self.static(rule.condition, "bool", "a rule")
+            if static and rule.required:
+                condition = self.static(rule.condition, "bool", "a rule", params=params)
+            elif static:
+                condition = self.static(rule.condition, "bool", "`prefer`")
             else:
                 condition = self.value(rule.condition, "bool")
             if not (reason := (rule.reason or "").strip()):
@@ -189,16 +198,24 @@ class Body:
                     rules.append(checked.Rule(rule.required, platform, condition, reason, rule.loc))
         return tuple(rules)
 
-    def static(self, expr: syntax.Expr, kind: Kind, what: str, axes: bool = True) -> Expr | None:
-        """A value that is constant once the variant is chosen."""
-        fix = "use only numbers" + " and variants" * axes
+    def static(
+        self,
+        expr: syntax.Expr,
+        kind: Kind,
+        what: str,
+        axes: bool = True,
+        params: Iterable[str] = (),
+    ) -> Expr | None:
+        """A value that is constant once the variant is chosen, and `params` are set."""
+        given = {name: self.scope.symbols[name] for name in params if name in self.scope.symbols}
+        fix = "use only numbers" + ", parameters" * bool(given) + " and variants" * axes
         names = {*self.scope.symbols, *self._defined} - set(self.scope.axes if axes else ())
         symbols = {
             node.text: Symbol("", None, refusal=(f"{what} cannot depend on `{node.text}`", fix))
             for node, _ in syntax.walk(expr)
             if isinstance(node, syntax.Name) and node.text in names
         }
-        scope = replace(self.scope, symbols=symbols, no_reductions=_NO_RULE_REDUCTION)
+        scope = replace(self.scope, symbols=symbols | given, no_reductions=_NO_RULE_REDUCTION)
         return self.value(expr, kind, context=Context(scope if axes else replace(scope, axes={})))
 
     def value(
@@ -242,10 +259,10 @@ class Body:
         self.fail()
         return None
 
-    def switch(self, word: syntax.Word | None, on: str, off: str) -> Expr:
+    def switch(self, word: syntax.Word | None, on: str, off: str, default: bool) -> Expr:
         """Whether a mode, given by name or by a variant, is `on`."""
         if word is None or word.text in (on, off):
-            return nodes.const(word is not None and word.text == on, self.block.loc)
+            return nodes.const(word.text == on if word else default, self.block.loc)
         axis = self.scope.axes.get(word.text)
         if axis and not set(axis.values) <= {on, off}:
             cause = f"`{axis.name}` has values other than `{on}` and `{off}`"
@@ -274,7 +291,7 @@ class Body:
                 self.report.add(equation.loc, cause, suggest(name, primed, no_prime))
                 self.intact = False
             with self.report.catching():
-                if typed := self._equation(equation, targets.get(name)):
+                if typed := self.equation(equation, targets.get(name)):
                     equations.append(self._folder.equation(typed))
                     self.scope.symbols[name] = Symbol("value", typed.expr.kind, typed.indices)
         return tuple(equations)
@@ -291,7 +308,7 @@ class Body:
                 case syntax.Name(loc, text) if loc not in values:
                     yield text, loc
 
-    def _equation(self, equation: syntax.Equation, target: Symbol | None) -> Equation | None:
+    def equation(self, equation: syntax.Equation, target: Symbol | None) -> Equation | None:
         left = equation.target
         indices = self.scope.indices(left)
         if target and target.kind and indices != target.indices:
@@ -310,13 +327,14 @@ class Body:
         allowed: Callable[[str], bool],
         what: str,
         fix: str,
+        reductions: bool = False,
     ) -> None:
-        """Reports what `expr` reads, directly or not, that is a reduction or not `allowed`."""
+        """Reports what `expr` reads, directly or not, that is not allowed."""
         used = ir.needed(equations, ir.names_in(expr))
         helpers = {equation.name for equation in equations if not equation.name.endswith("'")}
         for root in (expr, *(equation.expr for equation in reversed(used))):
             for node in ir.walk(root):
-                if isinstance(node, ir.Reduce):
+                if isinstance(node, ir.Reduce) and not reductions:
                     return self.report.add(node.loc, f"{what} cannot depend on a reduction", fix)
                 if type(node) is ir.Ref and node.name not in helpers and not allowed(node.name):
                     return self.report.add(node.loc, f"{what} cannot depend on `{node.name}`", fix)

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from opforge.dsl import checked, nodes, syntax
+from opforge.dsl import checked, syntax
 from opforge.dsl.blocks import Body
 from opforge.dsl.check_optimizer import BUILT_IN_INPUTS
 from opforge.dsl.diagnostics import Report, closest, place, suggest
@@ -41,7 +41,7 @@ def check_embedding(body: Body) -> checked.Embedding | None:
     cache = _cache(body, statement.cached) if statement and statement.cached else None
     equations = body.equations(_TARGETS, "only `dy'` has one here: drop the prime")
     _check_uses(body, equations, {param.name for param in params})
-    interface = checked.Interface(params, axes, body.rules())
+    interface = body.interface(params, axes)
     if optimizer:
         _check_clashes(interface, optimizer, body.report, alone=False)
         interface = _join(interface, optimizer.interface)
@@ -105,9 +105,8 @@ def _table(body: Body, table: syntax.Table | None) -> checked.Storage | None:
             body.report.add(table.loc, "a table's row has elements", f"write `{name}[d]`")
     fix = "use f32, f16, bf16 or an FP8 dtype"
     use = body.type_use(table.dtype, lambda dtype: not dtype.is_integer, "a table cannot be", fix)
-    stochastic = body.switch(table.rounding, "stochastic", "nearest")
-    zero = nodes.const(0.0, table.loc)
-    return checked.Storage("w", use, True, stochastic, zero, table.loc) if use else None
+    stochastic = body.switch(table.rounding, "stochastic", "nearest", default=True)
+    return checked.Storage("w", use, True, stochastic, None, table.loc) if use else None
 
 
 def _cache(body: Body, word: syntax.Word) -> checked.TypeUse | None:
@@ -196,4 +195,5 @@ def _join(own: checked.Interface, other: checked.Interface) -> checked.Interface
     """Both blocks of a file hold its top-level variants and rules, which count once."""
     axes = {axis.name: axis for axis in own.axes + other.axes}
     rules = {rule.loc: rule for rule in own.rules + other.rules}
-    return checked.Interface(own.params + other.params, (*axes.values(),), (*rules.values(),))
+    params, ranges = own.params + other.params, own.ranges + other.ranges
+    return checked.Interface(params, (*axes.values(),), (*rules.values(),), ranges)

@@ -16,14 +16,14 @@ def check_gemm(body: Body) -> checked.Gemm | None:
     if not body.within_limits():
         return None
     params, axes = body.params(), body.axes()
-    interface = checked.Interface(params, axes, body.rules())
+    interface = body.interface(params, axes)
     grouping = body.one(syntax.Group)
     if (roles := _roles(body, grouping)) is None:
         return None
     body.scope.roles, body.scope.grouped = roles, grouping is not None
     inputs, outputs, equations = check_tensors(body, _tensor)
     accumulate = body.one(syntax.Accumulate)
-    fast = body.switch(accumulate.mode if accumulate else None, "fast", "precise")
+    fast = body.switch(accumulate.mode if accumulate else None, "fast", "precise", default=False)
     if not outputs and body.ok:
         body.report.add(body.block.loc, f"`{body.block.name}` has no output", _SHAPE)
     if not body.ok:

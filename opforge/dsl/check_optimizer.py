@@ -11,6 +11,8 @@ from opforge.dsl.ir import D, Equation, Expr
 from opforge.dsl.scopes import Symbol
 
 BUILT_IN_INPUTS = ("w", "g", "step", "dy", "sample_weight", "bag_len")
+_FROM_THE_ROW = "state that starts from the row"
+_PER_ROW = "per-row state that does not start from `w`"
 
 
 def check_optimizer(body: Body) -> checked.Optimizer | None:
@@ -33,10 +35,14 @@ def check_optimizer(body: Body) -> checked.Optimizer | None:
     if "w'" not in symbols and body.intact:
         cause = f"`{body.block.name}` never updates the row"
         body.report.add(body.block.loc, cause, "add `w'[d] = ...`")
-    states = [_state(body, s, use) for s, use in zip(body.all(syntax.State), types, strict=True)]
+    declared = zip(body.all(syntax.State), types, strict=True)
+    states = [_state(body, state, use, equations) for state, use in declared]
+    for state in filter(None, states):
+        if state.initial and reads_the_row(state.initial, equations):  # Only an update sees it.
+            symbols[state.name] = replace(symbols[state.name], noun=_FROM_THE_ROW)
     aggregates = [_aggregate(body, node, equations) for node in body.all(syntax.Global)]
     read = _read(body, equations)
-    interface = checked.Interface(params, axes, body.rules())
+    interface = body.interface(params, axes)
     if not body.ok:
         return None
     kept = tuple(filter(None, states)), tuple(filter(None, aggregates))
@@ -52,16 +58,39 @@ def _declare_state(body: Body, state: syntax.State) -> checked.TypeUse | None:
     return use
 
 
-def _state(body: Body, state: syntax.State, use: checked.TypeUse | None) -> checked.Storage | None:
-    stochastic = body.switch(state.rounding, "stochastic", "nearest")
-    kind = kind_of(use) if use else "real"
+def _state(
+    body: Body, state: syntax.State, use: checked.TypeUse | None, equations: tuple[Equation, ...]
+) -> checked.Storage | None:
+    kind, initial = kind_of(use) if use else "real", None
+    stochastic = body.switch(state.rounding, "stochastic", "nearest", default=kind == "real")
     if state.rounding and state.rounding.text != "nearest" and kind == "int":
         body.report.add(state.rounding.loc, "an integer state is not rounded", "remove `round`")
-    initial = body.static(state.initial or syntax.Number(state.loc, 0), kind, "an initial value")
+    symbol = body.scope.symbols.get(state.target.text)
+    if symbol and symbol.noun == "state" and symbol.kind:
+        first = syntax.Equation(
+            state.loc, state.target, state.initial or syntax.Number(state.loc, 0)
+        )
+        with body.report.catching():
+            initial = body.equation(first, symbol)
     if use is None or initial is None:
+        body.fail()
         return None
+    body.restrict(
+        initial.expr,
+        equations,
+        lambda name: name == "w" or _is_per_row(body, name, "parameter"),
+        "an initial value",
+        "use only numbers, variants, parameters and `w[d]`",
+        reductions=True,
+    )
     per_element = bool(state.target.subscripts)
-    return checked.Storage(state.target.text, use, per_element, stochastic, initial, state.loc)
+    return checked.Storage(state.target.text, use, per_element, stochastic, initial.expr, state.loc)
+
+
+def reads_the_row(expr: Expr, equations: tuple[Equation, ...]) -> bool:
+    """Its weights, or through a reduction its length."""
+    roots = (expr, *(equation.expr for equation in ir.needed(equations, ir.names_in(expr))))
+    return any(node.varies or isinstance(node, ir.Reduce) for r in roots for node in ir.walk(r))
 
 
 def _is_per_row(body: Body, name: str, *nouns: str) -> bool:
@@ -83,7 +112,7 @@ def _aggregate(
                 equations,
                 lambda name: _is_per_row(body, name, "parameter", "state"),
                 "a `global`",
-                "use only per-row state and parameters",
+                f"use only parameters and {_PER_ROW}",
             )
             body.restrict(
                 period,
@@ -110,6 +139,6 @@ def _read(body: Body, equations: tuple[Equation, ...]) -> Expr | None:
             equations,
             lambda name: name == "w" or _is_per_row(body, name, *nouns),
             "`read`",
-            "a lookup sees only `w[d]`, `step`, parameters, globals and per-row state",
+            f"a lookup sees only `w[d]`, `step`, parameters, globals and {_PER_ROW}",
         )
     return value

@@ -12,7 +12,7 @@ _SHAPE = "declare `input x[m, n]: bf16` and `output q[m, n]: e4m3`"
 def check_quantizer(body: Body) -> checked.Quantizer | None:
     if not body.within_limits():
         return None
-    interface = checked.Interface(body.params(), body.axes(), body.rules())
+    interface = body.interface(body.params(), body.axes())
     matrices = (
         [subscript.name for subscript in target.subscripts]
         for statement in body.all(syntax.Input)

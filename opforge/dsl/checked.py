@@ -84,11 +84,12 @@ class Param:
 
 @dataclass(frozen=True)
 class Interface:
-    """What a caller sets, and the rules on it."""
+    """What a caller sets. `rules` choose a variant, and `ranges` are those that read parameters."""
 
     params: tuple[Param, ...]
     axes: tuple[Axis, ...]
     rules: tuple[Rule, ...]
+    ranges: tuple[Rule, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -97,7 +98,7 @@ class Storage:
     type: TypeUse
     per_element: bool
     stochastic: Expr
-    initial: Expr
+    initial: Expr | None  # Of a state.
     loc: Loc = field(repr=False)
 
 

@@ -35,6 +35,10 @@ class DType:
             return int(np.iinfo(self.numpy).max)
         return float(ml_dtypes.finfo(self.numpy).max)
 
+    def fits(self, value: float) -> bool:
+        """Whether storing it would neither overflow nor saturate."""
+        return -self.largest - self.is_integer <= value <= self.largest * (1 + 2**-25)
+
     def holds(self, other: "DType") -> bool:
         """Whether it has every value of another float format."""
         own, theirs = ml_dtypes.finfo(self.numpy), ml_dtypes.finfo(other.numpy)

@@ -8,6 +8,7 @@ builtin. Indices carry the names of their roles whatever the spec calls them: `d
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Literal, TypeAlias
 
 from opforge.dsl.dtypes import DType
@@ -121,10 +122,18 @@ class Variant:
 
 @dataclass(frozen=True)
 class Constraint:
-    """A schedule's `require`: a condition over int Refs to knobs, `smem` and `smem_limit`."""
+    """A `require` that the variant leaves open.
+
+    An op's reads parameters. A schedule's reads the ints `smem`, `smem_limit` and its knobs.
+    """
 
     condition: Expr
     reason: str
+
+    @cached_property
+    def names(self) -> tuple[str, ...]:
+        """Those that it reads, in order."""
+        return tuple({node.name: None for node in walk(self.condition) if isinstance(node, Ref)})
 
 
 @dataclass(frozen=True)
@@ -138,13 +147,13 @@ class Schedule:
 
 @dataclass(frozen=True)
 class Storage:
-    """The table, or one state of the optimizer."""
+    """The table, or one state of the optimizer. A state's `initial` reads only parameters."""
 
     name: str
     dtype: DType
     per_element: bool
     stochastic: bool
-    initial: float | int
+    initial: Formula | None = None
 
 
 @dataclass(frozen=True)
@@ -201,6 +210,8 @@ class Embedding:
     optimizer: Optimizer | None
     schedule: Schedule
     cache_reasons: tuple[str, ...] = ()  # Of the rules that chose the cache's dtype.
+    constraints: tuple[Constraint, ...] = ()
+    unscales: bool = False  # Whether gradients come multiplied by a loss scale.
 
 
 @dataclass(frozen=True)
@@ -255,6 +266,7 @@ class TensorOp:
     outputs: tuple[Tensor, ...]
     equations: tuple[Equation, ...]
     schedule: Schedule
+    constraints: tuple[Constraint, ...] = field(default=(), kw_only=True)
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,12 @@
 """Constructors for IR nodes that work out `kind` and `varies`, and the size limits on them."""
 
+from collections.abc import Mapping
+from dataclasses import replace
+
 from opforge.dsl import limits
 from opforge.dsl.builtins import BUILTINS
 from opforge.dsl.diagnostics import Problem
-from opforge.dsl.ir import Call, Const, Expr, Index, Kind, Loc, Reduce, Reduction
+from opforge.dsl.ir import Call, Const, Expr, Index, Kind, Loc, Reduce, Reduction, Ref
 
 NOWHERE: frozenset[Index] = frozenset()
 
@@ -32,6 +35,15 @@ def reduce(op: Reduction, index: str, body: Expr, block: int | None, loc: Loc) -
 
 def as_real(expr: Expr) -> Expr:
     return call("real", expr.loc, expr) if expr.kind == "int" else expr
+
+
+def substituted(expr: Expr, values: Mapping[str, Expr]) -> Expr:
+    """`values` stand in for names, and have their kinds and indices."""
+    if isinstance(expr, Call):
+        return replace(expr, args=tuple(substituted(arg, values) for arg in expr.args))
+    if isinstance(expr, Reduce):
+        return replace(expr, body=substituted(expr.body, values))
+    return values.get(expr.name, expr) if isinstance(expr, Ref) else expr
 
 
 def too_deep(loc: Loc) -> Problem:

@@ -27,6 +27,7 @@ def format_op(op: ir.Op) -> str:
         *(f"variant {name} = {value}" for name, value in op.variant.values),
         *(f"# {reason}" for reason in op.variant.reasons),
         *map(_param, op.params),
+        *map(_constraint, op.constraints),
         *body,
         *_schedule(op.schedule),
     ]
@@ -102,7 +103,9 @@ def _embedding(op: ir.Embedding) -> Iterator[str]:
 
 
 def _optimizer(optimizer: ir.Optimizer) -> Iterator[str]:
-    yield from (f"state {_storage(state)} = {state.initial!r}" for state in optimizer.states)
+    for state in optimizer.states:
+        start = f"state {_storage(state)}"
+        yield from _formula(f"{start} =", state.initial) if state.initial else [start]
     for aggregate in optimizer.aggregates:
         yield from _formula(
             f"global {aggregate.name} = {aggregate.op} over rows of", aggregate.body
@@ -130,11 +133,13 @@ def _products(op: ir.Gemm) -> Iterator[str]:
         yield f"product {p.name}[m, n] = sum(k: {p.left}[m, k] * {p.right}[n, k]{scale})"
 
 
+def _constraint(constraint: ir.Constraint) -> str:
+    return f'require {format_expr(constraint.condition)} because "{constraint.reason}"'
+
+
 def _schedule(schedule: ir.Schedule) -> list[str]:
     lines = [f"tune {knob} in {{{', '.join(map(str, values))}}}" for knob, values in schedule.knobs]
-    lines += [
-        f'require {format_expr(c.condition)} because "{c.reason}"' for c in schedule.constraints
-    ]
+    lines += map(_constraint, schedule.constraints)
     if schedule.key:
         sizes = (f"bucket({size})" if bucketed else size for size, bucketed in schedule.key)
         lines.append(f"key {', '.join(sizes)}")

@@ -80,7 +80,8 @@ def _groups(block: checked.Op | checked.Optimizer) -> Iterator[frozenset[str]]:
         yield group
     if isinstance(block, checked.Optimizer):
         for state in block.states:
-            yield checked.axes_in(state.initial) | frozenset(filter(None, [state.type.axis]))
+            own = checked.axes_in(state.initial) if state.initial else frozenset()
+            yield own | frozenset(filter(None, [state.type.axis]))
         for aggregate in block.aggregates:
             yield checked.axes_in(aggregate.body) | checked.axes_in(aggregate.period)
         if block.read:

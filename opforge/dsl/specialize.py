@@ -6,6 +6,7 @@ from opforge.dsl import checked, ir, nodes
 from opforge.dsl.check_optimizer import BUILT_IN_INPUTS
 from opforge.dsl.diagnostics import Problem
 from opforge.dsl.dtypes import F32
+from opforge.dsl.first_update import started_from_rows
 from opforge.dsl.folding import Folder
 from opforge.dsl.ir import Equation, Expr, Formula
 from opforge.dsl.products import split_products
@@ -16,11 +17,12 @@ from opforge.dsl.variants import reasons_for
 def specialize(op: checked.Op, variant: ir.Variant, folder: Folder) -> ir.Op:
     """`folder` knows the variant and the architecture, and records the dtypes that are used."""
     schedule = _schedule(op.schedules, folder.fork())
+    constraints = _constraints(op.interface.ranges, folder.fork())
     if isinstance(op, checked.Gemm):
-        return _gemm(op, variant, schedule, folder)
+        return replace(_gemm(op, variant, schedule, folder), constraints=constraints)
     if isinstance(op, checked.Quantizer):
-        return _quantizer(op, variant, folder)
-    return _embedding(op, variant, schedule, folder)
+        return replace(_quantizer(op, variant, folder), constraints=constraints)
+    return replace(_embedding(op, variant, schedule, folder), constraints=constraints)
 
 
 def specialize_optimizer(
@@ -29,6 +31,7 @@ def specialize_optimizer(
     avoid = {*BUILT_IN_INPUTS, *(param.name for param in params)}
     taken = [s.name for s in optimizer.states] + [a.name for a in optimizer.aggregates]
     equations = folder.equations(optimizer.equations, avoid, taken)
+    initials = {s.name: folder.fold(s.initial) for s in optimizer.states if s.initial}
     changed = [e.name for e in equations if e.name == "w'" or _changes_state(e)]
     update = ir.needed(equations, changed)
     read = _formula(equations, folder.fold(optimizer.read)) if optimizer.read else None
@@ -47,8 +50,9 @@ def specialize_optimizer(
     )
     used |= _inputs(*(aggregate.body for aggregate in aggregates))
     states = [s for s in optimizer.states if s.name in used or f"{s.name}'" in changed]
-    storage = tuple(_storage(state, folder) for state in states)
-    return ir.Optimizer(optimizer.name, storage, aggregates, update, read)
+    storage = tuple(_storage(s, folder, _formula(equations, initials[s.name])) for s in states)
+    plain = ir.Optimizer(optimizer.name, storage, aggregates, update, read)
+    return started_from_rows(plain, {*avoid, *taken, *(equation.name for equation in equations)})
 
 
 def _is_name(expr: Expr, name: str) -> bool:
@@ -67,9 +71,11 @@ def _inputs(*formulas: Formula | None) -> set[str]:
     return {name for formula in formulas if formula for name in ir.inputs_of(formula)}
 
 
-def _storage(storage: checked.Storage, folder: Folder) -> ir.Storage:
-    dtype, initial = folder.dtype(storage.type), folder.constant(storage.initial)
-    if not -dtype.largest - dtype.is_integer <= initial <= dtype.largest * (1 + 2**-25):
+def _storage(
+    storage: checked.Storage, folder: Folder, initial: Formula | None = None
+) -> ir.Storage:
+    dtype = folder.dtype(storage.type)
+    if initial and isinstance(initial.result, ir.Const) and not dtype.fits(initial.result.value):
         cause = f"the initial value of `{storage.name}` does not fit in {dtype}"
         raise Problem(storage.loc, cause, f"the largest is {dtype.largest}")
     stochastic = bool(folder.constant(storage.stochastic)) and dtype != F32
@@ -109,7 +115,7 @@ def _embedding(
     optimizer = specialize_optimizer(op.optimizer, params, folder.fork()) if op.optimizer else None
     if optimizer:
         used |= ir.names_in(*(equation.expr for equation in optimizer.equations))
-        used |= _inputs(optimizer.read)
+        used |= _inputs(optimizer.read, *(state.initial for state in optimizer.states))
         for aggregate in optimizer.aggregates:
             used |= _inputs(aggregate.body, aggregate.period)
     return ir.Embedding(
@@ -202,10 +208,15 @@ def _schedule(schedules: tuple[checked.Schedule, ...], folder: Folder) -> ir.Sch
     best = max(schedules, key=lambda s: checked.specificity(s.platform, arch), default=None)
     if best is None or not checked.specificity(best.platform, arch):
         return ir.Schedule()
+    return ir.Schedule(best.knobs, _constraints(best.rules, folder), best.key)
+
+
+def _constraints(rules: tuple[checked.Rule, ...], folder: Folder) -> tuple[ir.Constraint, ...]:
+    assert folder.arch
     constraints = []
-    for rule in best.rules:
-        if checked.specificity(rule.platform, arch):
+    for rule in rules:
+        if checked.specificity(rule.platform, folder.arch):
             condition = folder.fold(rule.condition)
             if not (isinstance(condition, ir.Const) and condition.value):
                 constraints.append(ir.Constraint(condition, rule.reason))
-    return ir.Schedule(best.knobs, tuple(constraints), best.key)
+    return tuple(constraints)

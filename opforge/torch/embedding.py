@@ -4,7 +4,7 @@ import numbers
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -12,7 +12,10 @@ from torch import Tensor, nn
 
 from opforge.api.embedding import EmbeddingOp, Table, checked_tables
 from opforge.api.parameters import checked_parameters, initial_parameters
+from opforge.dsl import ir
 from opforge.dsl.dtypes import F32
+from opforge.dsl.reference.embedding import initial_values
+from opforge.dsl.reference.signature import fingerprint, same_fingerprint
 from opforge.errors import ArgumentError, CheckpointError
 from opforge.runtime.arguments import real_number, refuse_other_fp8, whole_number
 from opforge.runtime.torch_device import TORCH_DTYPES
@@ -20,7 +23,10 @@ from opforge.torch.scheduling import OPTIMIZERS, TableOptimizer
 from opforge.torch.table_module import TableModule, check_tensors, draw, resolved
 from opforge.torch.tables import Lookups, Place, Tables, storages, stored_shape
 
-FORMAT_VERSION = 1  # Of the state_dict.
+# The state_dict's `version` has its format in the low byte, and from format 2 on the equations'
+# fingerprint above that. A new key would keep torch.distributed.checkpoint from loading format 1.
+FORMAT_VERSION = 2
+_FINGERPRINT_UNIT = 2**-30
 
 
 class EmbeddingTables(TableModule):
@@ -30,6 +36,7 @@ class EmbeddingTables(TableModule):
     gradients, which are `sparse` on request. `seed` is drawn from PyTorch's generator by default.
     """
 
+    _ANCHOR = "anchor"
     step: Tensor  # How many updates have finished.
     seed: Tensor
 
@@ -45,6 +52,7 @@ class EmbeddingTables(TableModule):
         sparse: bool = False,
         cache_bytes: int | None = None,
         device: torch.device | str | int | None = None,
+        scaler: torch.amp.GradScaler | Literal[False] | None = None,
         parameters: Mapping[str, float] | None = None,
         **more_parameters: float,
     ) -> None:
@@ -83,11 +91,12 @@ class EmbeddingTables(TableModule):
                 for p, h in zip(some, hosted, strict=True)
                 if not h
             ],
+            given,
             whole_number("seed", seed, 0, 2**64 - 1),
             cache_bytes,
             bool(strict),
         )
-        super().__init__(checked, core, where, bool(sparse))
+        super().__init__(checked, core, where, bool(sparse), scaler)
         self._inits = [table.init for table in described]
         for storage in storages(checked):
             for place, table in zip(places[storage.name], described, strict=True):
@@ -100,14 +109,13 @@ class EmbeddingTables(TableModule):
         self.register_parameter(
             "anchor", nn.Parameter(self._values.new_empty(0)) if fused else None
         )
-        self.register_buffer(
-            "_step", self._values.new_zeros(2, dtype=torch.int64), persistent=False
-        )
         for name in ("version", "seed", "step"):
             self.register_buffer(name, self._step.new_zeros(()))
         self._set(given)
         aggregates = checked.optimizer.aggregates if checked.optimizer else ()
-        self._named = {f"parameter_{name}": name for name in given}
+        self._kept = sorted(_trained_with(checked))
+        self._fingerprint = fingerprint(checked, self._kept)
+        self._named = {f"parameter_{name}": name for name in given if name in self._kept}
         self._named |= {f"global_{aggregate.name}": aggregate.name for aggregate in aggregates}
         for buffer, name in self._named.items():
             self.register_buffer(buffer, self._values[self._slots[name]])
@@ -124,17 +132,17 @@ class EmbeddingTables(TableModule):
         *,
         batch_sizes: Any = None,
     ) -> Tensor:
-        """Looks up and pools. Each call's backward is an update of its own."""
+        """Looks up and pools. Unless it accumulates, each call's backward is an update of its own."""
         check_tensors(ids=ids, offsets=offsets, sample_weights=sample_weights)
         weights = None if sample_weights is None else sample_weights.float()
         lookups = Lookups(ids, offsets, weights, self._by_rank("batch_sizes", batch_sizes))
-        return self._look_up(self._parameters["anchor"], self._buffers["_step"], lookups)
+        return self._look_up(lookups)
 
     def prefetch(self, ids: Tensor, offsets: Tensor, *, batch_sizes: Any = None) -> None:
         """Starts to bring a later batch's rows into the cache, beside the step under way."""
         check_tensors(ids=ids, offsets=offsets)
         lookups = Lookups(ids, offsets, None, self._by_rank("batch_sizes", batch_sizes))
-        self._tables.prefetch(self._stored(self._step), lookups)
+        self._tables.prefetch(self._stored(), lookups)
 
     @property
     def weights(self) -> tuple[Tensor, ...]:
@@ -149,11 +157,13 @@ class EmbeddingTables(TableModule):
     @property
     def hyperparameters(self) -> Mapping[str, float]:
         """The spec's parameters."""
+        self._check_use(False)
         return dict(self._numbers)
 
     def set(self, parameters: Mapping[str, float] | None = None, /, **more: float) -> None:
         """Changes the spec's parameters for all later work, replays of graphs included."""
-        checked = checked_parameters(self._op, {**(parameters or {}), **more}, stacklevel=3)
+        given = {**(parameters or {}), **more}
+        checked = checked_parameters(self._op, given, self.hyperparameters, stacklevel=3)
         self._set(checked)
         for optimizer in OPTIMIZERS.get(self, ()):
             optimizer.show(checked)
@@ -175,6 +185,7 @@ class EmbeddingTables(TableModule):
         """Starts training anew. A table that was given as an array stays as it is."""
         if self._values.is_meta:
             return
+        self._reset_state()
         seed = self._tables.seed
         for number, (weights, init) in enumerate(zip(self.weights, self._inits, strict=True)):
             name = f"tables[{number}].init"
@@ -184,13 +195,35 @@ class EmbeddingTables(TableModule):
                 draw(weights, -bound, bound, torch.Generator(weights.device).manual_seed(own))
             elif init is not None:
                 weights.copy_(self._as_table(name, init, weights))
+
+    @torch.no_grad()
+    def _reset_state(self) -> None:
+        self._initial |= initial_values(self._op, self._numbers)
+        super()._reset_state()
         for name, tensors in self.state.items():
             for tensor in tensors:
                 tensor.fill_(self._initial[name])
-        self._rewrite_values()
-        self._step.zero_()
-        self.version.fill_(FORMAT_VERSION)
-        self.seed.fill_(seed - 2**64 * (seed >= 2**63))
+        self._mark()
+
+    def _mark(self) -> None:
+        seed = self._tables.seed
+        self.seed.data.fill_(seed - 2**64 * (seed >= 2**63))
+        self.version.data.fill_(round(self._fingerprint / _FINGERPRINT_UNIT) << 8 | FORMAT_VERSION)
+
+    def _set_frozen(self, table: int, frozen: bool) -> None:
+        """A table that was made frozen gets its state when it is first thawed."""
+        super()._set_frozen(table, frozen)
+        if self._learned:
+            self._tensor(_name("w", table)).requires_grad_(not frozen)
+        for storage in () if frozen else storages(self._op):
+            places = list(self._tables.places[storage.name])
+            shape = stored_shape(self._op, storage, self._tables.tables[table])
+            if (place := places[table]) and place.shape != shape:
+                tensor = self._allocate(place.tensor, shape, TORCH_DTYPES[storage.dtype])
+                self._buffers[place.tensor] = tensor.fill_(self._initial[storage.name])
+                places[table] = place._replace(shape=shape)
+                self._tables.places = {**self._tables.places, storage.name: places}
+        self._link()
 
     def extra_repr(self) -> str:
         shapes = [(table.rows, table.dim) for table in self._tables.tables]
@@ -226,25 +259,76 @@ class EmbeddingTables(TableModule):
         super()._link()
         views = {buffer: self._values.data[self._slots[n]] for buffer, n in self._named.items()}
         for buffer, view in (views | {"step": self._step.data[0]}).items():
-            self._buffers[buffer] = view.copy_(self._buffers[buffer])
+            self._alias(buffer, view)
+        parameters = [self._buffers[f"parameter_{name}"] for name in self._kept]
+        self._watch(self.version, self.seed, *parameters)
+
+    def _take_up_writes(self) -> None:
+        self._check_equations("version", int(self.version), self._kept)
+        self._finish_load({"seed": self.seed}, {})
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *arguments: Any) -> None:
-        version = int(state_dict.get(prefix + "version", FORMAT_VERSION))
-        if version != FORMAT_VERSION:
-            raise CheckpointError(
-                f"{prefix}version is {version}, and this opforge reads up to {FORMAT_VERSION}"
-            )
-        seed = int(state_dict.get(prefix + "seed", self._tables.seed)) % 2**64
-        if seed != self._tables.seed and self._tables.recorded:
-            raise CheckpointError(
-                f"{prefix}seed is {seed}, and this module's CUDA graphs would keep "
-                f"{self._tables.seed}; load before recording them, or give the module that seed"
-            )
+        theirs = {key.removeprefix(prefix) for key in state_dict if key.startswith(prefix)}
+        ours = {*self._buffers} - self._non_persistent_buffers_set
+        states = {name for name in ours if name.startswith(("state_", "global_"))}
+        if "version" in theirs and not state_dict[prefix + "version"].is_meta:
+            # Weights alone may come from any spec, as they do under `strict=False`.
+            resumes = theirs & states or theirs - {*self._parameters} == ours
+            names = [name for name in self._kept if f"parameter_{name}" in theirs]
+            version = int(state_dict[prefix + "version"])
+            self._check_equations(f"{prefix}version", version, names if resumes else None)
+        if "seed" in theirs and not state_dict[prefix + "seed"].is_meta:
+            self._checked_seed(f"{prefix}seed", state_dict[prefix + "seed"])
         super()._load_from_state_dict(state_dict, prefix, *arguments)
-        self._tables.reseed(seed)
-        if not self._values.is_meta:
-            loaded = {name: self._values[self._slots[name]].item() for name in self._numbers}
-            self.set({n: x for n, x in loaded.items() if x != float(F32.round(self._numbers[n]))})
+
+    def _finish_load(self, given: Mapping[str, Tensor], metadata: Mapping[str, Any]) -> None:
+        if self._values.is_meta:
+            return
+        if "seed" in given:
+            self._tables.reseed(self._checked_seed("seed", self.seed))
+        self._mark()
+        stored = self._values.tolist()
+        for name in self._kept:
+            if (number := stored[self._slots[name]]) != float(F32.round(self._numbers[name])):
+                self._numbers[name] = number
+        for optimizer in OPTIMIZERS.get(self, ()):
+            optimizer.show(self._numbers)
+
+    def _check_equations(self, key: str, version: int, names: Sequence[str] | None) -> None:
+        if not 1 <= version % 256 <= FORMAT_VERSION:
+            raise CheckpointError(
+                f"{key} is {version % 256}, and this opforge reads up to {FORMAT_VERSION}"
+            )
+        if version == 1 or names is None:
+            return
+        here = self._fingerprint if names == self._kept else fingerprint(self._op, names)
+        if not same_fingerprint((version >> 8) * _FINGERPRINT_UNIT, here):
+            raise CheckpointError(
+                f"{key} is {version}, which says that the state_dict was trained by other "
+                f"equations than `{self._op.variant.of(self._op.name)}`. To start from its tables, "
+                "load only its weight_ keys, with strict=False"
+            )
+
+    def _checked_seed(self, key: str, stored: Tensor) -> int:
+        if (seed := int(stored) % 2**64) != self._tables.seed and self._tables.recorded:
+            raise CheckpointError(
+                f"{key} is {seed}, and this module's CUDA graphs would keep {self._tables.seed}; "
+                "load before recording them, or give the module that seed"
+            )
+        return seed
+
+
+def _trained_with(op: ir.Embedding) -> set[str]:
+    """The parameters that do more than give a state its initial value."""
+    formulas, names = [op.coef, op.upstream], set()
+    if op.optimizer:
+        formulas += [
+            op.optimizer.read,
+            *(f for a in op.optimizer.aggregates for f in (a.body, a.period)),
+        ]
+        names = ir.names_in(*(equation.expr for equation in op.optimizer.equations))
+    names = names.union(*(ir.inputs_of(formula) for formula in formulas if formula))
+    return names & {param.name for param in op.params}
 
 
 def _whatever_the_weights(op: EmbeddingOp, weighted: bool) -> EmbeddingOp:

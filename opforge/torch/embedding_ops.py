@@ -1,19 +1,40 @@
 """The embedding ops that PyTorch knows, and a shorter way to the same kernels for eager calls."""
 
+import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from opforge.errors import ArgumentError
-from opforge.torch.tables import LIVE, BatchSizes, Lookups, Tables
+from opforge.torch.loop import Gradient, Loop, Uses, in_backward, trains
+from opforge.torch.tables import BatchSizes, Lookups, Tables
 
 _LIBRARY = torch.library.Library("opforge", "FRAGMENT")
 # They keep scratch memory between calls, which the compiler's own graphs do not allow for.
 _TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe)
 _LOOKUPS = "Tensor ids, Tensor offsets, Tensor? sample_weights, SymInt[] batch_sizes"
 _ops = torch.ops.opforge
+
+
+class Owner(Protocol):
+    """The module whose tables an op works on."""
+
+    _tables: Tables
+    _loop: Loop
+    _uses: Uses
+    _sparse: bool
+
+    def _anchor(self) -> Tensor | None:
+        """The empty parameter that makes autograd call backward, if that updates the tables."""
+
+    def _stored(self) -> list[Tensor]: ...
+
+    def _check_use(self, training: bool) -> None: ...
+
+
+LIVE: "weakref.WeakValueDictionary[str, Owner]" = weakref.WeakValueDictionary()  # By handle.
 
 
 def define(schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> None:
@@ -37,52 +58,100 @@ def nested(sizes: Sequence[int], features: int) -> BatchSizes:
     return tuple(rows) if sizes else None
 
 
-def look_up(
-    tables: Tables,
-    anchor: Tensor | None,
-    stored: list[Tensor],
-    lookups: Lookups,
-    shape: tuple[int, ...],
-    dtype: torch.dtype,
-    sparse: bool,
-) -> Tensor:
-    """If `anchor` requires a gradient, backward updates `stored`. With none, they get gradients."""
+def look_up(owner: Owner, lookups: Lookups, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """Backward updates the tables if they have an anchor, and else gives them gradients."""
+    tables, stored, anchor = owner._tables, owner._stored(), owner._anchor()
+    recorded = torch.is_grad_enabled()
+    training = recorded and anchor is not None and anchor.requires_grad
+    if training or (recorded and anchor is None and tables.clips):
+        owner._loop.check_scaling(stored[0].device.type)
     if traced() or stored[0].is_meta:
-        if sparse and torch.is_grad_enabled():
+        if owner._sparse and recorded:
             raise ArgumentError("sparse gradients cannot be traced or compiled")
-        sizes = flat(lookups.batch_sizes)
+        sizes, anchor = flat(lookups.batch_sizes), anchor if training else None
         return _ops.embedding_forward(
             tables.handle, stored, *lookups[:3], sizes, anchor, shape, dtype
         )
+    _begin(owner, training)
     out = stored[0].new_empty(shape, dtype=dtype)
-    if not torch.is_grad_enabled():
+    if not recorded:
         return tables.forward(stored, lookups, out)
-    call = (tables, stored, lookups, out, sparse)
+    call = (owner, stored, lookups, out)
     return _LookUp.apply(call, anchor, lookups.sample_weights, *stored[2:] * (anchor is None))
+
+
+def _begin(owner: Owner, training: bool) -> None:
+    owner._check_use(training)
+    if in_backward():
+        owner._loop.join().recomputed = True
+    elif not training:
+        owner._uses.unrecorded = True
 
 
 class _LookUp(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: Any, *differentiable: Tensor | None) -> Tensor:
-        tables, stored, lookups, out, sparse = call
-        ctx.call = tables, stored, lookups.batch_sizes, sparse
+    def forward(ctx: Any, call: Any, anchor: Tensor | None, *others: Tensor | None) -> Tensor:
+        owner, stored, lookups, out = call
+        ctx.call = owner, stored, anchor, lookups.batch_sizes
         ctx.save_for_backward(*lookups[:3])
-        return tables.forward(stored, lookups, out)
+        ctx.updates_before = None
+        if ctx.needs_input_grad[1] and anchor is not None:
+            ctx.updates_before = anchor._version
+            owner._uses.eager.add(ctx)
+        return owner._tables.forward(stored, lookups, out)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         _refuse_second_order()
-        tables, stored, batch_sizes, sparse = ctx.call
+        owner, stored, anchor, batch_sizes = ctx.call
+        tables, loop = owner._tables, owner._loop
         lookups = Lookups._make((*ctx.saved_tensors, batch_sizes))
         _, updates, weighs, *wanted = ctx.needs_input_grad
-        weight_grad = tables.weight_gradient(stored, lookups, grad) if weighs else None
+        if updates and anchor._version != ctx.updates_before:
+            _refuse_later_rows(weighs, loop)
+        weight_grad = _weight_gradient(owner, stored, lookups, grad) if weighs else None
         grads = wanted and [None] * len(wanted)
-        if updates:
-            tables.update(stored, lookups, grad)
+        if updates and trains(anchor):
+            if owner._uses.close(ctx) and not loop.waits():
+                tables.update(stored, lookups, grad)
+                torch._C._increment_version([anchor])
+            else:
+                loop.hold(Gradient(tables, stored, anchor, lookups, grad))
         elif any(wanted):
-            gradients = tables.sparse_gradients if sparse else tables.dense_gradients
-            grads = _those(wanted, gradients(stored, lookups, grad))
+            grads = _those(wanted, _gradients(owner, stored, lookups, grad))
         return None, None, weight_grad, *grads
+
+
+def _refuse_later_rows(weighs: bool, loop: Loop) -> None:
+    if weighs or ((current := loop.current()) and current.recomputed):
+        what = "its sample weights' gradient" if weighs else "its recomputation"
+        raise ArgumentError(
+            f"the tables have been updated since this lookup, and {what} needs the rows that it "
+            "read. Add the losses and call backward once, or run the earlier backward under "
+            "accumulate()"
+        )
+
+
+def _with_scale(owner: Owner, stored: Sequence[Tensor]) -> Tensor | None:
+    """Kernels unscale a gradient before the spec sees it. What autograd gets is scaled again."""
+    if not owner._tables.unscales:
+        return None
+    scale = owner._loop.scale(stored[1])
+    owner._tables.unscale_by(stored, scale.reciprocal())
+    return scale
+
+
+def _weight_gradient(owner: Owner, stored: Any, lookups: Lookups, grad: Tensor, *_: Any) -> Tensor:
+    scale = _with_scale(owner, stored)
+    found = owner._tables.weight_gradient(stored, lookups, grad)
+    return found if scale is None else found.mul_(scale)
+
+
+def _gradients(owner: Owner, stored: Any, lookups: Lookups, grad: Tensor) -> Sequence[Any]:
+    scale, tables = _with_scale(owner, stored), owner._tables
+    gradients = tables.sparse_gradients if owner._sparse else tables.dense_gradients
+    found = gradients(stored, lookups, grad)
+    return found if scale is None else [None if g is None else g.mul_(scale) for g in found]
 
 
 def _those(wanted: Sequence[bool], grads: Sequence[Tensor | None]) -> list[Tensor | None]:
@@ -102,9 +171,9 @@ def live(handle: str) -> Any:
 
 def _real(method: Callable[..., Any]) -> Callable[..., Any]:
     def run(handle: str, stored: list[Tensor], *arguments: Any) -> Any:
-        tables, (ids, offsets, weights, sizes, *rest) = live(handle), arguments
-        lookups = Lookups(ids, offsets, weights, nested(sizes, len(tables.features)))
-        return method(tables, stored, lookups, *rest)
+        owner, (ids, offsets, weights, sizes, *rest) = live(handle), arguments
+        lookups = Lookups(ids, offsets, weights, nested(sizes, len(owner._tables.features)))
+        return method(owner, stored, lookups, *rest)
 
     return run
 
@@ -113,36 +182,52 @@ def _output(stored: Sequence[Tensor], shape: Sequence[int], dtype: torch.dtype) 
     return stored[0].new_empty(shape, dtype=dtype)
 
 
-def _gradients(tables: Tables, stored: Any, lookups: Lookups, grad: Tensor, wanted: Any) -> Any:
-    return [
-        g for g in _those(wanted, tables.dense_gradients(stored, lookups, grad)) if g is not None
-    ]
+def _forward(owner: Owner, stored: Any, lookups: Lookups, anchor: Any, *kind: Any) -> Tensor:
+    _begin(owner, anchor is not None)
+    if anchor is not None and not in_backward():
+        owner._uses.traced += 1
+    return owner._tables.forward(stored, lookups, _output(stored, *kind))
+
+
+def _update(owner: Owner, stored: Any, lookups: Lookups, grad: Tensor) -> None:
+    """The compiler reuses its arguments' memory, and `stored` may be copies of the tables."""
+    tables, loop, anchor = owner._tables, owner._loop, owner._anchor()
+    if in_backward() and not trains(anchor):
+        return
+    if in_backward() and (not owner._uses.close(None) or loop.waits()):
+        loop.hold(Gradient(tables, owner._stored(), anchor, lookups, grad).copied())
+    else:
+        _with_scale(owner, stored)
+        tables.update(stored, lookups, grad)
+        torch._C._increment_version([anchor])
+
+
+def _wanted_gradients(owner: Owner, stored: Any, lookups: Any, grad: Tensor, wanted: Any) -> Any:
+    return [g for g in _those(wanted, _gradients(owner, stored, lookups, grad)) if g is not None]
 
 
 define(
     f"embedding_forward(str tables, Tensor[] stored, {_LOOKUPS}, Tensor? anchor, SymInt[] shape, "
     "ScalarType dtype) -> Tensor",
-    _real(
-        lambda tables, stored, lookups, _, *kind: tables.forward(
-            stored, lookups, _output(stored, *kind)
-        )
-    ),
+    _real(_forward),
     lambda _, stored, *arguments: _output(stored, *arguments[-2:]),
 )
 define(
     f"embedding_update(str tables, Tensor(a!)[] stored, {_LOOKUPS}, Tensor grad) -> ()",
-    _real(Tables.update),
+    _real(_update),
     lambda *arguments: None,
 )
 define(
-    f"embedding_weight_gradient(str tables, Tensor[] stored, {_LOOKUPS}, Tensor grad) -> Tensor",
-    _real(Tables.weight_gradient),
+    # Since this takes the anchor, autograd refuses it once the tables have been updated.
+    f"embedding_weight_gradient(str tables, Tensor[] stored, {_LOOKUPS}, Tensor grad, "
+    "Tensor? anchor=None) -> Tensor",
+    _real(_weight_gradient),
     lambda _, stored, ids, *arguments: _output(stored, ids.shape, torch.float32),
 )
 define(
     f"embedding_gradients(str tables, Tensor[] stored, {_LOOKUPS}, Tensor grad, bool[] wanted) "
     "-> Tensor[]",
-    _real(_gradients),
+    _real(_wanted_gradients),
     lambda _, stored, *arguments: [
         _output(stored, like.shape, torch.float32)
         for like, want in zip(stored[2:], arguments[-1], strict=True)
@@ -155,20 +240,20 @@ def _remember(ctx: Any, inputs: Any, output: Tensor) -> None:
     handle, stored, ids, offsets, weights, sizes, anchor, *_ = inputs
     needs = [tensor is not None and tensor.requires_grad for tensor in (anchor, weights, *stored)]
     ctx.call = handle, stored, sizes, needs
-    ctx.save_for_backward(ids, offsets, weights)
+    ctx.save_for_backward(ids, offsets, weights, anchor if needs[1] else None)
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
     _refuse_second_order()
     handle, stored, sizes, (updates, weighs, *wanted) = ctx.call
-    call = (handle, stored, *ctx.saved_tensors, sizes, grad)
-    weight_grad = _ops.embedding_weight_gradient(*call) if weighs else None
+    *lookups, anchor = ctx.saved_tensors
+    call = (handle, stored, *lookups, sizes, grad)
+    weight_grad = _ops.embedding_weight_gradient(*call, anchor) if weighs else None
     found = iter(_ops.embedding_gradients(*call, wanted[2:]) if any(wanted) else ())
     grads = [next(found) if want else None for want in wanted]
     if updates:
         _ops.embedding_update(*call)
-    anchor_grad = grad.new_zeros(0, dtype=torch.float32) if updates else None
-    return None, grads, None, None, weight_grad, None if sizes else [], anchor_grad, None, None
+    return None, grads, None, None, weight_grad, None if sizes else [], None, None, None
 
 
 torch.library.register_autograd(

@@ -31,12 +31,15 @@ class _Group(dict[str, Any]):
 class TableOptimizer(torch.optim.Optimizer):
     """Of an `EmbeddingTables`. Backward has updated them, so `step` has nothing left to do."""
 
+    _step_supports_amp_scaling = True  # So a GradScaler does not insist on gradients.
+
     def __init__(self, tables: Any) -> None:
         super().__init__([tables.anchor], dict(tables.hyperparameters))
         self._tables = tables
         self._connect()
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        self.show(self._tables.hyperparameters)
         with torch.enable_grad():
             return closure() if closure else None
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any, Self
 
@@ -11,14 +12,19 @@ from torch import Tensor, nn
 from opforge.api.batches import checked_sizes
 from opforge.api.embedding import EmbeddingOp
 from opforge.dsl import ir
-from opforge.errors import ArgumentError
+from opforge.dsl.reference.embedding import initial_values
+from opforge.errors import ArgumentError, CheckpointError
 from opforge.lowering.embedding import hooks
+from opforge.runtime.arguments import whole_number
 from opforge.runtime.embedding.cache import CacheStats
 from opforge.runtime.torch_device import TORCH_DTYPES, torch_device
-from opforge.torch.embedding_ops import look_up
-from opforge.torch.tables import BatchSizes, Lookups, Tables, storages
+from opforge.torch.embedding_ops import LIVE, look_up
+from opforge.torch.loop import Loop, Uses
+from opforge.torch.replicas import Wrappers
+from opforge.torch.tables import BatchSizes, Lookups, Tables, versions
 
 _DRAWN_AT_ONCE = 2**26  # Elements.
+_NO_TORCHSCRIPT = "torch.jit cannot script or trace these tables; use torch.compile"
 
 
 def resolved(op: EmbeddingOp, where: torch.device) -> ir.Embedding:
@@ -30,6 +36,8 @@ def resolved(op: EmbeddingOp, where: torch.device) -> ir.Embedding:
 
 def check_tensors(**given: Any) -> None:
     """All but the first two may be None."""
+    if torch.jit.is_tracing():
+        raise ArgumentError(_NO_TORCHSCRIPT)
     for position, (name, tensor) in enumerate(given.items()):
         if not isinstance(tensor, Tensor) and (tensor is not None or position < 2):
             raise ArgumentError(f"{name} is a {type(tensor).__name__}; expected a tensor")
@@ -45,12 +53,31 @@ def draw(weights: Tensor, low: float, high: float, generator: torch.Generator | 
         part.copy_(wide.uniform_(low, high, generator=generator))
 
 
+class _FlushingBuffers(dict[str, Tensor]):
+    """A module's `_buffers`, which its parents' `buffers()` read directly."""
+
+    def __init__(self, buffers: Mapping[str, Tensor], tables: Tables) -> None:
+        super().__init__(buffers)
+        self._tables = tables
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
+
+    def items(self) -> Any:
+        self._tables.flush()
+        return super().items()
+
+
 class TableModule(nn.Module):
-    """A subclass registers the tensors that `tables.places` names."""
+    """A subclass registers the tensors that `tables.places` names, and the parameter `_ANCHOR`."""
 
-    _values: Tensor
+    _ANCHOR: str
+    _values: Tensor  # The parameters and globals, and then the inverse of the loss scale.
+    _step: Tensor  # Updates finished, then the one under way.
 
-    def __init__(self, op: ir.Embedding, tables: Tables, where: torch.device, sparse: bool) -> None:
+    def __init__(
+        self, op: ir.Embedding, tables: Tables, where: torch.device, sparse: bool, scaler: Any
+    ) -> None:
         super().__init__()
         self._op = op
         self._tables, self._sparse, self._slots = tables, sparse, hooks.value_slots(op)
@@ -58,11 +85,75 @@ class TableModule(nn.Module):
         self._dims = tuple(tables.tables[table].dim for table in tables.features)
         self._width, self._learned = sum(self._dims), op.optimizer is None
         self._numbers: dict[str, float] = {}  # The parameters, as `_values` has them.
-        self._initial = {storage.name: storage.initial for storage in storages(op)}
+        self._initial = {"w": 0.0} | initial_values(op, tables.parameters)
+        self._loop, self._uses, self._wrappers = Loop(), Uses(), Wrappers()
+        self._half_loaded = False
+        self._watched: list[Tensor] = []
+        self._versions: list[int] = []
         names = {place.tensor for places in tables.places.values() for place in places if place}
         self._on_host = sorted(names - set(tables.on_device))
         values = torch.zeros(len(self._slots) + 1, dtype=torch.float32, device=where)
         self.register_buffer("_values", values, persistent=False)
+        self.register_buffer("_step", values.new_zeros(2, dtype=torch.int64), persistent=False)
+        tables.clips = op.upstream is not None
+        self.scaler = scaler
+
+    @property
+    def scaler(self) -> Any:
+        """The loop's `GradScaler`, or False if it has none."""
+        return self._loop.told
+
+    @scaler.setter
+    def scaler(self, scaler: Any) -> None:
+        loop = Loop()
+        loop.tell(scaler)
+        unscales = loop.scales and (self._tables.clips or not self._learned)
+        if unscales != self._tables.unscales:
+            self._plan_anew("scaler")
+            self._tables.unscales = unscales
+        self._loop.tell(scaler)
+
+    def accumulate(self, enabled: bool = True) -> AbstractContextManager[None]:
+        """A backward inside it only keeps its gradient. The next one outside makes one update."""
+        return self._loop.accumulate(enabled)
+
+    def freeze(self, table: int) -> None:
+        """From now on this table, and its state, are read but not updated."""
+        self._set_frozen(table, True)
+
+    def thaw(self, table: int) -> None:
+        self._set_frozen(table, False)
+
+    def _set_frozen(self, table: int, frozen: bool) -> None:
+        tables = list(self._tables.tables)
+        number = whole_number("table", table, 0, len(tables) - 1)
+        if tables[number].frozen != frozen and self._tables.places["w"][number]:
+            self._plan_anew("which tables are frozen")
+            tables[number] = replace(tables[number], frozen=frozen)
+            self._tables.tables = tables
+
+    def _plan_anew(self, change: str) -> None:
+        if self._tables.recorded:
+            raise ArgumentError(f"this module's CUDA graphs would not follow a change of {change}")
+        if self._loop.accumulated:
+            raise ArgumentError(
+                f"gradients are being accumulated; change {change} after the update"
+            )
+        self.flush()
+        self._tables.release()
+
+    def named_modules(self, *arguments: Any, **options: Any) -> Any:
+        if not torch.compiler.is_compiling():
+            self._wrappers.note_caller()
+        return super().named_modules(*arguments, **options)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in vars(self).get("_on_host", ()):
+            self.flush()
+        return super().__getattr__(name)
+
+    def __prepare_scriptable__(self) -> None:
+        raise ArgumentError(_NO_TORCHSCRIPT)
 
     def flush(self) -> None:
         """Writes cached rows back to host memory and empties the cache. Waits, if there is one."""
@@ -83,9 +174,30 @@ class TableModule(nn.Module):
         found = self._buffers.get(name)
         return self._parameters[name] if found is None else found
 
-    def _stored(self, step: Tensor) -> list[Tensor]:
-        own = self._parameters if self._learned else self._buffers
-        return [step, self._buffers["_values"], *[own[name] for name in self._tables.on_device]]
+    def _anchor(self) -> Tensor | None:
+        return None if self._learned else self._parameters[self._ANCHOR]
+
+    def _stored(self) -> list[Tensor]:
+        buffers = self._buffers
+        own = self._parameters if self._learned else buffers
+        return [buffers["_step"], buffers["_values"], *[own[n] for n in self._tables.on_device]]
+
+    def _check_use(self, training: bool) -> None:
+        if self._half_loaded:
+            raise CheckpointError("a load was cut short, so only some tables are new; load again")
+        if training:
+            self._wrappers.refuse_replicas(self)
+        if self._watched and [tensor._version for tensor in self._watched] != self._versions:
+            self._take_up_writes()
+            self._versions = versions(self._watched)
+
+    def _watch(self, *tensors: Tensor) -> None:
+        """A load may write into the tensors of a `state_dict`, and tell the module nothing."""
+        self._watched = [t for t in tensors if not (t.is_inference() or t.is_meta)]
+        self._versions = versions(self._watched)
+
+    def _take_up_writes(self) -> None:
+        """Called once a watched tensor has changed."""
 
     def _set(self, numbers: Mapping[str, float]) -> None:
         for name, number in numbers.items():
@@ -104,7 +216,7 @@ class TableModule(nn.Module):
         except ArgumentError as error:
             raise ArgumentError(str(error).replace("batch_sizes", name)) from None
 
-    def _look_up(self, anchor: Tensor | None, step: Tensor, lookups: Lookups) -> Tensor:
+    def _look_up(self, lookups: Lookups) -> Tensor:
         shape: tuple[int, ...]
         if not self._pooled:
             shape = (lookups.ids.numel(), self._dims[0])
@@ -113,15 +225,15 @@ class TableModule(nn.Module):
         else:
             pairs = zip(lookups.batch_sizes, self._dims, strict=True)
             shape = (sum([sum(row) * dim for row, dim in pairs]),)
-        stored = self._stored(step)
-        return look_up(
-            self._tables, anchor, stored, lookups, shape, self._output_dtype, self._sparse
-        )
+        return look_up(self, lookups, shape, self._output_dtype)
 
     def _link(self) -> None:
         """Takes up the tensors, after any of them may have been replaced."""
+        LIVE[self._tables.handle] = self
+        if self._tables.cache_bytes is not None:
+            vars(self)["_buffers"] = _FlushingBuffers(self._buffers, self._tables)
         if self._values.is_meta:  # Tensors may have been loaded with `assign`.
-            tensors = self._parameters | self._buffers
+            tensors = {**self._parameters, **self._buffers}
             loaded = (
                 t for name, t in tensors.items() if t is not None and name not in self._on_host
             )
@@ -137,10 +249,15 @@ class TableModule(nn.Module):
                 self._tables.release()
                 self._tables.on_host[name] = self._buffers[name]
 
+    def _alias(self, name: str, view: Tensor) -> None:
+        """Makes a buffer, with its value, a view of what the kernels read."""
+        old = self._buffers[name]
+        self._buffers[name] = view if old.is_meta else view.copy_(old)
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Moves tensors, but keeps the spec's dtypes, and host tables on the host."""
         self.flush()
-        before = [tensor.data_ptr() for tensor in self._stored(self._values)]
+        before = [tensor.data_ptr() for tensor in self._stored()]
         staying = {id(self._buffers[name]) for name in self._on_host}
 
         def move(tensor: Tensor) -> Tensor:
@@ -151,11 +268,13 @@ class TableModule(nn.Module):
 
         was_meta = self._values.is_meta
         super()._apply(move, recurse)
-        if before != [tensor.data_ptr() for tensor in self._stored(self._values)]:
+        if before != [tensor.data_ptr() for tensor in self._stored()]:
             self._tables.release()
         if was_meta:
             self._leave_meta(self._values.device)
         self._link()
+        if was_meta and not self._values.is_meta:  # `to_empty` has left them as they came.
+            self._reset_state()
         return self
 
     def _leave_meta(self, where: torch.device) -> None:
@@ -164,27 +283,56 @@ class TableModule(nn.Module):
             self._buffers[name] = torch.zeros_like(self._buffers[name], device=where)
         self._rewrite_values()
 
+    def _reset_state(self) -> None:
+        """Everything but the weights, as before training."""
+        self._rewrite_values()
+        self._step.data.zero_()
+        self._loop.accumulated, self._half_loaded = [], False
+
     def _rewrite_values(self) -> None:
         numbers, self._numbers = self._numbers, {}
         self._values.data.zero_()
         self._set(numbers)
 
     def __getstate__(self) -> dict[str, Any]:
+        self._check_use(False)
         self.flush()
-        return dict(super().__getstate__())
+        return dict(super().__getstate__(), _watched=[])
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._link()
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        self._check_use(False)
         self.flush()
         super()._save_to_state_dict(destination, prefix, keep_vars)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *arguments: Any) -> None:
+        """PyTorch alone would load what fits, and only then complain of the rest."""
+        metadata, errors = arguments[0], arguments[-1]
+        own = {name: t for name, t in (self._parameters | self._buffers).items() if t is not None}
+        given = {name: state_dict[prefix + name] for name in own if prefix + name in state_dict}
+        for name, tensor in given.items():
+            if getattr(tensor, "shape", None) != own[name].shape:
+                form = list(tensor.shape) if isinstance(tensor, Tensor) else type(tensor).__name__
+                errors.append(
+                    f"size mismatch for {prefix}{name}: it is {form} in the state_dict, and "
+                    f"{list(own[name].shape)} here"
+                )
+                return
         self.flush()
+        whole = not self._half_loaded or given.keys() >= {*self._tables.on_device, *self._on_host}
+        self._half_loaded = True
+        if given:
+            self._loop.accumulated = []
         super()._load_from_state_dict(state_dict, prefix, *arguments)
         self._link()
+        self._finish_load(given, metadata)
+        self._half_loaded = not whole
+
+    def _finish_load(self, given: Mapping[str, Tensor], metadata: Mapping[str, Any]) -> None:
+        """Takes up what the host keeps of the tensors that were `given`."""
 
 
 def _reachable(tensor: Tensor, where: torch.device) -> bool:

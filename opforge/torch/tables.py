@@ -2,8 +2,7 @@
 
 import itertools
 import math
-import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -24,7 +23,6 @@ from opforge.runtime.views import View
 from opforge.torch.replays import Replays
 
 _HANDLES = (f"tables{number}" for number in itertools.count())
-LIVE: "weakref.WeakValueDictionary[str, Tables]" = weakref.WeakValueDictionary()
 # The fields of the kernels' arguments that differ between calls that are alike.
 _VARYING = (
     *("ids", "offsets", "sample_weights"),
@@ -67,10 +65,13 @@ class Tables:
     pooled: bool
     places: Mapping[str, Sequence[Place | None]]  # By "w" or a state's name, and then by table.
     on_device: Sequence[str]
+    parameters: Mapping[str, float]  # As they were at first. The kernels read `stored`.
     seed: int
     cache_bytes: int | None = None
     strict: bool = False
     quiet: bool = False  # Whether lookups that are skipped go unreported.
+    clips: bool = False  # Whether the spec transforms the incoming gradient.
+    unscales: bool = False
 
     def __post_init__(self) -> None:
         self.handle = next(_HANDLES)
@@ -78,7 +79,7 @@ class Tables:
         self.current: TableGroup | None = None  # No other group has rows in its cache.
         self._groups: dict[tuple[int, ...], TableGroup] = {}
         self._replays = Replays()
-        LIVE[self.handle] = self
+        self._flushed: list[int] | None = None  # The host tensors' versions, if the cache has rows.
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), tuple(getattr(self, name) for name in self.__match_args__)
@@ -89,6 +90,27 @@ class Tables:
 
     def update(self, stored: Sequence[Tensor], lookups: Lookups, grad: Tensor) -> None:
         self._run(Tables._update, stored, lookups, grad.contiguous(), None)
+
+    def update_once(
+        self, stored: Sequence[Tensor], parts: Sequence[tuple[Lookups, Tensor]]
+    ) -> None:
+        """With several batches and their gradients. They are taken all, or not at all."""
+        weighted = any(lookups.sample_weights is not None for lookups, _ in parts)
+        group, where = self.group(stored, weighted), stored[0].device
+        try:
+            for number, ((ids, offsets, weights, sizes), grad) in enumerate(parts, 1):
+                if weighted and weights is None:
+                    weights = torch.ones_like(ids, dtype=torch.float32)
+                arrays = [None if t is None else t.to(where) for t in (ids, offsets, weights)]
+                views = _views(Lookups._make((*arrays, sizes)), stored[0])
+                upstream, more = torch_view(grad.to(where).contiguous()), number < len(parts)
+                group._backward(upstream, (*views, sizes), more, None, reports=False)
+        finally:
+            group._held = None
+
+    def unscale_by(self, stored: Sequence[Tensor], factor: Tensor) -> None:
+        """Sets the last of the values."""
+        stored[1].data[-1:] = factor
 
     def weight_gradient(self, stored: Sequence[Tensor], lookups: Lookups, grad: Tensor) -> Tensor:
         out = grad.new_zeros(lookups.ids.shape, dtype=torch.float32)
@@ -133,6 +155,8 @@ class Tables:
         group._engine._constant.update(step=step, values=values)
         if self.cache_bytes is not None:  # It keys the rounding of rows that are written back.
             group._memory.step = torch_view(stored[0])
+            self._refuse_lost_writes()
+            self._flushed = versions(self.on_host.values())
         return group
 
     def check(self) -> None:
@@ -142,16 +166,24 @@ class Tables:
     def flush(self) -> None:
         if self.cache_bytes is not None and self.current is not None:
             self.current.flush()
+            self._refuse_lost_writes()
+            self._flushed = None
+
+    def _refuse_lost_writes(self) -> None:
+        if self._flushed is not None and self._flushed != versions(self.on_host.values()):
+            self._flushed = None
+            self.flush()
+            raise ArgumentError(
+                "a host table was written through a tensor that was kept from before its last "
+                "lookup, and the cache's rows have replaced what was written to them. Call "
+                "flush(), and write again"
+            )
 
     def prefetch(self, stored: Sequence[Tensor], lookups: Lookups) -> None:
         if self.cache_bytes is not None:
-            group = self.current or self.group(stored, False)
+            weighted = any(key[0] for key, known in self._groups.items() if known is self.current)
+            group = self.group(stored, weighted)
             group.prefetch(*_views(lookups, stored[0])[:2], batch_sizes=lookups.batch_sizes)
-
-    def discard(self) -> None:
-        if self.current is not None and self.current._engine.cache:
-            with self.current._device.on():
-                self.current._engine.cache.discard()
 
     def cache_stats(self, reset: bool) -> CacheStats:
         each = [group.cache_stats(reset=reset) for group in self._groups.values()]
@@ -159,7 +191,7 @@ class Tables:
 
     def release(self) -> None:
         """Lets go of the tensors, with whatever is in the cache."""
-        self.current, self._groups = None, {}
+        self.current, self._groups, self._flushed = None, {}, None
         self._replays.clear()
 
     def reseed(self, seed: int) -> None:
@@ -285,14 +317,17 @@ class Tables:
             None,
             {other: old for other, old in self._groups.items() if other == kept or _recorded(old)},
         )
-        unread = {name: 0 for name, default in op.parameters.items() if default is None}
-        group = op._group(
-            self.tables, self.features, self.seed, self.strict, unread, self.cache_bytes, adopted
-        )
+        settings = self.seed, self.strict, self.parameters, self.cache_bytes
+        group = op._group(self.tables, self.features, *settings, adopted, self.unscales)
         if self.quiet:
             group._engine.faults.arguments = dict.fromkeys(group._engine.faults.arguments, 0)
         self._groups[key] = group
         return group
+
+
+def versions(tensors: Iterable[Tensor]) -> list[int]:
+    """They change with each write that PyTorch makes."""
+    return [tensor._version for tensor in tensors if not tensor.is_inference()]
 
 
 def storages(op: ir.Embedding) -> tuple[ir.Storage, ...]:

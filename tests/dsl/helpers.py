@@ -6,10 +6,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from opforge.api.parameters import placeholders
 from opforge.dsl import ir
 from opforge.dsl.builtins import BUILTINS
 from opforge.dsl.loader import module_from_text
 from opforge.dsl.printing import format_op
+from opforge.dsl.reference.embedding import initial_values
 from opforge.dsl.resolve import resolve
 from opforge.errors import SpecError
 
@@ -46,8 +48,9 @@ def places(message: str) -> list[tuple[int, int]]:
 
 
 def initial_states(op: ir.Embedding, tables) -> dict[str, list[np.ndarray]]:
+    initials = initial_values(op, placeholders(op))
     return {
-        s.name: [np.full(t.shape if s.per_element else len(t), s.initial) for t in tables]
+        s.name: [np.full(t.shape if s.per_element else len(t), initials[s.name]) for t in tables]
         for s in op.optimizer.states
     }
 

@@ -1,6 +1,7 @@
-"""FBGEMM's bounds check, on a copy of the batch. The same kernel counts the forward."""
+"""FBGEMM's bounds check, on a copy of the batch."""
 
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,6 +26,7 @@ _INDEX_TYPES = (torch.int64, torch.int32)
 @dataclass(eq=False)
 class CheckedTables(Tables):
     mode: BoundsCheckMode = BoundsCheckMode.WARNING
+    names: Sequence[str] | None = None  # Of the tables, for messages.
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -33,26 +35,26 @@ class CheckedTables(Tables):
         self._tells = self._counts or self.mode is BoundsCheckMode.FATAL  # A warning comes once.
 
     def repair(
-        self, forwards: Tensor, repairs: Tensor, indices: Tensor, offsets: Tensor, sizes: BatchSizes
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """Gives new indices and offsets, and the step that this batch's kernels are to read."""
-        indices, offsets = indices.contiguous(), offsets.contiguous()
-        count, stream = indices.numel(), free_stream(forwards)
+        self, repairs: Tensor, indices: Tensor, offsets: Tensor, sizes: BatchSizes
+    ) -> tuple[Tensor, Tensor]:
+        """Gives new indices and offsets."""
+        indices, offsets, where = indices.contiguous(), offsets.contiguous(), repairs.device
+        count, stream = indices.numel(), free_stream(repairs)
         key = (
-            *(stream, sizes, capacity(count), forwards.device),
+            *(stream, sizes, capacity(count), where),
             *(indices.dtype, indices.device, indices.dim()),
             *(offsets.dtype, offsets.device, offsets.shape),
         )
-        results = new_ids, new_offsets, step = _results(forwards, repairs, indices, offsets)
+        results = new_ids, new_offsets = _results(repairs, indices, offsets)
         given = (
             *(indices.data_ptr(), offsets.data_ptr(), new_ids.data_ptr(), new_offsets.data_ptr()),
-            *(step.data_ptr(), forwards.data_ptr(), repairs.data_ptr() * self._counts, count),
+            *(repairs.data_ptr() * self._counts, count),
         )
         replay: Any = self._repairs.get(key) or (None, None)
         tape, repairer = replay
         if tape is None or (self._tells and repairer.faults.arrived):
-            bags = self._checked_bags(indices, offsets, sizes, forwards.device)
-            repairer = self._repairers.get(forwards.device) or self._prepare(forwards.device)
+            bags = self._checked_bags(indices, offsets, sizes, where)
+            repairer = self._repairers.get(where) or self._prepare(where)
             with repairer.device.on():
                 self._report(repairer, "an earlier forward skipped it, and this one did nothing")
                 record = repairer.repair(indices.itemsize, offsets.itemsize, bags, given)
@@ -60,7 +62,7 @@ class CheckedTables(Tables):
                 self._repairs.note(key, lambda: (record(stream), repairer))
         else:
             tape.play(*given)
-        if forwards.is_cpu:
+        if repairs.is_cpu:
             self._report(repairer, "no table was changed")
         return results
 
@@ -87,7 +89,7 @@ class CheckedTables(Tables):
             repairer.faults.raise_any(if_fatal)
         elif self._tells:
             try:
-                repairer.faults.raise_any("bad ids become 0, and bad offsets are clamped")
+                repairer.faults.raise_any("bad ids are skipped, and bad offsets are clamped")
             except BatchError as error:
                 self._tells = False
                 message = f"{error}. From now on, only bounds_check_warning tells of them"
@@ -100,39 +102,33 @@ class CheckedTables(Tables):
         plan = plan_group(resolved(op, where), device.target, shapes, tuple(self.features))
         rows = [self.tables[t].rows if self.places["w"][t] else 0 for t in self.features]
         with device.on():
-            made = Repairer(device, plan, rows, -1 if self.mode is BoundsCheckMode.FATAL else 0)
+            made = Repairer(device, plan, rows, self.names)
         return self._repairers.setdefault(where, made)
 
 
 def repaired(
-    tables: CheckedTables,
-    forwards: Tensor,
-    repairs: Tensor,
-    indices: Tensor,
-    offsets: Tensor,
-    sizes: BatchSizes,
+    tables: CheckedTables, repairs: Tensor, indices: Tensor, offsets: Tensor, sizes: BatchSizes
 ) -> Any:
-    if traced() or forwards.is_meta:
-        op = torch.ops.opforge.embedding_repair
-        return op(tables.handle, forwards, repairs, indices, offsets, flat(sizes))
-    return tables.repair(forwards, repairs, indices, offsets, sizes)
+    if traced() or repairs.is_meta:
+        return torch.ops.opforge.embedding_repair(
+            tables.handle, repairs, indices, offsets, flat(sizes)
+        )
+    return tables.repair(repairs, indices, offsets, sizes)
 
 
-def _results(
-    forwards: Tensor, _: Tensor, indices: Tensor, offsets: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
+def _results(_: Tensor, indices: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
     new_ids = torch.empty_like(indices, memory_format=torch.contiguous_format)
-    return new_ids, indices.new_empty(offsets.shape), forwards.new_empty(2)
+    return new_ids, indices.new_empty(offsets.shape)
 
 
 def _repair(handle: str, *arguments: Any) -> Any:
-    tables = live(handle)
+    tables = live(handle)._tables
     return tables.repair(*arguments[:-1], nested(arguments[-1], len(tables.features)))
 
 
 define(
-    "embedding_repair(str tables, Tensor(a!) forwards, Tensor(b!) repairs, Tensor indices, "
-    "Tensor offsets, SymInt[] batch_sizes) -> (Tensor, Tensor, Tensor)",
+    "embedding_repair(str tables, Tensor(a!) repairs, Tensor indices, Tensor offsets, "
+    "SymInt[] batch_sizes) -> (Tensor, Tensor)",
     _repair,
     lambda _, *arguments: _results(*arguments[:-1]),
 )

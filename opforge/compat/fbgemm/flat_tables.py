@@ -1,6 +1,7 @@
 """The drop-in's buffers under FBGEMM's names: views of them, and its state_dict."""
 
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from itertools import accumulate
 from typing import Any
 
@@ -9,12 +10,14 @@ from torch import Tensor, nn
 
 from opforge.compat.fbgemm import storage
 from opforge.dsl import ir
-from opforge.errors import ArgumentError
+from opforge.dsl.reference.signature import fingerprint, same_fingerprint
+from opforge.errors import ArgumentError, CheckpointError
 from opforge.runtime.arguments import whole_number
 from opforge.runtime.torch_device import TORCH_DTYPES
 from opforge.torch.table_module import TableModule, draw
 from opforge.torch.tables import Tables, storages
 
+_METADATA_VERSION = 1
 _ORDER = ("momentum1", "momentum2", "prev_iter", "row_counter")
 # FBGEMM 1.6 saves these scratch buffers, even with streaming off.
 _STREAMING = [
@@ -26,7 +29,9 @@ _STREAMING = [
 class FlatTables(TableModule):
     """`flats` are by "w" or a state's name. A `standard` optimizer is one that FBGEMM has."""
 
-    iter: Tensor
+    _ANCHOR = "placeholder_autograd_tensor"
+    iter: Tensor  # How many updates have finished.
+    max_counter: Tensor
     bounds_check_warning: Tensor
 
     def __init__(
@@ -37,8 +42,9 @@ class FlatTables(TableModule):
         specs: Sequence[storage.TableSpec],
         flats: Mapping[str, storage.Flat],
         standard: bool,
+        scaler: Any,
     ) -> None:
-        super().__init__(op, tables, where, sparse=op.optimizer is None)
+        super().__init__(op, tables, where, op.optimizer is None, scaler)
         self._flats, self._standard = flats, standard
         self._decay = dict(op.variant.values).get("decay")
         self._described: dict[str, list[int]] = {}
@@ -50,6 +56,7 @@ class FlatTables(TableModule):
         for kept in storages(op):
             self._register_flat(kept, specs)
         self._register_descriptions(specs)
+        self._register_counters()
         self._link()
 
     @property
@@ -156,7 +163,8 @@ class FlatTables(TableModule):
         prefix, places, sizes = self._flats[kept.name]
         for memory, size in sizes.items():
             name = f"{prefix}_{memory}"
-            tensor = self._allocate(name, (size,), TORCH_DTYPES[kept.dtype]).fill_(kept.initial)
+            tensor = self._allocate(name, (size,), TORCH_DTYPES[kept.dtype])
+            tensor.fill_(self._initial[kept.name])
             if self._sparse and name in self._tables.on_device:
                 self.register_parameter(name, nn.Parameter(tensor.view(-1, self.max_D)))
             else:
@@ -177,42 +185,107 @@ class FlatTables(TableModule):
         self._describe("bounds_check_warning", [0])
         self._describe("table_wise_cache_miss", [])
         self.register_buffer("lxu_cache_weights", self._values.new_empty(0, 0))
+
+    def _register_counters(self) -> None:
         kept = not self._standard or {"m", "v"} <= set(self._flats) or self._decay == "global"
-        self.register_buffer("iter", self.bounds_check_warning.clone(), persistent=kept)
+        self.register_buffer("iter", self._step.new_zeros(1), persistent=kept)
+        counts = self._standard and {"last", "count"} <= set(self._flats)
+        self.register_buffer("max_counter", self._values.new_ones(1), persistent=counts)
+        aggregates = self._op.optimizer.aggregates if self._op.optimizer else ()
+        self._globals = {  # The slot of each table-wide value, by its buffer.
+            "max_counter" if self._standard else f"global_{a.name}": self._slots[a.name]
+            for a in aggregates
+        }
+        for name in () if self._standard else self._globals:
+            self.register_buffer(name, self._values.new_zeros(1))
 
     def _describe(self, name: str, values: Sequence[int], bits: int = 64) -> None:
         dtype = torch.int64 if bits == 64 else torch.int32
         self._described[name] = [*map(int, values)]
         self.register_buffer(name, self._values.new_tensor(self._described[name], dtype=dtype))
 
-    def _globals(self) -> dict[str, tuple[int, int]]:
-        """By its key in the state_dict: each table-wide value's slot, and what is added to it."""
-        if not self._standard:
-            aggregates = self._op.optimizer.aggregates if self._op.optimizer else ()
-            return {f"global_{a.name}": (self._slots[a.name], 0) for a in aggregates}
-        if not {"last", "count"} <= set(self._flats):
-            return {}
-        # CowClip has the key and no use for it, so it gets the spare slot.
-        return {"max_counter": (self._slots.get("max_count", len(self._slots)), 1)}
+    def _link(self) -> None:
+        super()._link()
+        self._alias("iter", self._step.data[:1])
+        for name, slot in self._globals.items():
+            self._alias(name, self._values.data[slot : slot + 1])
+        self._watch(*self._stamps())
+
+    def _leave_meta(self, where: torch.device) -> None:
+        super()._leave_meta(where)
+        if "max_counter" in self._non_persistent_buffers_set:
+            self.max_counter.fill_(1)
+
+    @torch.no_grad()
+    def _reset_state(self) -> None:
+        super()._reset_state()
+        self.max_counter.fill_(1)
+        for name, values in self._described.items():
+            self._buffers[name].copy_(torch.tensor(values, dtype=torch.int64, device="cpu"))
+        for name, flat in self._flats.items():
+            for memory in flat.sizes:
+                self._tensor(f"{flat.prefix}_{memory}").fill_(self._initial[name])
+
+    def _stamps(self) -> list[Tensor]:
+        """The step of each row's last update, where FBGEMM's state_dict has no `iter`."""
+        if "last" not in self._flats or "iter" not in self._non_persistent_buffers_set:
+            return []
+        stamps = (self._buffers[f"prev_iter_{memory}"] for memory in storage.MEMORIES)
+        return [tensor for tensor in stamps if tensor.numel()]
+
+    def _take_up_writes(self) -> None:
+        """The step is at least that of any row's last update."""
+        for stamps in self._stamps():
+            self.iter.copy_(self.iter.maximum(stamps.max().to(self.iter)))
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        """FBGEMM refuses keys that it lacks, so the rest goes in PyTorch's metadata."""
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        for key, (slot, added) in self._globals().items():
-            destination[prefix + key] = self._values[slot : slot + 1] + added
+        if hasattr(destination, "_metadata") and not self._values.is_meta:
+            destination._metadata.setdefault(prefix[:-1], {})["opforge"] = {
+                "version": _METADATA_VERSION,
+                "iter": self.iter,
+                "seed": self._tables.seed,
+                "parameters": sorted(self._numbers),
+                "fingerprint": _fingerprint(self._op, tuple(sorted(self._numbers))),
+            }
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *arguments: Any) -> None:
-        missing, errors = arguments[2], arguments[4]
+        saved, errors = arguments[0].get("opforge"), arguments[-1]
         for name in ("D_offsets", "hash_size_cumsum", "weights_offsets"):
             theirs, ours = state_dict.get(prefix + name), self._described[name]
             if theirs is not None and not theirs.is_meta and theirs.tolist() != ours:
                 errors.append(f"{prefix}{name} is {theirs.tolist()}, and {ours} here")
                 return
+        states = [f"{prefix}{flat.prefix}_dev" for flat in list(self._flats.values())[1:]]
+        if saved and saved["version"] > _METADATA_VERSION:
+            raise CheckpointError(
+                f"the state_dict's metadata is version {saved['version']}, and this opforge reads "
+                f"up to {_METADATA_VERSION}"
+            )
+        if saved and any(key in state_dict for key in states):
+            here = _fingerprint(self._op, tuple(saved["parameters"]))
+            if not same_fingerprint(saved["fingerprint"], here):
+                raise CheckpointError(
+                    "the state_dict's optimizer state was trained by other equations than "
+                    f"`{self._op.variant.of(self._op.name)}`. Load only its weights_ keys, with "
+                    "strict=False; or pass dict(state_dict) if the state means the same here"
+                )
         for name in _STREAMING:
             state_dict.pop(prefix + name, None)
-        saved = {key: state_dict.pop(prefix + key, None) for key in self._globals()}
         super()._load_from_state_dict(state_dict, prefix, *arguments)
-        for key, (slot, added) in self._globals().items():
-            if saved[key] is None:
-                missing.append(prefix + key)
-            else:
-                self._values.data[slot : slot + 1] = saved[key] - added
+
+    def _finish_load(self, given: Mapping[str, Tensor], metadata: Mapping[str, Any]) -> None:
+        saved = metadata.get("opforge")
+        if self._values.is_meta or not given.keys() >= {*self._tables.on_device, *self._on_host}:
+            return self._take_up_writes()
+        if saved and not self._tables.recorded:
+            self._tables.reseed(saved["seed"])
+        if "iter" not in given and saved and saved["iter"].data_ptr() != self.iter.data_ptr():
+            self.iter.copy_(saved["iter"])
+        elif self._stamps():
+            self.iter.zero_()
+            self._take_up_writes()
+
+
+_fingerprint = lru_cache(64)(fingerprint)

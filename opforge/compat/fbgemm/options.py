@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from enum import Enum, IntEnum
+from numbers import Integral
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -16,8 +17,8 @@ def member(name: str, value: Any, kind: type[E]) -> E:
     if isinstance(value, Enum):
         if type(value).__name__ == kind.__name__ and value.name in kind.__members__:
             return kind[value.name]
-    elif isinstance(value, int) and value in [known.value for known in kind]:
-        return kind(value)
+    elif isinstance(value, Integral) and value in [known.value for known in kind]:
+        return kind(int(value))
     raise ArgumentError(f"{name} is {value!r:.60}; expected a member of {kind.__name__}")
 
 

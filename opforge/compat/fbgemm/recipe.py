@@ -58,6 +58,19 @@ _NEEDS = {
     WeightDecayMode.COWCLIP: "cowclip_regularization",
     WeightDecayMode.DECOUPLE_GLOBAL: "global_weight_decay",
 }
+# Changes to the standard specs. Where FBGEMM's formula does not train, they refuse it.
+_EDITS = {
+    "rowwise_adagrad_counter": {
+        "max(row: count)": "max(row: count + 1)",  # So that it is the buffer `max_counter`.
+        "1 + max_count": "max_count",
+        "  state": "  require not decay in {l2, decoupled} or halflife >= 0 or wd == 0 because "
+        '"with a negative counter_halflife, FBGEMM\'s weight decay grows weights"\n  state',
+    },
+    "rowwise_adagrad_cowclip": {
+        "  state": "  require max(norm_coef, lower_bound) > 0 because "
+        '"FBGEMM would clip every step to 0; set weight_norm_coefficient or lower_bound"\n  state',
+    },
+}
 
 
 class Default(float):
@@ -128,8 +141,12 @@ def recipe(given: Mapping[str, Any], cached: bool) -> Recipe:
     prefixes = {"m": "momentum1", "v": "momentum2" if two else "momentum1"}
     prefixes |= {"last": "prev_iter", "count": "row_counter"}
     text = _with_state_dtypes(name, kind, prefixes, given["optimizer_state_dtypes"])
+    for old, new in _EDITS.get(name, {}).items():
+        text = text.replace(old, new, 1)
+    if not given["stochastic_rounding"]:
+        text = text.replace("round stochastic", "round nearest")
     used = Recipe(text, variant, {}).op(False).parameters
-    return Recipe(text, variant, {p: float(numbers[p]) for p in used}, prefixes)
+    return Recipe(text, variant, {p: float(numbers[p]) for p in used if p in numbers}, prefixes)
 
 
 def _table_choices(given: Mapping[str, Any], cached: bool) -> dict[str, tuple[str, object, Any]]:
@@ -149,7 +166,7 @@ def _table_choices(given: Mapping[str, Any], cached: bool) -> dict[str, tuple[st
         "pooling_mode": ("pooling", pooling.name.lower()),
         "gradient_clipping": ("clip", bool(given["gradient_clipping"])),
     }
-    stochastic = given["stochastic_rounding"] and table != "fp8"  # FBGEMM's FP8 never is.
+    stochastic = given["stochastic_rounding"]
     choices["stochastic_rounding"] = ("rounding", "stochastic" if stochastic else "nearest")
     if cached:
         cache = table
@@ -210,7 +227,8 @@ def _with_state_dtypes(
         found = member("optimizer_state_dtypes", dtype, SparseType).name
         if prefix not in states or found not in ("FP32", "BF16"):
             raise refuse("optimizer_state_dtypes", dtypes, "a momentum can be FP32 or BF16")
-        text = re.sub(rf"(state {states[prefix]}\b.*): .* =", rf"\1: {_FLOATS[found]} =", text)
+        stored = f"{_FLOATS[found]} round stochastic"
+        text = re.sub(rf"(state {states[prefix]}\b.*): .* =", rf"\1: {stored} =", text)
     return text
 
 

@@ -3,12 +3,14 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from numbers import Integral
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from opforge.api.embedding import Table
-from opforge.compat.fbgemm.options import CacheAlgorithm, ComputeDevice, EmbeddingLocation, member
+from opforge.compat.fbgemm.options import ComputeDevice, EmbeddingLocation, member
 from opforge.compat.fbgemm.recipe import refuse
 from opforge.dsl import ir
 from opforge.errors import ArgumentError, DeviceError
@@ -56,7 +58,7 @@ def read_specs(given: Mapping[str, Any]) -> tuple[list[TableSpec], torch.device]
     specs, computes = [], set()
     for number, entry in enumerate(given["embedding_specs"]):
         name = f"embedding_specs[{number}]"
-        if not isinstance(entry, Sequence) or len(entry) != 4:
+        if not isinstance(entry, Sequence | np.ndarray) or len(entry) != 4:
             raise ArgumentError(f"{name} is {entry!r:.60}; expected (rows, dim, location, device)")
         location = member(f"{name}'s location", entry[2], EmbeddingLocation)
         compute = member(f"{name}'s compute device", entry[3], ComputeDevice)
@@ -73,9 +75,8 @@ def read_specs(given: Mapping[str, Any]) -> tuple[list[TableSpec], torch.device]
         computes.add(compute)
     if len(computes) != 1:
         raise ArgumentError("embedding_specs must have tables, all with one compute device")
-    if given["uvm_non_rowwise_momentum"] and any(spec.memory != "uvm" for spec in specs):
-        raise refuse("uvm_non_rowwise_momentum", True, "state stays with its table; use MANAGED")
     on_cpu, device = ComputeDevice.CPU in computes, given["device"]
+    device = int(device) if isinstance(device, Integral) else device
     where = torch.device(("cpu" if on_cpu else "cuda") if device is None else device)
     if where.type == "cuda" and on_cpu:
         raise ArgumentError(f"device is {where}, but embedding_specs have ComputeDevice.CPU")
@@ -103,9 +104,6 @@ def cache_bytes(
     cached = [spec for spec in specs if spec.cached]
     if not cached:
         return None
-    algorithm = member("cache_algorithm", given["cache_algorithm"], CacheAlgorithm)
-    if algorithm is not CacheAlgorithm.LRU:
-        raise refuse("cache_algorithm", algorithm, "use LRU")
     rows = sum(spec.rows for spec in cached)
     lines = _WAYS * whole_number("cache_sets", given["cache_sets"], 0, MOST_ROWS)
     share = lines / rows if lines else real_number("cache_load_factor", given["cache_load_factor"])

@@ -2,9 +2,10 @@
 
 import math
 import os
+import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor
@@ -25,7 +26,7 @@ from opforge.compat.fbgemm.options import (
     member,
 )
 from opforge.compat.fbgemm.recipe import PARAMETERS, Default, recipe, refuse
-from opforge.errors import ArgumentError
+from opforge.errors import ArgumentError, OpforgeWarning
 from opforge.runtime.arguments import real_number, whole_number
 from opforge.torch.table_module import check_tensors, resolved
 from opforge.torch.tables import Lookups, storages
@@ -35,9 +36,7 @@ _REFUSED = {
     "gather_uvm_cache_stats": "use cache_stats()",
     "ensemble_mode": "there is no ensemble optimizer",
     "emainplace_mode": "there is no optimizer that averages in place",
-    "use_experimental_tbe": "it selects one of FBGEMM's kernels",
     "stats_reporter_config": "use cache_stats()",
-    "multipass_prefetch_config": "a prefetch takes one pass",
     "tbe_input_multiplexer_config": "use a forward hook",
     "enable_raw_embedding_streaming": "rows are not streamed to a server",
     "is_qr_tbe": "it is for MTIA",
@@ -47,7 +46,8 @@ _REFUSED = {
 
 class SplitTableBatchedEmbeddingBagsCodegen(FlatTables):
     """Takes FBGEMM's arguments. `optimizer` may also be a spec or its path; `optimizer_options`
-    then holds its other parameters and variants, by their names in the spec.
+    then holds its other parameters and variants, by their names in the spec. `scaler` is the
+    training loop's `GradScaler`.
     """
 
     _tables: CheckedTables
@@ -106,10 +106,12 @@ class SplitTableBatchedEmbeddingBagsCodegen(FlatTables):
         preallocated_host_buffers: Mapping[str, Tensor] | None = None,
         *,
         optimizer_options: Mapping[str, object] | None = None,
+        scaler: torch.amp.GradScaler | Literal[False] | None = None,
     ) -> None:
         given = dict(locals())
         _check_plain_arguments(given)
         specs, where = storage.read_specs(given)
+        _warn_of_speed(given, specs)
         made = recipe(given, any(spec.cached for spec in specs))
         op = resolved(made.op(False), where)
         try:
@@ -131,12 +133,14 @@ class SplitTableBatchedEmbeddingBagsCodegen(FlatTables):
             op.pooled,
             {n: [p if p.shape[0] else None for p in flat.places] for n, flat in flats.items()},
             [f"{p}_{memory}" for p in prefixes.values() for memory in sorted(memories - {"uvm"})],
+            numbers,
             torch.initial_seed(),
             storage.cache_bytes(given, specs, op, where),
             quiet=True,
             mode=BoundsCheckMode[mode.name.removeprefix("V2_")],
+            names=None if table_names is None else list(table_names),
         )
-        super().__init__(op, core, where, specs, flats, standard=isinstance(made.spec, str))
+        super().__init__(op, core, where, specs, flats, isinstance(made.spec, str), scaler)
         self._mean = member("pooling_mode", pooling_mode, PoolingMode) is PoolingMode.MEAN
         self._decay_start = numbers.get("start_step") if self._standard else None
         self._learning_rate = float(learning_rate)
@@ -181,16 +185,14 @@ class SplitTableBatchedEmbeddingBagsCodegen(FlatTables):
             weights = weights.float()
         if self.embedding_table_index_type is torch.int32:
             indices = indices.int()
-        ids, offsets, step = repaired(
-            self._tables, buffers["iter"], buffers["bounds_check_warning"], indices, offsets, sizes
-        )
+        repairs = buffers["bounds_check_warning"]
+        ids, offsets = repaired(self._tables, repairs, indices, offsets, sizes)
         scaled = self._mean or feature_requires_grad is not None
         if scaled and weights is not None and weights.requires_grad:
             weights = extras.with_scaled_gradient(
                 weights, offsets, sizes, len(self._dims), self._mean, feature_requires_grad
             )
-        anchor = None if self._sparse else self._parameters["placeholder_autograd_tensor"]
-        output = self._look_up(anchor, step, Lookups(ids, offsets, weights, sizes))
+        output = self._look_up(Lookups(ids, offsets, weights, sizes))
         if redirected:
             return extras.redirect(output, sizes, self._dims, vbe_output, vbe_output_offsets)
         return output
@@ -215,11 +217,11 @@ class SplitTableBatchedEmbeddingBagsCodegen(FlatTables):
             for tensor in lookups[:2]:
                 tensor.record_stream(forward_stream)
         with nullcontext() if forward_stream is None else torch.cuda.stream(forward_stream):
-            self._tables.prefetch(self._stored(self.iter), lookups)
+            self._tables.prefetch(self._stored(), lookups)
 
     def reset_cache_states(self) -> None:
-        """Empties the cache without writing its rows back."""
-        self._tables.discard()
+        """Empties the cache, after writing its rows back."""
+        self.flush()
 
     def get_learning_rate(self) -> float:
         return self._numbers.get("lr", self._learning_rate)
@@ -241,11 +243,12 @@ class SplitTableBatchedEmbeddingBagsCodegen(FlatTables):
             idle = {"eps", "b1", "b2", "wd", "lower_bound"} - set(self._numbers)
             for name in idle & set(numbers):
                 real_number(name, numbers.pop(name))
-        self._set(checked_parameters(self._op, numbers, stacklevel=3))
+        self._set(checked_parameters(self._op, numbers, self._numbers, stacklevel=3))
 
     def set_optimizer_step(self, step: int) -> None:
         self._need_optimizer("set_optimizer_step")
         step = step.item() if isinstance(step, Tensor) else step
+        self._check_use(False)  # Or an earlier load would raise it again.
         self.iter.fill_(whole_number("step", step, 0, 2**62))
 
     def train(self, mode: bool = True) -> Self:
@@ -267,3 +270,23 @@ def _check_plain_arguments(given: Mapping[str, Any]) -> None:
     for name in ("embedding_table_index_type", "embedding_table_offset_type"):
         if given[name] not in (torch.int32, torch.int64):
             raise ArgumentError(f"{name} is {given[name]}; expected torch.int32 or torch.int64")
+
+
+def _warn_of_speed(given: Mapping[str, Any], specs: Sequence[storage.TableSpec]) -> None:
+    """Options that choose among FBGEMM's placements and cache policies change no result."""
+    cached = any(spec.cached for spec in specs)
+    algorithm = member("cache_algorithm", given["cache_algorithm"], CacheAlgorithm)
+    for name, matters, instead in (
+        ("cache_algorithm", cached and algorithm is not CacheAlgorithm.LRU, "the cache is LRU"),
+        ("multipass_prefetch_config", cached, "a prefetch takes one pass"),
+        (
+            "uvm_non_rowwise_momentum",
+            any(spec.memory == "dev" for spec in specs),
+            "state stays with its table, so it takes device memory",
+        ),
+    ):
+        if given[name] and matters:
+            message = (
+                f"{name} is not followed: {instead}. Results are the same, but speed may differ"
+            )
+            warnings.warn(message, OpforgeWarning, stacklevel=3)

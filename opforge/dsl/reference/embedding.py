@@ -40,6 +40,15 @@ class _Lookups:
     output_rows: int
 
 
+def initial_values(op: ir.Embedding, params: Mapping[str, float]) -> dict[str, float]:
+    """What each state holds before training."""
+    env = parameters(op, params)
+    return {
+        state.name: Grid().formula(state.initial, env).item() if state.initial else 0
+        for state in (op.optimizer.states if op.optimizer else ())
+    }
+
+
 def forward(
     op: ir.Embedding,
     tables: Sequence[Array],

@@ -2,13 +2,15 @@
 
 from dataclasses import dataclass, replace
 
-from opforge.dsl import ir
+from opforge.dsl import ir, nodes
 from opforge.dsl.dtypes import F32
 from opforge.lowering.embedding.derivative import derivative
 from opforge.lowering.embedding.records import storage_fields
 from opforge.lowering.embedding.routines import Input, Routine, routine
 from opforge.lowering.printer import C_KINDS, c_type, comment
 
+# The last of the values: 1 / the loss scale, or 0 to skip an update. No spec can have this name.
+UNSCALE = "inverse loss scale"
 _NOWHERE = ir.Loc("opforge", 0, 0, "built in")
 _LOOKUP = (Input("sample_weight"), Input("bag_len", "int"))
 _ADD = ("0", "x + y")
@@ -53,7 +55,7 @@ def value_slots(op: ir.Embedding) -> dict[str, int]:
     """Where each parameter and table-wide value lies in the kernels' array of floats."""
     aggregates = op.optimizer.aggregates if op.optimizer else ()
     names = [param.name for param in op.params] + [aggregate.name for aggregate in aggregates]
-    return {name: slot for slot, name in enumerate(names)}
+    return {name: slot for slot, name in enumerate(names + [UNSCALE] * op.unscales)}
 
 
 def states_read(op: ir.Embedding, formula: ir.Formula | None) -> dict[str, ir.Storage]:
@@ -70,7 +72,7 @@ def gradient_sink(op: ir.Embedding) -> ir.Embedding:
     """An op whose "update" writes each row's gradient to an f32 table."""
     store = ir.Equation("w'", (ir.D,), _element("g"), _NOWHERE)
     optimizer = ir.Optimizer("gradient", (), (), (store,), None)
-    table = ir.Storage("w", F32, True, False, 0)
+    table = ir.Storage("w", F32, True, False)
     return replace(op, table=table, cache=table, optimizer=optimizer)
 
 
@@ -83,7 +85,15 @@ def slope(op: ir.Embedding) -> Routine:
 
 
 def upstream(op: ir.Embedding) -> Routine:
-    return _formula("Upstream", op, [Input("dy")], op.upstream or ir.Formula((), _element("dy")))
+    formula = op.upstream or ir.Formula((), _element("dy"))
+    if op.unscales:
+        factor = ir.Ref("real", frozenset(), _NOWHERE, UNSCALE)
+        true = {"dy": nodes.call("*", _NOWHERE, _element("dy"), factor)}
+        formula = ir.Formula(
+            tuple(replace(e, expr=nodes.substituted(e.expr, true)) for e in formula.equations),
+            nodes.substituted(formula.result, true),
+        )
+    return _formula("Upstream", op, [Input("dy")], formula)
 
 
 def read(op: ir.Embedding) -> Routine:

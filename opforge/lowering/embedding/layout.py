@@ -51,6 +51,7 @@ class Sizes:
     update_tiles: int
     forward_bytes: tuple[tuple[str, int], ...]
     backward_bytes: tuple[tuple[str, int], ...]
+    kept_bytes: tuple[tuple[str, int], ...]  # Of a copy of the batch.
 
 
 def lay_out(plan: GroupPlan, batches: Sequence[BatchSizes]) -> Layout:
@@ -138,6 +139,11 @@ def size_up(plan: GroupPlan, layout: Layout, id_count: int) -> Sizes:
         "partials": max(4 * partials, 8 * AGGREGATE_BLOCKS),
         "crossings": 8 * update_tiles,
     }
+    kept = {
+        "kept_ids": 8 * max(id_count, 1),
+        "kept_offsets": 8 * (bags + 1),
+        "kept_weights": 4 * id_count * plan.weighted,
+    }
     return Sizes(
         chunk_capacity,
         chunk_stride,
@@ -146,4 +152,5 @@ def size_up(plan: GroupPlan, layout: Layout, id_count: int) -> Sizes:
         update_tiles,
         tuple(forward.items()),
         tuple(backward.items()),
+        tuple(kept.items()),
     )

@@ -17,8 +17,6 @@ REPAIR = Record(
         Field("Id*", "new_ids"),
         Field("Id*", "new_offsets"),
         Field("const uint2*", "features", "(first bag, rows) of each, and of one past the last."),
-        Field("of_i64*", "forwards", "Counts this one."),
-        Field("of_i64*", "step", "Gets the number of forwards before this one."),
         Field("of_i64*", "repairs", "If not null, gets their number."),
         Field("int*", "counters"),
         Field("int*", "claimed"),
@@ -26,7 +24,6 @@ REPAIR = Record(
         Field("int", "id_count"),
         Field("int", "bag_count"),
         Field("int", "feature_count"),
-        Field("int", "substitute", "For a bad id."),
     ),
 )
 

@@ -165,6 +165,7 @@ def update_source(
         routines=[hooks.upstream(op), update],
         slots=slots,
         aggregates=aggregates,
+        unscale=None if is_sink else hooks.value_slots(op).get(hooks.UNSCALE),
         crossing_blocks=_blocks(plan, _CROSSING_REGISTERS, row_class, threads),
         blocks=_blocks(plan, registers, row_class, threads),
         cache=cache,

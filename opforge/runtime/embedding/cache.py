@@ -95,7 +95,8 @@ class Cache:
         """Brings the host's rows up to date. With `drop`, they may then be changed."""
         self.join()
         if drop:
-            self._forget()
+            self._current = self._ahead = None
+            self._waiting.clear()
         for (index, row_class), kernels in zip(self._classes, self._kernels, strict=False):
             for pool in self._memory.pools:
                 if pool.slots[0] in row_class.slots:
@@ -106,13 +107,6 @@ class Cache:
                     blocks = self._blocks(pool.sets * WAYS, _BLOCKS)
                     kernels["flush"]((blocks,), records.CACHE.pack(values))
 
-    def discard(self) -> None:
-        """Empties the cache, and loses the updates that it had not written back."""
-        self.join()
-        self._forget()
-        for view in (pool[name] for pool in self._memory.lines for name in ("entries", "dirty")):
-            self._device.zero(view.pointer, view.nbytes)
-
     def stats(self, reset: bool) -> CacheStats:
         self.join()
         tally = records.TALLY.unpack(self._device.download(self._tally).tobytes())
@@ -120,10 +114,6 @@ class Cache:
             self._device.zero(self._tally.pointer, 8 * len(_COUNTED))
         lookups, misses, *others = (tally[name] for name in _COUNTED)
         return CacheStats(lookups, lookups - misses, *others)
-
-    def _forget(self) -> None:
-        self._current = self._ahead = None
-        self._waiting.clear()
 
     def _admission(self, batch: Batch, seed: int, ahead: bool) -> Callable[[], None]:
         """Compiles and allocates now, and gives the launches."""

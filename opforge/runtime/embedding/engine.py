@@ -1,7 +1,7 @@
 """The launches that make up a table group's calls."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ from opforge.lowering.embedding.layout import AGGREGATE_BLOCKS, CHECKERS
 from opforge.lowering.embedding.plan import GroupPlan
 from opforge.lowering.embedding.pools import CachePlan
 from opforge.runtime.device import Device
-from opforge.runtime.embedding.batch import Batch
+from opforge.runtime.embedding.batch import Batch, Held
 from opforge.runtime.embedding.cache import Cache
 from opforge.runtime.embedding.faults import Faults
 from opforge.runtime.embedding.memory import Adopted, GroupMemory
@@ -23,6 +23,8 @@ from opforge.runtime.views import View, view_of
 
 _RESIDENT_THREADS = 2048  # On a processor, at most.
 _OPTIONAL_POINTERS = dict.fromkeys(("weight_grad", "held_ids", "held_offsets"), 0)
+_NOT_KEPT = dict.fromkeys(("kept_ids", "kept_offsets", "kept_weights"), 0)
+_KEPT_BY_A_BLOCK = 8192  # Ids at most, where bags are few.
 
 
 class _EarlySort(NamedTuple):
@@ -34,10 +36,17 @@ class Engine:
     """Gradients and outputs are passed as pointers, already checked."""
 
     def __init__(
-        self, device: Device, plan: GroupPlan, seed: int, cache: CachePlan | None, adopted: Adopted
+        self,
+        device: Device,
+        plan: GroupPlan,
+        seed: int,
+        cache: CachePlan | None,
+        adopted: Adopted,
+        initials: Mapping[str, float],
     ) -> None:
         self.device, self.plan, self.seed = device, plan, seed
-        self.memory, self.faults = GroupMemory(device, plan, cache, adopted), Faults(device, plan)
+        self.memory = GroupMemory(device, plan, cache, adopted, initials)
+        self.faults = Faults(device, plan)
         self.workspace, self._modules = Workspace(device, plan), Modules(device, plan)
         self.cache = Cache(self.memory, self.workspace, self._modules) if cache else None
         self._counters = device.upload(np.zeros(4, np.int32))  # Kernels leave them at zero.
@@ -74,7 +83,8 @@ class Engine:
         most = -(-8 * self.device.processors // spans)
         kernels["inspect"]((spans, max(1, min(blocks, most))), records.INSPECT.pack(values))
 
-    def forward(self, batch: Batch, out: View, presort: bool) -> None:
+    def forward(self, batch: Batch, out: View, presort: bool, keep: bool) -> Batch:
+        """Gives the batch for backward. With `keep` it is a copy, so the caller's may change."""
         self._join()
         self._early = None
         trains = ("sort", "update") if self.plan.op.optimizer and self._trained_classes else ()
@@ -83,16 +93,29 @@ class Engine:
             self.cache.admit(batch, self.seed)
         if self.plan.counts_lengths:
             self.inspect(batch)
+        later = self._room_for(batch) if keep else batch._replace(reports=False)
         if presort:
-            quiet = batch._replace(reports=False)
-            self._arguments(quiet, backward=True)  # Allocates on the caller's stream.
-            join = self.device.fork(lambda: self._sort(quiet, self.plan.io_align))
-            self._early = _EarlySort(quiet, join)
+            if keep:  # The sort cannot wait for the lookup's copy.
+                for pointer, view in zip(later[:3], batch.owners, strict=True):
+                    if view:
+                        self.device.copy(pointer, view)
+            self._arguments(later, backward=True)  # Allocates on the caller's stream.
+            join = self.device.fork(lambda: self._sort(later, self.plan.io_align))
+            self._early = _EarlySort(later, join)
         if self.cache:
             self.cache.start_waiting(self.seed)
         if not batch.shape.layout.bag_count:
             self.device.zero(out.pointer, out.nbytes)
-        self._lookup("forward", batch, out.pointer, 0, trains)
+        kept = later if keep and not presort else None
+        self._lookup("forward", batch, out.pointer, 0, trains, kept)
+        return later
+
+    def _room_for(self, batch: Batch) -> Batch:
+        """A batch like this one, in the workspace, that is yet to be filled."""
+        sizes = self.workspace.sizes(batch.shape, batch.id_count)
+        self.workspace.reserve(sizes.kept_bytes)
+        ids, offsets, weights = (self.workspace.pointers[name] for name in _NOT_KEPT)
+        return batch._replace(ids=ids, offsets=offsets, sample_weights=weights, reports=False)
 
     def weight_grad(self, batch: Batch, gradient: int, out: View) -> None:
         if self.cache:
@@ -100,11 +123,18 @@ class Engine:
         if self.plan.counts_lengths:
             self.inspect(batch)
         self.device.zero(out.pointer, out.nbytes)
-        self._lookup("weight_grad", batch, gradient, out.pointer, ())
+        self._lookup("weight_grad", batch, gradient, out.pointer, (), None)
 
     def _lookup(
-        self, job: str, batch: Batch, io: int, weight_grad: int, soon: Sequence[str]
+        self,
+        job: str,
+        batch: Batch,
+        io: int,
+        weight_grad: int,
+        soon: Sequence[str],
+        kept: Batch | None,
     ) -> None:
+        """The first launch copies `batch` to `kept`."""
         layout = batch.shape.layout
         modules = self._modules.get(job, batch, self.align_of(io), *soon)
         values = self._arguments(batch, backward=False)
@@ -116,6 +146,10 @@ class Engine:
             if blocks := layout.first_blocks[end] - layout.first_blocks[first]:
                 values["first_span"], values["span_count"] = first, end - first
                 values["first_block"] = layout.first_blocks[first]
+                if kept:
+                    blocks, kept = max(blocks, batch.id_count // _KEPT_BY_A_BLOCK), None
+                else:
+                    values |= _NOT_KEPT
                 packed = records.LOOKUP.pack(values)
                 kernels["bags"]((blocks,), packed)
                 resident = self._resident(row_class.lookup_threads) // 2
@@ -192,30 +226,41 @@ class Engine:
         values["pairs"] = values["spare_pairs"]
         return rows
 
-    def hold(self, held: Batch | None, batch: Batch, gradient: View) -> tuple[Batch, int]:
+    def hold(self, held: Held, batch: Batch, gradient: View) -> Held:
         """`batch` copied to the end of `held`, and their gradients likewise."""
-        workspace, sizes = self.workspace, (*(held.sizes if held else ()), *batch.sizes)
-        shape, item = workspace.shaped(sizes), self.plan.op.output.size
-        ids, bags = (held.id_count, held.shape.layout.bag_count + 1) if held else (0, 0)
-        id_count = ids + batch.id_count
-        pooled_size = held.shape.layout.io_size if held else 0
-        kept = item * (pooled_size if self.plan.op.pooled else ids * self.plan.tables[0].dim)
-        to_gradient = workspace.extend("held_gradient", kept, kept + gradient.nbytes)
-        to_ids = workspace.extend("held_ids", 8 * ids, 8 * id_count)
-        to_offsets = workspace.extend("held_offsets", 8 * bags, 8 * (shape.layout.bag_count + 1))
+        workspace, (_, ids, bags, kept) = self.workspace, held
+        longer = Held(
+            (held.sizes, *batch.sizes),
+            ids + batch.id_count,
+            bags + batch.shape.layout.bag_count + 1,
+            kept + gradient.nbytes,
+        )
+        weight_size = 4 * self.plan.weighted
+        to_gradient = workspace.extend("held_gradient", kept, longer.gradient_bytes)
+        workspace.extend("held_ids", 8 * ids, 8 * longer.id_count)
+        workspace.extend("held_offsets", 8 * bags, 8 * longer.offset_count)
         to_weights = workspace.extend(
-            "held_weights", 4 * ids * self.plan.weighted, 4 * id_count * self.plan.weighted
+            "held_weights", weight_size * ids, weight_size * longer.id_count
         )
         self.device.copy(to_gradient + kept, gradient)
         if self.plan.weighted:
-            self.device.copy(to_weights + 4 * ids, batch.owners[2])
+            weights = batch.owners[2]._replace(pointer=batch.sample_weights)
+            self.device.copy(to_weights + 4 * ids, weights)
         if batch.reports:
             self.inspect(batch)
         values = self._arguments(batch, backward=False) | {"first_id": ids, "first_bag": bags}
         (kernels,) = self._modules.get("inspect", batch, 1)
         kernels["append"]((self._resident(sources.THREADS),), records.INSPECT.pack(values))
-        joined = Batch(to_ids, to_offsets, to_weights, id_count, I64, I64, sizes, shape, [], False)
-        return joined, to_gradient
+        return longer
+
+    def joined(self, held: Held) -> tuple[Batch, int]:
+        """As one batch, and where its gradient is."""
+        names = ("held_ids", "held_offsets", "held_weights", "held_gradient")
+        ids, offsets, weights, gradient = (self.workspace.pointers[name] for name in names)
+        shape = self.workspace.shaped(sizes := held.each_size())
+        return Batch(
+            ids, offsets, weights, held.id_count, I64, I64, sizes, shape, [], False
+        ), gradient
 
     def _apply(self, modules: list[dict[str, Any]], values: dict[str, Any], advance: bool) -> None:
         for index in self._trained_classes:

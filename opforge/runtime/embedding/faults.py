@@ -1,5 +1,7 @@
 """Bad ids and offsets. Kernels write the first to host memory, where looking needs no wait."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from opforge.errors import BatchError
@@ -9,8 +11,8 @@ from opforge.runtime.device import Device
 
 
 class Faults:
-    def __init__(self, device: Device, plan: GroupPlan) -> None:
-        self._device, self._plan = device, plan
+    def __init__(self, device: Device, plan: GroupPlan, names: Sequence[str] | None = None) -> None:
+        self._device, self._plan, self._names = device, plan, names or ()
         self._record = device.pinned(FAULT.size)
         self._ready = self._record[-4:].view(np.int32).data
         self._claimed = device.scratch(4)
@@ -31,7 +33,10 @@ class Faults:
         feature, position, value = fault["feature"], fault["position"], fault["value"]
         if fault["is_id"]:
             table = self._plan.tables[self._plan.feature_slots[feature]]
-            cause = f"ids[{position}] is {value}, but table {table.number} has {table.rows} rows"
+            name = "".join(f" ({name})" for name in self._names[table.number : table.number + 1])
+            cause = (
+                f"ids[{position}] is {value}, but table {table.number}{name} has {table.rows} rows"
+            )
         else:
             cause = f"offsets[{position}] is {value}, but offsets must rise from 0 to len(ids)"
         raise BatchError(f"feature {feature}: {cause}; {outcome}", feature, position, value)

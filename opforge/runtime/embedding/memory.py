@@ -24,7 +24,12 @@ def upload_bytes(device: Device, data: bytes) -> View:
 
 class GroupMemory:
     def __init__(
-        self, device: Device, plan: GroupPlan, cache: CachePlan | None, adopted: Adopted
+        self,
+        device: Device,
+        plan: GroupPlan,
+        cache: CachePlan | None,
+        adopted: Adopted,
+        initials: Mapping[str, float],
     ) -> None:
         self.device, self.plan, self._adopted = device, plan, adopted
         self.slots, self.pools = hooks.value_slots(plan.op), cache.pools if cache else ()
@@ -53,7 +58,7 @@ class GroupMemory:
         for (state, number), shape in own.items():
             if state is not plan.op.table:
                 pointer = self.view(state.name, number).pointer
-                self._fill(pointer, math.prod(shape), state.dtype, state.initial)
+                self._fill(pointer, math.prod(shape), state.dtype, initials[state.name])
         self.values, self.step = self.zeros(4 * len(self.slots)), self.zeros(16)
         self.tables = upload_bytes(
             device, b"".join(records.TABLE.pack(vars(t)) for t in plan.tables)

@@ -1,4 +1,4 @@
-"""Mends a copy of a batch by FBGEMM's rules, and counts its forward."""
+"""Mends a copy of a batch by FBGEMM's rules."""
 
 from collections.abc import Callable, Sequence
 from functools import cache, lru_cache
@@ -15,23 +15,24 @@ from opforge.runtime.embedding.faults import Faults
 from opforge.runtime.tape import Launch, Tape
 from opforge.runtime.views import View
 
-VARYING = ("ids", "offsets", "new_ids", "new_offsets", "step", "forwards", "repairs", "id_count")
+VARYING = ("ids", "offsets", "new_ids", "new_offsets", "repairs", "id_count")
 _TYPES = {4: I32, 8: I64}
 _BLOCKS = 8  # On a processor.
 _KEPT = 32  # Batch shapes whose descriptions stay on the device.
 
 
 class Repairer:
-    """`rows` are those of each feature's table. A bad id becomes `substitute`."""
+    """`rows` are those of each feature's table."""
 
-    def __init__(self, device: Device, plan: GroupPlan, rows: Sequence[int], substitute: int):
-        self.device, self.faults = device, Faults(device, plan)
+    def __init__(
+        self, device: Device, plan: GroupPlan, rows: Sequence[int], names: Sequence[str] | None
+    ) -> None:
+        self.device, self.faults = device, Faults(device, plan, names)
         self._counters = device.upload(np.zeros(4, np.int32))
         self._recorded: dict[int, View] = {}  # What graphs use.
         self._constant = self.faults.arguments | {
             "counters": self._counters.pointer,
             "feature_count": len(rows),
-            "substitute": substitute,
         }
 
         @lru_cache(_KEPT)

@@ -1,0 +1,213 @@
+"""When a backward pass updates fused tables, and with what.
+
+The tables' only lookup updates them at once. Otherwise gradients wait for the end of the pass, so
+that every other use, and every recomputation, sees the rows that its forward saw.
+"""
+
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import groupby
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from opforge.errors import ArgumentError
+from opforge.torch.tables import Lookups, Tables
+
+_UNPICKLED = "unpickled"  # A scaler's copy would never follow the loop's.
+
+
+class Gradient(NamedTuple):
+    """Of one lookup. The version of `anchor` counts the updates of its tables."""
+
+    tables: Tables
+    stored: Sequence[Tensor]
+    anchor: Tensor
+    lookups: Lookups
+    grad: Tensor
+
+    def copied(self) -> "Gradient":
+        """With arrays that the caller cannot refill."""
+        *arrays, grad = (None if t is None else t.clone() for t in (*self.lookups[:3], self.grad))
+        return self._replace(lookups=Lookups._make((*arrays, self.lookups[3])), grad=grad)
+
+
+class Pass:
+    """One backward pass. Only autograd keeps it, so one that fails takes its gradients with it."""
+
+    def __init__(self, loop: "Loop") -> None:
+        self.gradients: list[Gradient] = []
+        self.streams: set[Any] = set()
+        self.recomputed = False
+        self._loop = loop
+
+    @torch.no_grad()
+    def __call__(self) -> None:
+        pairs = [(torch.cuda.current_stream(s.device), s) for s in self.streams]
+        pairs = [(here, other) for here, other in pairs if here != other]
+        for here, other in pairs:
+            here.wait_stream(other)
+        self._loop.finish(self.gradients)
+        for here, other in pairs:
+            other.wait_stream(here)
+
+
+class Loop:
+    """What a training loop has said. The tables of one sharded module share it, and `ranks`."""
+
+    def __init__(self, ranks: Any = None, device: torch.device | None = None) -> None:
+        self.told: Any = None  # A GradScaler, False for none, or None if nothing was said.
+        self.scales = False
+        self.accumulated: list[Gradient] = []
+        self._ranks, self._device = ranks, device
+        self._accumulating = False
+        self._pass: weakref.ref[Pass] | None = None
+        self._witnesses: list[_Witness] = []
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Loop":
+        copy = Loop(self._ranks, self._device)
+        copy.told, copy.scales = self.told, self.scales
+        return copy
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        told = _UNPICKLED if self.scales else None if self.told is None else False
+        return Loop, (), {"told": told, "scales": self.scales}
+
+    def tell(self, scaler: Any) -> None:
+        if not (scaler is None or scaler is False or isinstance(scaler, torch.amp.GradScaler)):
+            raise ArgumentError(f"scaler is {scaler!r:.60}; expected a GradScaler, or False")
+        self.told, self.scales = scaler, bool(scaler and scaler.is_enabled())
+
+    def check_scaling(self, device_type: str) -> None:
+        """Before a lookup that is to be trained."""
+        if self.told is None:
+            if (
+                device_type != "meta"
+                and torch.is_autocast_enabled(device_type)
+                and torch.get_autocast_dtype(device_type) is torch.float16
+            ):
+                raise ArgumentError(
+                    "these tables take their gradient inside backward, before a GradScaler could "
+                    "unscale it. Under f16 autocast, give them scaler=your GradScaler, or "
+                    "scaler=False if the loss is not scaled"
+                )
+        elif isinstance(self.told, str):
+            raise ArgumentError("a pickle does not keep the GradScaler; set `scaler` again")
+
+    def scale(self, like: Tensor) -> Tensor:
+        return self.told.scale(like.new_ones((), dtype=torch.float32))
+
+    @contextmanager
+    def accumulate(self, enabled: bool) -> Iterator[None]:
+        before, self._accumulating = self._accumulating, bool(enabled)
+        try:
+            yield
+        finally:
+            self._accumulating = before
+
+    def current(self) -> Pass | None:
+        return self._pass() if self._pass else None
+
+    def join(self) -> Pass:
+        """The outermost backward pass that has been seen: a reentrant checkpoint runs its own."""
+        if (current := self.current()) is None:
+            current = Pass(self)
+            torch.autograd.Variable._execution_engine.queue_callback(current)
+            self._pass = weakref.ref(current)
+        return current
+
+    def waits(self) -> bool:
+        """Whether even the tables' only lookup cannot update them at once."""
+        return bool(self.scales or self._accumulating or self.accumulated or self.current())
+
+    def hold(self, gradient: Gradient) -> None:
+        current = self.join()
+        current.gradients.append(gradient)
+        if gradient.grad.is_cuda:
+            current.streams.add(torch.cuda.current_stream(gradient.grad.device))
+
+    def finish(self, gradients: list[Gradient]) -> None:
+        self._pass = None
+        if self._accumulating:
+            self.accumulated += [gradient.copied() for gradient in gradients]
+            return
+        joined, gradients = bool(self.accumulated), self.accumulated + gradients
+        factor = self._unscaling(gradients) if self.scales else None
+        gradients.sort(key=lambda gradient: gradient.tables.handle)
+        for tables, own in groupby(gradients, lambda gradient: gradient.tables):
+            *earlier, last = own
+            if factor is not None:
+                tables.unscale_by(last.stored, factor)
+            if joined:
+                tables.update_once(last.stored, [each[3:] for each in (*earlier, last)])
+                self.accumulated = [each for each in self.accumulated if each.tables is not tables]
+            else:
+                for each in (*earlier, last):
+                    tables.update(each.stored, each.lookups, each.grad)
+            torch._C._increment_version([last.anchor])
+
+    def _unscaling(self, gradients: list[Gradient]) -> Tensor:
+        """1 / scale, or 0 if a gradient has overflowed, which the scaler then learns. No wait."""
+        device = gradients[0].grad.device if gradients else self._device
+        total = torch.zeros(1, device=device)
+        for gradient in gradients:
+            total += gradient.grad.sum(dtype=torch.float32) * 0
+        if self._ranks is not None:
+            dist.all_reduce(total, group=self._ranks)
+        witness, known = _Witness(total + 1), self.told._per_optimizer_states
+        self._witnesses = [*(w for w in self._witnesses if id(w) in known), witness]
+        self.told.unscale_(witness)
+        return witness.grad.nan_to_num(0)
+
+
+class _Witness:
+    """To a GradScaler, an optimizer with one gradient. It knows them by id, so they are kept."""
+
+    def __init__(self, grad: Tensor) -> None:
+        parameter = torch.empty_like(grad)
+        self.grad = parameter.grad = grad
+        self.param_groups = [{"params": [parameter]}]
+
+
+class Uses:
+    """A module's lookups whose backward may still come."""
+
+    def __init__(self) -> None:
+        self.eager: weakref.WeakSet[Any] = weakref.WeakSet()  # Their nodes.
+        self.traced = 0  # These cannot be seen to die, so one with no backward always counts.
+        self.unrecorded = False  # As the first run of a reentrant checkpoint is.
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Uses, ()
+
+    def close(self, node: Any | None) -> bool:
+        """Ends an eager lookup, or else a traced one. Whether it was the only one."""
+        alone = not self.unrecorded and len(self.eager) + self.traced == 1
+        self.unrecorded = False
+        if node is None:
+            alone, self.traced = alone and self.traced == 1, max(self.traced - 1, 0)
+        elif node in self.eager:
+            self.eager.remove(node)
+        else:
+            return False
+        return alone
+
+
+def in_backward() -> bool:
+    return bool(torch._C._current_graph_task_id() != -1)
+
+
+def trains(anchor: Tensor) -> bool:
+    """Whether this pass would fill `anchor.grad`, unlike `autograd.grad` or other `inputs`."""
+    if torch.autograd._is_checkpoint_valid():  # It is a plain backward().
+        return True
+    for node, _ in torch._C._current_autograd_node().next_functions:
+        if getattr(node, "variable", None) is anchor:
+            try:
+                return bool(torch._C._will_engine_execute_node(node))
+            except RuntimeError:  # `autograd.grad` asks for it.
+                return False
+    return False
