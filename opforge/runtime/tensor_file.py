@@ -4,7 +4,8 @@ import json
 import math
 import os
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 
@@ -56,9 +57,13 @@ class Contents:
 def write(
     file: BinaryIO, device: Device, tensors: Mapping[str, View], metadata: Mapping[str, str]
 ) -> None:
-    """Adds `crc32` to the metadata: a checksum of the rest of it, and of all tensors' bytes."""
-    # Widest first, so that each is aligned for a reader that maps the file.
-    ordered = sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize)
+    """Adds `order` and `crc32` to the metadata.
+
+    That is a checksum of the rest of it, and of all tensors' bytes in that order. Other programs
+    arrange the tensors in their own way when they rewrite a file.
+    """
+    ordered = [(name, tensors[name]) for name in _widest_first(tensors)]
+    metadata = {**metadata, "order": json.dumps([name for name, _ in ordered])}
     entries, end = {}, 0
     for name, view in ordered:
         span = [end, end := end + view.nbytes]
@@ -109,20 +114,43 @@ def contents(file: BinaryIO) -> Contents:
     return Contents(metadata, tensors)
 
 
-def check_sum(file: BinaryIO, found: Contents) -> None:
-    """Reads all of the file."""
-    checksum = _checksum_of({k: v for k, v in found.metadata.items() if k != "crc32"})
-    for stored in found.tensors.values():
-        for _, data in _pieces(file, stored):
-            checksum = zlib.crc32(data, checksum)
-    if found.metadata.get("crc32") != f"{checksum:08x}":
-        raise Unreadable("it is damaged, or was edited: its checksum does not match")
+def check_sum(file: BinaryIO, found: Contents, names: Iterable[str] = ()) -> None:
+    """Reads all of the file.
+
+    An older file has no `order`. If that has been rearranged, it takes a second reading, and the
+    `names` as they were given to `write`.
+    """
+    if "order" in found.metadata:
+        orders = [_stated_order(found)]
+    else:
+        given = {name: found.tensors[name] for name in names if name in found.tensors}
+        orders = [tuple(found.tensors), _widest_first({**given, **found.tensors})]
+    for order in dict.fromkeys(orders):
+        checksum = _checksum_of({k: v for k, v in found.metadata.items() if k != "crc32"})
+        for name in order:
+            for _, data in _pieces(file, found.tensors[name]):
+                checksum = zlib.crc32(data, checksum)
+        if found.metadata.get("crc32") == f"{checksum:08x}":
+            return
+    raise Unreadable("it is damaged, or was edited: its checksum does not match")
 
 
 def read_into(file: BinaryIO, stored: Stored, device: Device, target: View) -> None:
     for at, data in _pieces(file, stored):
         device.copy(target.pointer + at, view_of("piece", np.frombuffer(data, np.uint8)))
         device.wait()
+
+
+def _widest_first(tensors: Mapping[str, View | Stored]) -> tuple[str, ...]:
+    """So that each is aligned for a reader that maps the file."""
+    return tuple(sorted(tensors, key=lambda name: -tensors[name].dtype.itemsize))
+
+
+def _stated_order(found: Contents) -> tuple[str, ...]:
+    with suppress(ValueError, TypeError, RecursionError):
+        if sorted(order := tuple(json.loads(found.metadata["order"]))) == sorted(found.tensors):
+            return order
+    raise Unreadable("it is damaged, or was edited: its tensors are not those that were saved")
 
 
 def _pieces(file: BinaryIO, stored: Stored) -> Iterator[tuple[int, bytes]]:
