@@ -12,6 +12,7 @@ from opforge.api.equations import trained_by
 from opforge.dsl import ir
 from opforge.dsl.reference.signature import fingerprint, signature
 from opforge.errors import ArgumentError, CheckpointError
+from opforge.paths import check_regular, local_path
 from opforge.runtime import tensor_file
 from opforge.runtime.embedding.engine import Engine
 from opforge.runtime.files import replacing
@@ -84,8 +85,10 @@ def load(path: Any, engine: Engine, begin: Callable[[], None]) -> dict[str, floa
 def _naming(action: str, path: Any, more: str = "") -> Iterator[Path]:
     if not isinstance(path, str | os.PathLike):
         raise ArgumentError(f"path is a {type(path).__name__}; expected a file's path")
+    checked = local_path(path, CheckpointError)
     try:
-        yield Path(path)
+        check_regular(checked)
+        yield checked
     except (OSError, Unreadable) as error:
         cause = getattr(error, "strerror", None) or error
         raise CheckpointError(f"cannot {action} {os.fspath(path)}: {cause}{more}") from None

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -12,9 +13,11 @@ from opforge.dsl import ir
 from opforge.dsl.loader import OpInfo
 from opforge.lowering.source import Source, combined
 from opforge.lowering.targets import DEFAULT_TARGET, Target, target_named
+from opforge.paths import local_path
 from opforge.runtime.choose import choose_device, expected_target
 from opforge.runtime.compilers import compile_source
 from opforge.runtime.device import Device
+from opforge.runtime.files import replacing
 
 IR = TypeVar("IR", ir.Embedding, ir.Gemm, ir.Quantizer)
 
@@ -95,13 +98,15 @@ class Op(ABC, Generic[IR]):
 
     def build(self, directory: str | Path, target: str | None = None) -> list[Path]:
         """Writes each module's source and binary, and returns the files. Needs no GPU."""
-        picked, files = self._pick(target), {}
+        folder, picked, files = local_path(directory), self._pick(target), {}
         for source in self._sources(self._resolve(picked.name), picked):
-            stem = Path(directory, source.name)
+            stem = folder / source.name
             files[stem.with_suffix(picked.source_suffix)] = source.text.encode()
             binary = compile_source(source)
             files[stem.with_suffix(picked.binary_suffix)] = binary.path.read_bytes()
-        Path(directory).mkdir(parents=True, exist_ok=True)
-        for path, data in files.items():
-            path.write_bytes(data)
+        with ExitStack() as drafts:  # None takes its place until the disk has held them all.
+            for path, data in files.items():
+                file = drafts.enter_context(replacing(path))
+                file.write(data)
+                file.flush()
         return list(files)

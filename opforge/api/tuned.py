@@ -4,7 +4,7 @@ import os
 import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 
 from opforge.dsl import ir
@@ -12,6 +12,7 @@ from opforge.dsl.loader import load_module
 from opforge.dsl.resolve import resolve
 from opforge.errors import OpforgeWarning, SpecError, VariantError
 from opforge.lowering.tunable import OP, Tunable, kernel_hash, narrowed, size_names, sources_at
+from opforge.paths import local_path
 from opforge.runtime.device import Device
 from opforge.runtime.setting import setting_of
 from opforge.runtime.tuning_file import Entry, read_entries
@@ -26,6 +27,14 @@ class Tuned:
 
     path: Path | None = None
     entries: tuple[Entry, ...] = field(default=(), compare=False, repr=False)
+
+    @cached_property
+    def _own(self) -> frozenset[Entry]:
+        return frozenset(self.entries)
+
+    def __contains__(self, entry: Entry) -> bool:
+        """Whether it is the user's."""
+        return entry in self._own
 
     def of(self, op: Tunable, device: Device) -> list[Entry]:
         """The user's entries, then the shipped ones."""
@@ -48,7 +57,7 @@ class Tuned:
 
     def describe(self, entry: Entry, op: Tunable, device: Device) -> str:
         """Where an entry comes from, and how far it can be trusted."""
-        name = f"the entry in {self.path}" if entry in self.entries else "the shipped entry"
+        name = f"the entry in {self.path}" if entry in self else "the shipped entry"
         name += f" for {spell(entry.shape)}"
         try:
             changed = staleness(entry, op, device)
@@ -61,7 +70,7 @@ class Tuned:
 
     def _warn(self, entry: Entry, problem: str) -> None:
         """Shipped entries are stale on most machines, through no fault of the user's."""
-        if entry in self.entries:
+        if entry in self:
             warnings.warn(
                 f"{self.path}: the entry for {entry.op} at {spell(entry.shape)} {problem}. "
                 "`opforge tune --retune` measures it again",
@@ -102,10 +111,11 @@ def read_tuned(path: str | os.PathLike[str] | None) -> Tuned:
     if path is None:
         if not (path := os.environ.get(VARIABLE)):
             return Tuned()
-        if not Path(path).exists():
+        if not local_path(path).exists():
             warnings.warn(f"{VARIABLE} is {path}, which does not exist", OpforgeWarning, 3)
             return Tuned()
-    return Tuned(Path(path), read_entries(Path(path)))
+    file = local_path(path)
+    return Tuned(file, read_entries(file))
 
 
 def staleness(entry: Entry, op: Tunable, device: Device) -> str:

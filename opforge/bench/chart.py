@@ -9,7 +9,7 @@ from typing import Any
 from opforge.bench import report
 from opforge.bench.saved import Row, Run, groups, timed_in
 from opforge.errors import ArgumentError
-from opforge.runtime.files import replacing
+from opforge.runtime.files import write_file
 
 _FORMATS = (".svg", ".png", ".pdf")
 _OURS, _LOSS, _PEER, _INK, _FAINT = "#1f6fd0", "#d9730d", "#cfd4da", "#1f2328", "#656d76"
@@ -35,8 +35,7 @@ def draw(run: Run, path: Path) -> None:
     with matplotlib.rc_context(_STYLE):
         undated = {"Date": None} if kind == "svg" else None
         figure(run).savefig(image, format=kind, dpi=130, metadata=undated)
-    with replacing(path) as file:
-        file.write(image.getvalue())
+    write_file(path, image.getvalue())
 
 
 def figure(run: Run) -> Any:

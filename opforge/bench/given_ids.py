@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from opforge.errors import ArgumentError
+from opforge.paths import check_regular
 from opforge.verify.inputs import Array, read_arrays
 
 
@@ -58,6 +59,7 @@ def _arrays(path: Path) -> dict[str, Array]:
     if path.suffix != ".npy":
         return read_arrays(path)
     try:
+        check_regular(path)
         with path.open("rb") as file:
             return {"ids": np.lib.format.read_array(file)}
     except (OSError, ValueError) as error:

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from opforge.errors import ArgumentError
-from opforge.runtime.files import replacing
+from opforge.paths import read_text
+from opforge.runtime.files import write_file
 
 FORMAT_VERSION = 1
 Row = dict[str, Any]
@@ -64,17 +65,12 @@ def identity(row: Row) -> tuple[str, str, str]:
 
 
 def write_run(path: Path, run: Run) -> None:
-    text = json.dumps(run, indent=1) + "\n"
-    if path.exists() and not path.is_file():  # Such as /dev/stdout.
-        path.write_text(text)
-        return
-    with replacing(path) as file:
-        file.write(text.encode())
+    write_file(path, json.dumps(run, indent=1).encode() + b"\n")
 
 
 def read_run(path: Path) -> Run:
     try:
-        run = json.loads(path.read_bytes())
+        run = json.loads(read_text(path))
     except (OSError, ValueError) as error:
         raise ArgumentError(f"cannot read benchmark results from {path}: {error}") from None
     if not isinstance(run, dict) or not isinstance(run.get("results"), list):

@@ -3,7 +3,6 @@
 import argparse
 from collections.abc import Iterable
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from rich.progress import track
@@ -68,8 +67,8 @@ def register(commands: Commands) -> None:
         metavar=f"{{{','.join(words)}}}",
         help="a family, or all but dropin; show and compare read saved runs, and need no GPU",
     ).required = False
-    add("--json", type=Path, metavar="FILE", help="also write the results here")
-    add("--workloads", type=Path, default=SHIPPED, metavar="FILE")
+    add("--json", type=flags.path, metavar="FILE", help="also write the results here")
+    add("--workloads", type=flags.path, default=SHIPPED, metavar="FILE")
     add("--mode", action="append", choices=MODES, help="of GEMM; row-fast if left out")
     _add_display(bench, "a workload, or a list of shapes")
     add = bench.add_argument_group(
@@ -77,7 +76,14 @@ def register(commands: Commands) -> None:
     ).add_argument
     for name, options in _SETTINGS.items():
         add(f"--{name}", **options)
-    add("--ids", action="extend", nargs="+", type=Path, metavar="FILE", help="your own batches")
+    add(
+        "--ids",
+        action="extend",
+        nargs="+",
+        type=flags.path,
+        metavar="FILE",
+        help="your own batches",
+    )
     add = bench.add_argument_group("other families").add_argument
     shape = "or MxN for a quantizer, or MxNxKxG for even groups; repeatable"
     add("--shape", action="append", type=flags.sizes, metavar="MxNxK", help=shape)
@@ -88,14 +94,16 @@ def _add_display(parser: argparse.ArgumentParser, only: str, charts: bool = True
     parser.add_argument("--only", action="append", default=[], metavar="NAME", help=only)
     parser.add_argument("--markdown", action="store_true", help="print the tables as Markdown")
     if charts:
-        parser.add_argument("--chart", type=Path, metavar="FILE", help="draw an SVG, PNG or PDF")
+        parser.add_argument(
+            "--chart", type=flags.path, metavar="FILE", help="draw an SVG, PNG or PDF"
+        )
 
 
 def _show_parser(prog: str) -> argparse.ArgumentParser:
     summary = "print or draw saved runs"
     parser = argparse.ArgumentParser(f"{prog} show", description=summary, allow_abbrev=False)
     parser.set_defaults(action=_show)
-    parser.add_argument("runs", nargs="+", type=Path, metavar="RUN.json")
+    parser.add_argument("runs", nargs="+", type=flags.path, metavar="RUN.json")
     _add_display(parser, "a family, group or workload")
     return parser
 
@@ -104,8 +112,8 @@ def _compare_parser(prog: str) -> argparse.ArgumentParser:
     summary = "exit with 1 if NEW is slower than OLD by more than the noise"
     parser = argparse.ArgumentParser(f"{prog} compare", description=summary, allow_abbrev=False)
     parser.set_defaults(action=_compare)
-    parser.add_argument("old", type=Path, metavar="OLD")
-    parser.add_argument("new", type=Path, metavar="NEW")
+    parser.add_argument("old", type=flags.path, metavar="OLD")
+    parser.add_argument("new", type=flags.path, metavar="NEW")
     parser.add_argument(
         "--tolerance",
         type=_share,
@@ -141,9 +149,11 @@ def _bench(arguments: argparse.Namespace) -> int:
                     raise
                 run["skipped"][job.family] = str(refusal)
     finally:
-        if arguments.json and (rows or not jobs):
-            saved.write_run(arguments.json, run)
-        _print_run(run, arguments.markdown)
+        try:
+            if arguments.json and (rows or not jobs):
+                saved.write_run(arguments.json, run)
+        finally:  # A full disk does not lose the figures.
+            _print_run(run, arguments.markdown)
     if arguments.chart:
         chart.draw(run, arguments.chart)
     return 0

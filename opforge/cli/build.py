@@ -8,7 +8,6 @@ import sys
 import time
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import Any, TypeVar
 
 from rich import box
@@ -41,7 +40,7 @@ def register(commands: Commands) -> None:
     build.set_defaults(parser=build)
     add = build.add_argument
     add("specs", nargs="*", metavar="SPEC", help="a .op file, or a name such as std.adam")
-    add("-o", "--output", type=Path, required=True, metavar="DIR")
+    add("-o", "--output", type=flags.path, required=True, metavar="DIR")
     add("--op", metavar="NAME", help="needed if the file has several ops, except for a bundle")
     add("--set", action="append", default=[], type=setting, metavar="AXIS=VALUE[,VALUE...]")
     add("--target", action="append", default=[], metavar="T,...", help=f"of {', '.join(TARGETS)}")
@@ -75,14 +74,14 @@ def register(commands: Commands) -> None:
         metavar="MxNxK[xG]",
         help="of a GEMM, or MxN of a quantizer; M may be a range, as in 1..512 (all 4096)",
     )
-    add("--tuning", type=Path, metavar="FILE", help="the tuning file that the program loads")
+    add("--tuning", type=flags.path, metavar="FILE", help="the tuning file that the program loads")
     add("--emulate", action="store_true", help="for the CPU emulator, not for a GPU")
     add("--dry-run", action="store_true", help="only count the variants and modules")
     add("-j", "--jobs", type=flags.size, help="compilers at a time (one for each core)")
     add("--max-variants", type=flags.size, metavar="N", help=f"({selection.MOST_VARIANTS})")
     add("--max-module-bytes", type=flags.size, metavar="N", help=f"({builder.MOST_BYTES})")
     show = command(commands, "bundle", _show, "check a bundle's files, and list them", specs=0)
-    show.add_argument("folder", type=Path, metavar="DIR")
+    show.add_argument("folder", type=flags.path, metavar="DIR")
 
 
 def _build(arguments: argparse.Namespace) -> int:

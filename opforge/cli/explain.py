@@ -1,10 +1,12 @@
 """`opforge explain`: why an op is as it is, and what its kernels take."""
 
 import argparse
-from pathlib import Path
+import os
 
 from opforge import ArgumentError, explain, load
+from opforge.cli import flags
 from opforge.cli.common import Commands, add_call, call, command, say
+from opforge.runtime.files import write_file
 
 
 def register(commands: Commands) -> None:
@@ -12,21 +14,22 @@ def register(commands: Commands) -> None:
     parser = command(commands, "explain", _explain, summary)
     add_call(parser)
     parser.add_argument(
-        "--html", type=Path, metavar="FILE", help="also write spec, source and assembly as a page"
+        "--html",
+        type=flags.path,
+        metavar="FILE",
+        help="also write spec, source and assembly as a page",
     )
 
 
 def _explain(arguments: argparse.Namespace) -> int:
-    own = Path(arguments.spec).resolve()
-    if arguments.html and (arguments.html.suffix == ".op" or arguments.html.resolve() == own):
-        raise ArgumentError(f"--html would overwrite the spec {arguments.html}; name an .html file")
+    page, own = arguments.html, os.path.realpath(os.path.expanduser(arguments.spec))
+    if page and (page.suffix == ".op" or os.path.realpath(page) == own):
+        raise ArgumentError(f"--html would overwrite the spec {page}; name an .html file")
     op = load(arguments.spec, target=arguments.target).op(arguments.op, **dict(arguments.set))
     explanation = explain(op, **call(arguments))
     for line in str(explanation).split("\n"):
         say(line, None if line.startswith(" ") else "bold")
-    if arguments.html:
-        page = explanation.html()
-        arguments.html.parent.mkdir(parents=True, exist_ok=True)
-        arguments.html.write_text(page, "utf-8")
-        say(f"\nwrote {arguments.html}", "green", stderr=True)
+    if page:
+        write_file(page, explanation.html().encode())
+        say(f"\nwrote {page}", "green", stderr=True)
     return 0

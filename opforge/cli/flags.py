@@ -1,7 +1,16 @@
-"""Sizes as the command line spells them."""
+"""Sizes and paths as the command line spells them."""
 
 import argparse
 import re
+from pathlib import Path
+
+from opforge.errors import OpforgeError
+from opforge.paths import local_path
+
+
+def path(text: str) -> Path:
+    """argparse would put its own words in the place of a `ValueError`'s."""
+    return local_path(text, OpforgeError)
 
 
 def size(text: str) -> int:

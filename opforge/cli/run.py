@@ -1,10 +1,10 @@
 """`opforge run`: an op beside the NumPy reference."""
 
 import argparse
-from pathlib import Path
 from typing import Any
 
 from opforge import EmbeddingOp, GemmOp, QuantizerOp
+from opforge.cli import flags
 from opforge.cli.common import Commands, chosen_op, command, say, setting
 from opforge.verify import embedding, gemm, quantizer
 from opforge.verify.inputs import read_arrays
@@ -19,7 +19,9 @@ _VERIFIERS: dict[type, Any] = {
 def register(commands: Commands) -> None:
     run = command(commands, "run", _run, "run an op and compare it with the NumPy reference")
     run.add_argument("--emulate", action="store_true", help="on the CPU, even if there is a GPU")
-    run.add_argument("--inputs", type=Path, metavar="FILE.npz", help="in place of random inputs")
+    run.add_argument(
+        "--inputs", type=flags.path, metavar="FILE.npz", help="in place of random inputs"
+    )
     run.add_argument(
         "--param",
         action="append",

@@ -2,9 +2,9 @@
 
 import argparse
 import os
-from pathlib import Path
 
 from opforge.api.tuned import VARIABLE
+from opforge.cli import flags
 from opforge.cli.common import Commands, chosen_op, command, say
 from opforge.tune import progress
 from opforge.tune.session import Session
@@ -14,13 +14,15 @@ def register(commands: Commands) -> None:
     tune = command(
         commands, "tune", _tune, "time an op's schedules, and record the best for each shape"
     )
-    tune.add_argument("--shapes", type=Path, required=True, metavar="FILE", help="JSON or CSV")
+    tune.add_argument(
+        "--shapes", type=flags.path, required=True, metavar="FILE", help="JSON or CSV"
+    )
     tune.add_argument("--budget", type=float, default=60, metavar="SECONDS", help="for all shapes")
     tune.add_argument("--retune", action="store_true", help="also shapes that have an entry")
     tune.add_argument(
         "-o",
         "--output",
-        type=Path,
+        type=flags.path,
         default=os.environ.get(VARIABLE) or "opforge-tuning.json",
         metavar="FILE",
         help="the tuning file to add to (%(default)s)",

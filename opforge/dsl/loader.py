@@ -15,6 +15,8 @@ from opforge.dsl.diagnostics import Problem, Report, suggest
 from opforge.dsl.ir import Loc
 from opforge.dsl.parser import parse
 from opforge.dsl.scopes import FileScope
+from opforge.errors import SpecError
+from opforge.paths import local_path
 
 _STANDARD = Path(__file__).parent.parent / "specs"
 
@@ -41,7 +43,7 @@ class OpInfo:
 
 @dataclass(frozen=True)
 class Module:
-    """A checked file. `name` is its path or `std.` name, as it was given."""
+    """A checked file. `name` is its path or `std.` name, as it was given but for a `~`."""
 
     name: str
     infos: tuple[OpInfo, ...]
@@ -65,10 +67,9 @@ def standard_specs() -> tuple[str, ...]:
 
 def load_module(spec: str | os.PathLike[str]) -> Module:
     """Loads a path, or `std.NAME`. Raises `SpecError` with every error of the file."""
-    name = os.fsdecode(spec)
     if isinstance(spec, str) and _is_standard(spec):
         return _standard_module(spec)
-    path = Path(name)
+    path, name = local_path(spec, SpecError), os.path.expanduser(os.fsdecode(spec))
     return _module(name, path, lambda: source.from_file(path, name))
 
 

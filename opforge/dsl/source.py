@@ -1,6 +1,6 @@
-"""The text of a spec, however an editor saved it."""
+"""The lines of a spec, from a file or a string."""
 
-import codecs
+import errno
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,13 +8,7 @@ from pathlib import Path
 from opforge.dsl import limits
 from opforge.dsl.diagnostics import Problem, suggest
 from opforge.dsl.ir import Loc
-
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+from opforge.paths import read_text
 
 
 @dataclass(frozen=True)
@@ -37,21 +31,18 @@ def from_text(text: str, name: str) -> Source:
 
 
 def from_file(path: Path, name: str) -> Source:
-    most = 4 * (limits.FILE_CHARACTERS + 1)
     try:
-        with path.open("rb") as file:
-            data = file.read(most + 1)
+        text = read_text(path, 4 * (limits.FILE_CHARACTERS + 1))
     except FileNotFoundError:
         fix = suggest(path.name, specs_in(path.parent), "give a path, or a name such as `std.sgd`")
         raise Problem(start_of(name), "no such file", fix) from None
     except IsADirectoryError:
         raise Problem(start_of(name), "this is a directory", "name a `.op` file in it") from None
-    except (OSError, ValueError) as error:
-        reason = error.strerror if isinstance(error, OSError) else error
-        raise Problem(start_of(name), f"cannot read the file: {reason}") from None
-    if len(data) > most:
-        raise _too_long(name)
-    return from_text(_decode(data), name)
+    except OSError as error:
+        if error.errno == errno.EFBIG:
+            raise _too_long(name) from None
+        raise Problem(start_of(name), f"cannot read the file: {error.strerror}") from None
+    return from_text(text, name)
 
 
 def specs_in(folder: Path) -> list[str]:
@@ -59,20 +50,6 @@ def specs_in(folder: Path) -> list[str]:
         return sorted(path.name for path in folder.glob("*.op"))
     except OSError:
         return []
-
-
-def _decode(data: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
-            return data.decode(encoding, "replace")
-    even, odd = data[::2].count(0), data[1::2].count(0)
-    if abs(even - odd) > len(data) / 16:  # ASCII in UTF-16 has a zero in every other byte.
-        return data.decode("utf-16-be" if even > odd else "utf-16-le", "replace")
-    data = data.removeprefix(codecs.BOM_UTF8)
-    try:
-        return data.decode("utf-8")
-    except UnicodeDecodeError:
-        return data.decode("cp1252", "replace")
 
 
 def _too_long(name: str) -> Problem:

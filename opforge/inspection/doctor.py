@@ -122,9 +122,8 @@ def _package(requirement: str, use: str, installed: dict[str, str]) -> Finding:
 
 
 def _cache() -> Finding:
-    folder = cache.directory()
-
     def write() -> str:
+        folder = cache.directory()
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryFile(dir=folder) as file:
             file.write(b"?")

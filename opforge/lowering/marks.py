@@ -14,6 +14,7 @@ from opforge.dsl import ir
 from opforge.dsl.diagnostics import Problem
 from opforge.dsl.loader import _STANDARD, _is_standard
 from opforge.dsl.source import from_file, from_text
+from opforge.paths import check_regular
 
 _MARK = re.compile("\x01(.*?)\x02")
 
@@ -35,11 +36,13 @@ def spec_lines(file: str, text: str | None, origins: list[Origin]) -> list[str]:
     """Of `text`, or else of the file; if that has gone or changed, only those that are cited."""
     cited = {origin.line: origin.text for origin in origins if origin.file == file}
     try:
+        if text is None:
+            check_regular(spec_path(file))  # A second reading of a pipe would wait for ever.
         read = from_file(spec_path(file), file) if text is None else from_text(text, file)
         lines = list(read.lines)
         if all(n <= len(lines) and lines[n - 1].startswith(was) for n, was in cited.items()):
             return lines[:-1] if lines[-1] == "" else lines
-    except Problem:
+    except (Problem, OSError):
         pass
     return [cited.get(number + 1, "") for number in range(max(cited, default=0))]
 

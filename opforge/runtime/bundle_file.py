@@ -1,12 +1,10 @@
 """A bundle on disk: each module's source and binary, and a manifest that vouches for them."""
 
 import contextlib
-import fcntl
 import hashlib
 import json
-import os
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
@@ -17,7 +15,7 @@ from opforge.errors import BundleError
 from opforge.lowering.source import Kernel, Source
 from opforge.runtime.cache import Binary
 from opforge.runtime.compilers import Toolchain
-from opforge.runtime.files import replacing
+from opforge.runtime.files import locked, replacing
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
@@ -101,7 +99,7 @@ def prepare(path: Path) -> Bundle:
 
 def add_modules(path: Path, built: Iterable[Built], command: str | None = None) -> list[Json]:
     """Gives their entries. The manifest comes last, so a write that fails leaves the old bundle."""
-    with _locked(path):
+    with locked(path / MANIFEST):  # The ranks of one job may all record into one bundle.
         old = prepare(path)
         entries = (_entry(old, module) for module in built)
         added = {(entry["platform"], entry["key"]): entry for entry in entries}
@@ -219,19 +217,6 @@ def _union(old: Sequence[Any], new: Sequence[Any]) -> list[Any]:
 
 def _files(modules: Iterable[Json]) -> set[str]:
     return {module[part]["file"] for module in modules for part in _PARTS}
-
-
-@contextlib.contextmanager
-def _locked(path: Path) -> Iterator[None]:
-    """The ranks of one job may all record into one bundle."""
-    path.mkdir(parents=True, exist_ok=True)
-    folder = os.open(path, os.O_RDONLY)
-    try:
-        with contextlib.suppress(OSError):  # Some file systems have no locks.
-            fcntl.flock(folder, fcntl.LOCK_EX)
-        yield
-    finally:
-        os.close(folder)
 
 
 def _checksum(body: Json) -> str:

@@ -1,12 +1,12 @@
 """The bundles that this process takes its kernels from, and the one that it records them in."""
 
 import os
+import re
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
-from pathlib import Path
 
 from opforge._version import __version__
 from opforge.errors import (
@@ -18,6 +18,7 @@ from opforge.errors import (
 )
 from opforge.lowering.source import Source
 from opforge.lowering.targets import Target
+from opforge.paths import SCHEME, local_path
 from opforge.runtime.bundle_file import (
     Built,
     Bundle,
@@ -62,7 +63,7 @@ def provided(source: Source, emulated: bool = False) -> Binary | None:
     binary = _find(in_use, source, toolchain)
     if recording := os.environ.get(RECORD):
         binary = toolchain.compile(source) if binary is None else binary
-        add_modules(Path(recording).expanduser(), [Built(source, toolchain, binary)])
+        add_modules(local_path(recording, BundleError), [Built(source, toolchain, binary)])
     elif binary is None and in_use.bundles:
         absence = _absence(in_use, source, toolchain)
         warnings.warn(f"{absence}. It is compiled instead", OpforgeWarning, stacklevel=1)
@@ -176,12 +177,13 @@ def _in_use() -> _InUse:
 
 
 def _open(path: str | os.PathLike[str]) -> Bundle:
-    return open_bundle(Path(path).expanduser().absolute())
+    return open_bundle(local_path(path, BundleError).absolute())
 
 
 @cache
 def _named(paths: str) -> tuple[Bundle, ...]:
-    return tuple(_open(path) for path in paths.split(os.pathsep) if path)
+    """A URL stays in one piece, to be refused as one."""
+    return tuple(map(_open, re.findall(rf"(?:{SCHEME}(?=//))?[^{os.pathsep}]+", paths)))
 
 
 def _may_compile() -> bool:

@@ -18,6 +18,8 @@ from functools import cache
 from pathlib import Path
 
 from opforge.errors import OpforgeWarning
+from opforge.paths import local_path
+from opforge.runtime.files import naming
 
 FORMAT_VERSION = 1
 
@@ -46,9 +48,10 @@ class Binary:
 
 def directory() -> Path:
     if chosen := os.environ.get("OPFORGE_CACHE_DIR"):
-        return Path(chosen).expanduser().absolute()
-    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return Path(home, "opforge").absolute()
+        return local_path(chosen).absolute()
+    if home := os.environ.get("XDG_CACHE_HOME"):
+        return local_path(home).absolute() / "opforge"
+    return Path(os.path.expanduser("~/.cache/opforge")).absolute()  # A container may have no home.
 
 
 def fetch(key: Key, suffix: str, build: Callable[[], tuple[bytes, str]]) -> Binary:
@@ -93,8 +96,9 @@ def _publish(
 def _replace(path: Path, data: bytes) -> None:
     draft = path.with_name(f".{os.urandom(8).hex()}.draft")
     try:
-        draft.write_bytes(data)
-        os.replace(draft, path)
+        with naming(path):
+            draft.write_bytes(data)
+            os.replace(draft, path)
     finally:
         draft.unlink(missing_ok=True)
 

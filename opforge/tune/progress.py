@@ -1,13 +1,13 @@
 """The tuner as its users see it: a progress bar, and a few lines for each shape."""
 
 import os
-from pathlib import Path
 from typing import Any
 
 from rich.console import Console
 from rich.progress import track
 
 from opforge.api.tuned import spell
+from opforge.paths import local_path
 from opforge.tune.session import Session, TuningResult
 
 
@@ -19,7 +19,7 @@ def autotune(
     `shapes` is a JSON or CSV file, or a list of shapes. `budget` is in seconds, for all of them. A
     shape that has an entry is measured only with `retune`. Progress goes to standard error.
     """
-    return run(Session(op, shapes, Path(path)), budget, retune, stderr=True)
+    return run(Session(op, shapes, local_path(path)), budget, retune, stderr=True)
 
 
 def run(session: Session, budget: float, retune: bool, stderr: bool) -> list[TuningResult]:

@@ -1,6 +1,5 @@
 """The shapes to tune: from Python, from JSON, or from CSV as a spreadsheet saves it."""
 
-import codecs
 import csv
 import io
 import json
@@ -12,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from opforge.errors import ArgumentError
+from opforge.paths import local_path, read_text
 from opforge.runtime.arguments import whole_number
 from opforge.tune.trials import Shape
 
@@ -23,7 +23,7 @@ _DELIMITERS = ",;\t| "
 def shapes_from(given: Any, names: tuple[str, ...]) -> list[Shape]:
     """A shape is a mapping from `names`, in any case, or their values in order."""
     if isinstance(given, str | os.PathLike):
-        shapes = _read(Path(given), names)
+        shapes = _read(local_path(given), names)
     elif isinstance(given, Iterable):
         shapes = [_shape(shape, names, f"shapes[{at}]") for at, shape in enumerate(given)]
     else:
@@ -50,11 +50,12 @@ def _shape(shape: Any, names: tuple[str, ...], where: str) -> Shape:
 
 def _read(path: Path, names: tuple[str, ...]) -> list[Shape]:
     try:
-        text = _decode(path.read_bytes())
+        if (text := read_text(path)).startswith("PK\x03\x04"):
+            raise csv.Error("it is a workbook; save it as CSV")
         if not text.lstrip().startswith(("[", "{")):
             return _table(text, names, path)
         data = json.loads(text)
-    except (OSError, UnicodeError, json.JSONDecodeError, csv.Error) as error:
+    except (OSError, json.JSONDecodeError, csv.Error) as error:
         raise ArgumentError(f"cannot read shapes from {path}: {error}") from None
     if isinstance(data, dict):  # Named lists, as in a file of benchmark workloads.
         lists = data.get("gemm", data)
@@ -62,14 +63,6 @@ def _read(path: Path, names: tuple[str, ...]) -> list[Shape]:
             raise ArgumentError(f"{path} must hold a list of shapes, or an object of such lists")
         data = [shape for listed in lists.values() for shape in listed]
     return [_shape(shape, names, f"{path}: shape {at}") for at, shape in enumerate(data, 1)]
-
-
-def _decode(data: bytes) -> str:
-    if data.startswith(b"PK\x03\x04"):
-        raise UnicodeError("it is a workbook; save it as CSV")
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16")
-    return data.decode("utf-8-sig", "replace")  # What matters is ASCII in any other encoding.
 
 
 def _table(text: str, names: tuple[str, ...], path: Path) -> list[Shape]:
@@ -118,8 +111,9 @@ def _body(
 
 def _size(cell: str, delimiter: str, where: str) -> int:
     plain = re.fullmatch(r"\+?(\d{1,20})([.,]0+)?", cell)
+    # The two letters are the no-break spaces of a spreadsheet's Macintosh and MS-DOS CSV.
     grouped = re.fullmatch(
-        r"[1-9]\d{0,2}([^\w+-])\d{3}(\1\d{3}){0,5}(?P<zeros>(?!\1)[.,]0+)?", cell
+        r"[1-9]\d{0,2}([^\w+-]|[\xca\xff])\d{3}(\1\d{3}){0,5}(?P<zeros>(?!\1)[.,]0+)?", cell
     )
     if plain and grouped and not grouped[1] == delimiter == ",":
         raise ArgumentError(

@@ -10,6 +10,7 @@ import numpy as np
 
 from opforge.dsl import ir
 from opforge.errors import ArgumentError
+from opforge.paths import check_regular
 
 Array = np.ndarray[Any, Any]
 
@@ -17,6 +18,7 @@ Array = np.ndarray[Any, Any]
 def read_arrays(path: Path) -> dict[str, np.ndarray[Any, Any]]:
     """The arrays of an .npz file, row-major and in this machine's byte order."""
     try:
+        check_regular(path)
         with path.open("rb") as file:
             if not zipfile.is_zipfile(file):
                 raise ArgumentError(f"{path} is not an .npz file; write one with numpy.savez")

@@ -22,6 +22,10 @@ def read(tmp_path, text, encoding="utf-8"):
         ('M,N,K\r\n16,"4,096",8192.00\r\n,,\r\n1, 2, 3,\r\n', "utf-8-sig"),
         ("sep=;\nGr\xf6\xdfen;;\n\nName;K;M;N\nup;8.192;16;4\xa0096\n;3,0;1;2\nend;;;", "cp1252"),
         ("m\tn\tk\r16\t4096\t8192\r1\t2\t3\r", "utf-16"),
+        ("m,n,k\n16,4096,8192\n1,2,3", "utf-16-be"),
+        ("m;n;k\r16;4\xa0096;8\xa0192\r1;2;3", "mac_roman"),
+        ("m;n;k\r\n16;4\xa0096;8\xa0192\r\n1;2;3", "cp850"),
+        ("\u540d\u524d\u3001,m,n,k\n\u4e0a,16,4096,8192\n\u4e0b,1,2,3", "shift_jis"),
     ],
 )
 def test_forms(tmp_path, text, encoding):
@@ -42,6 +46,7 @@ def test_forms(tmp_path, text, encoding):
         ("m,n,k", "no shapes"),
         ("[[1, 2]]", "shape 1 is"),
         ("[[1, 2, 3]", "cannot read"),
+        ("PK\x03\x04\x14\0\0\0\x08\0\xe9", "it is a workbook"),
     ],
 )
 def test_mistakes(tmp_path, text, message):
