@@ -5,7 +5,7 @@ import math
 import numbers
 import os
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
@@ -71,20 +71,26 @@ class Session:
             raise ArgumentError(f"budget is {budget!r:.60}; expected a positive number of seconds")
         end = self._clock.now() + float(budget)
         add_entries(self._path, ())  # A file that cannot be read or written fails now.
-        waiting = [shape for shape in self.shapes if retune or not self._is_own(self._entry(shape))]
-        done = []
-        for shape in self.shapes:
-            entry, notes = self._entry(shape), list[str]()
+        tuned, entries = self._read()
+        waiting = {
+            at
+            for at, shape in enumerate(self.shapes)
+            if retune or not self._is_own(entries.get(self._class(shape)))
+        }
+        done = set()
+        for at, shape in enumerate(self.shapes):
+            entry, notes = entries.get(self._class(shape)), list[str]()
             if entry:
-                tuned, op, device = self._tuned(), self._op._ir, self._op._device
+                op, device = self._op._ir, self._op._device
                 try:
                     doubtful, legal = bool(staleness(entry, op, device) or entry.unmeasured), True
                 except VariantError:
                     doubtful, legal = True, False
-                if doubtful or entry not in tuned.entries:
+                if doubtful or entry not in tuned:
                     notes.append(tuned.describe(entry, op, device))
                 entry = entry if legal else None
-            waiting, now = [other for other in waiting if other != shape], self._clock.now()
+            waiting.discard(at)
+            now = self._clock.now()
             if entry and self._is_own(entry) and (not retune or self._class(shape) in done):
                 notes += [f"it shares the entry of {spell(entry.shape)}"] * (entry.shape != shape)
                 yield TuningResult(shape, "known", entry.schedule, notes=tuple(notes))
@@ -92,9 +98,10 @@ class Session:
                 yield TuningResult(shape, "skipped", notes=(*notes, "the budget is spent"))
             else:
                 yield self._tune(shape, entry, now + (end - now) / (len(waiting) + 1), notes)
-                done.append(self._class(shape))
+                done.add(self._class(shape))
+                tuned, entries = self._read()  # With what other tuners have added meanwhile.
 
-    def _class(self, shape: Shape) -> object:
+    def _class(self, shape: Shape) -> Hashable:
         """Shapes of one class share an entry."""
         if isinstance(self._op, GemmOp):
             return size_class(self._op._ir.schedule, Sizes(**shape))
@@ -104,12 +111,11 @@ class Session:
         """Whether it was measured on this kind of card."""
         return entry is not None and entry.card == self._op._device.name
 
-    def _tuned(self) -> Tuned:
-        return Tuned(self._path, read_entries(self._path))
-
-    def _entry(self, shape: Shape) -> Entry | None:
-        entries = self._tuned().of(self._op._ir, self._op._device)
-        return next((e for e in entries if self._class(e.shape) == self._class(shape)), None)
+    def _read(self) -> tuple[Tuned, dict[Hashable, Entry]]:
+        """The file, and the entry that applies to each class."""
+        tuned = Tuned(self._path, read_entries(self._path))
+        entries = reversed(tuned.of(self._op._ir, self._op._device))
+        return tuned, {self._class(entry.shape): entry for entry in entries}
 
     def _tune(
         self, shape: Shape, entry: Entry | None, deadline: float, notes: list[str]
@@ -130,7 +136,7 @@ class Session:
             kernel=kernel,
             **setting_of(device),
         )
-        add_entries(self._path, [new], lambda old: self._supersedes(new, old))
+        add_entries(self._path, [new], self._slot)
         notes += [f"dropped {spell(knobs)}: {reason}" for knobs, reason in found.dropped]
         notes.append(f"timed {found.timed} of {len(candidates)} schedules")
         return TuningResult(
@@ -143,9 +149,10 @@ class Session:
             tuple(notes),
         )
 
-    def _supersedes(self, new: Entry, old: Entry) -> bool:
-        alike = old.key[:-1] == new.key[:-1] and set(old.shape) == set(new.shape)
-        return alike and self._class(old.shape) == self._class(new.shape)
+    def _slot(self, entry: Entry) -> Hashable:
+        """A new entry supersedes those of its op, variant, card and class."""
+        fits = set(entry.shape) == set(size_names(self._op._ir))
+        return (*entry.key[:-1], self._class(entry.shape)) if fits else entry.key
 
     def _build(self, shape: Shape, batch: Sequence[Knobs]) -> None:
         """Fills the cache. A candidate that fails here is dropped when it fails to run."""

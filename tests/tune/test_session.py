@@ -2,6 +2,9 @@
 
 import itertools
 import json
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from importlib.resources import files
 
 import numpy as np
@@ -13,7 +16,8 @@ from opforge.api.tuned import SHIPPED
 from opforge.cli import main
 from opforge.lowering.gemm.sizes import Sizes
 from opforge.lowering.tunable import narrowed, sources_at
-from opforge.runtime.tuning_file import read_entries
+from opforge.runtime import tuning_file
+from opforge.runtime.tuning_file import Entry, add_entries, read_entries
 from opforge.tune import gemm, progress
 from opforge.tune.search import Clock
 from opforge.tune.session import Session
@@ -168,6 +172,66 @@ def test_an_interrupt_or_a_spent_budget_keeps_finished_shapes(path):
         tune(path, interrupted, shapes)
     statuses = [result.status for result in tune(path, wide_wins, shapes, budget=2.5)]
     assert statuses == ["known", "tuned", "skipped"]
+
+
+def test_resuming_is_linear_in_the_shapes(path, monkeypatch):
+    known, calls = op(), Counter()
+    schedule = {"tile_m": 64, "tile_n": 16, "stages": 2}
+    first = Entry("g", {}, "sm_89", known._device.name, {}, schedule, 1, "", "", "")
+
+    def count(owner, name):
+        real = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *given: calls.update([name]) or real(*given))
+
+    count(tuning_file, "_entry"), count(Entry, "__eq__"), count(Session, "_class")
+    monkeypatch.setattr("opforge.api.tuned.sources_at", lambda *_: ())
+    shapes = [{"m": 40, "n": 16 * n, "k": 64} for n in range(1, 61)]
+    add_entries(path, [replace(first, shape=shape) for shape in shapes])
+    assert {result.status for result in tune(path, None, shapes, tuned=known)} == {"known"}
+    assert len(shapes) < calls.total() < 10 * len(shapes)
+
+
+def test_a_shape_that_another_tuner_has_finished_is_known(path):
+    def with_a_rival(**knobs):
+        if not read_entries(path):
+            tune(path, narrow_wins, [(40, 48, 32)])
+        return wide_wins(**knobs)
+
+    results = tune(path, with_a_rival, [SHAPE, (40, 48, 32)])
+    assert [(r.status, r.schedule["tile_n"]) for r in results] == [("tuned", 32), ("known", 16)]
+    assert len(read_entries(path)) == 2
+
+
+def test_writers_to_one_file_lose_nothing(path):
+    first = read_entries(SHIPPED / "sm_90.json")[0]
+    entries = [replace(first, shape={"m": 1, "n": n, "k": 1}) for n in range(1, 25)]
+    (link := path.with_name("link")).symlink_to(path)
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(add_entries, itertools.cycle([path, link]), zip(entries)))
+    assert list(read_entries(path)) == entries and set(path.parent.iterdir()) == {path, link}
+
+
+def test_a_rewrite_keeps_what_the_user_added(path):
+    tune(path, wide_wins)
+    (entry,), notes = json.loads(path.read_text())["entries"], {"why": {"Gr\xf6\xdfe": [1, None]}}
+    others = [
+        entry | notes | {"card": "another", "unmeasured": "a guess"},
+        entry | {"shape": entry["shape"] | {"layer": 3}},
+    ]
+    data = {"entries": [entry | notes, *others], "format": 1, "owner": notes}
+    path.write_text(json.dumps(data, ensure_ascii=False), "cp1252")
+    assert tune(path, narrow_wins, [(50, 48, 64)], retune=True)[0].status == "replaced"
+    after = json.loads(path.read_bytes())
+    (new,) = (found for found in after["entries"] if found not in others)
+    assert (len(after["entries"]), after["owner"], new["why"]) == (3, notes, notes["why"])
+    assert (new["shape"]["m"], new["schedule"]["tile_n"]) == (50, 16)
+
+
+def test_a_rewrite_that_would_lose_a_repeated_key_is_refused(path):
+    path.write_text(text := '{"//": "one", "//": "two", "format": 1, "entries": []}')
+    with pytest.raises(ArgumentError, match='has "//" twice'):
+        tune(path, wide_wins)
+    assert path.read_text() == text and read_entries(path) == ()
 
 
 @pytest.mark.parametrize(("m", "reason"), [(150, "match the reference"), (40, "at full size")])
