@@ -1,4 +1,7 @@
 import json
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -105,6 +108,70 @@ def test_workload_files(tmp_path):
     path.write_text('{"embedding": {"a": {"tables": 2, "dim": [8]}}}', encoding="utf-16")
     with pytest.raises(ArgumentError, match="dim has 1 entries for 2 tables"):
         read_workloads(path)
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        {"typo": {}, "gemm": {"a": [[1, 2, 3]]}},
+        {"embedding_defaults": {"typo": 1}},
+        {"embedding": {"a": {"typo": 1}}},
+        {"grouped": {"a": {"sizes": [1], "n": 1, "k": 1, "typo": 1}}},
+        {"grouped": {"a": {"sizes": [1], "n": 1, "typo": 1}}},
+        {"gemm": {"a": [{"m": 1, "n": 1, "typo": 1}]}},
+    ],
+    ids=str,
+)
+def test_an_unknown_key_of_a_workload_file_is_named(tmp_path, data):
+    (path := tmp_path / "mine.json").write_text(json.dumps(data))
+    with pytest.raises(ArgumentError, match=r"mine\.json: .*typo"):
+        read_workloads(path)
+
+
+@pytest.fixture
+def runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name, ms in (("fast", 1), ("slow", 3)):
+        row = {"name": "16x64x64", "family": "gemm", "ms": ms}
+        Path(name).write_text(json.dumps({"format": 1, "card": "a card", "results": [row]}))
+
+
+def unread_pipe():
+    reader, writer = os.pipe()
+    os.close(reader)
+    return open(writer, "w")
+
+
+@pytest.mark.parametrize(
+    ("command", "status"),
+    [
+        ("bench compare fast slow", 1),
+        ("bench compare fast slow --markdown", 1),
+        ("bench compare slow fast", 0),
+        ("check std.sgd absent.op", 1),
+        ("list std.sgd", 0),
+        ("emit std.sgd --stage ir", 0),
+    ],
+)
+def test_the_status_does_not_depend_on_a_reader(runs, monkeypatch, command, status):
+    with unread_pipe() as out, unread_pipe() as errors, monkeypatch.context() as patch:
+        for streams in ((out, errors), (None, None)):
+            patch.setattr(sys, "stdout", streams[0]), patch.setattr(sys, "stderr", streams[1])
+            assert main(command.split()) == status
+
+
+def test_nothing_is_left_to_fail_as_python_exits():
+    command, root = [sys.executable, "-m", "opforge", "--help"], Path(__file__).parents[1]
+    with unread_pipe() as out:
+        done = subprocess.run(command, cwd=root, stdout=out, stderr=subprocess.PIPE)
+    assert (done.returncode, done.stderr) == (0, b"")
+
+
+def test_output_that_a_full_disk_loses_is_an_error(cli, monkeypatch):
+    with open("/dev/full", "w") as full, monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", full)
+        status, _, err = cli("list", "std.sgd")
+    assert status == 1 and "No space left on device: '/dev/full'" in err
 
 
 @pytest.mark.gpu

@@ -1,6 +1,7 @@
 """Workload files, and the ids that an embedding workload draws."""
 
 import json
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ import numpy as np
 
 from opforge.bench.given_ids import GivenBatch
 from opforge.errors import ArgumentError
+from opforge.paths import read_text
 from opforge.runtime.arguments import real_number, whole_number
 
 SHIPPED = Path(__file__).with_name("workloads.json")
@@ -69,11 +71,13 @@ class Workloads:
 
 def read_workloads(path: Path = SHIPPED) -> Workloads:
     try:
-        data = json.loads(path.read_bytes())
+        data = json.loads(read_text(path))
     except (OSError, ValueError) as error:
         raise ArgumentError(f"cannot read workloads from {path}: {error}") from None
     try:
         return workloads_from(data)
+    except ArgumentError as error:
+        raise ArgumentError(f"{path}: {error}") from None
     except (AttributeError, TypeError):
         raise ArgumentError(
             f'{path} must be an object with "embedding": {{name: settings}} and '
@@ -82,7 +86,9 @@ def read_workloads(path: Path = SHIPPED) -> Workloads:
 
 
 def workloads_from(data: dict[str, Any]) -> Workloads:
+    _check_keys("a workloads file", "key", data, ["embedding_defaults", *Workloads.__match_args__])
     given = data.get("embedding_defaults", {})
+    _check_keys("embedding_defaults", "setting", given, _defaults())
     cases = {n: embedding_case(n, given | c) for n, c in data.get("embedding", {}).items()}
     grouped = {name: _grouped(name, case) for name, case in data.get("grouped", {}).items()}
     shapes = {
@@ -94,15 +100,27 @@ def workloads_from(data: dict[str, Any]) -> Workloads:
     return Workloads(cases, grouped=grouped, **shapes)
 
 
+def _check_keys(where: str, kind: str, given: dict[str, Any], known: Collection[str]) -> None:
+    if unknown := sorted(given.keys() - known):
+        raise ArgumentError(
+            f"{where} has no {kind} {' or '.join(unknown)}; there are {', '.join(known)}"
+        )
+
+
+def _defaults() -> dict[str, Any]:
+    return {**json.loads(read_text(SHIPPED))["embedding_defaults"], **_OPTIONAL}
+
+
 def _shape(family: str, group: str, shape: Any) -> tuple[int, ...]:
     where = f"{family} group {group}"
-    if len(shape) != len(names := _SIZES[family]):
+    if len(shape) != len(names := _SIZES[family]) or isinstance(shape, dict):
         raise ArgumentError(f"{where} has the shape {shape}; expected [{', '.join(names)}]")
     return tuple(whole_number(f"a size in {where}", size, 1, 2**31 - 1) for size in shape)
 
 
 def _grouped(name: str, case: Any) -> GroupedCase:
-    if set(case) != {"sizes", "n", "k"}:
+    _check_keys(name, "setting", case, GroupedCase.__match_args__)
+    if len(case) < 3:
         raise ArgumentError(f"{name} must have the settings sizes, n and k")
     sizes = tuple(whole_number(f"{name}.sizes", size, 0, 2**31 - 1) for size in case["sizes"])
     whole_number(f"the sum of {name}.sizes", sum(sizes), 1, 2**31 - 1)
@@ -110,9 +128,7 @@ def _grouped(name: str, case: Any) -> GroupedCase:
 
 
 def embedding_case(name: str, given: dict[str, Any]) -> EmbeddingCase:
-    defaults = json.loads(SHIPPED.read_bytes())["embedding_defaults"] | _OPTIONAL
-    if unknown := sorted(set(given) - set(defaults)):
-        raise ArgumentError(f"{name} has no setting {unknown[0]}; there are {', '.join(defaults)}")
+    _check_keys(name, "setting", given, defaults := _defaults())
     case = defaults | given
     tables = whole_number(f"{name}.tables", case.pop("tables"), 1, 10**6)
     for key in ("rows", "dim", "bag"):

@@ -1,7 +1,6 @@
 """The `opforge` command. It exits with 1 on an error or a mismatch, and 2 on wrong usage."""
 
 import argparse
-import os
 import sys
 import warnings
 from collections.abc import Sequence
@@ -9,6 +8,7 @@ from collections.abc import Sequence
 from opforge import OpforgeError, __version__
 from opforge.cli import bench, build, check, diff, doctor, emit, explain, listing, run, tune
 from opforge.cli.common import complain, say
+from opforge.cli.streams import outliving_readers
 
 _COMMANDS = (check, listing, explain, emit, diff, build, run, tune, bench, doctor)
 
@@ -25,19 +25,19 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    argv = sys.argv[1:] if argv is None else argv
+    with outliving_readers():
+        try:
+            return _run(sys.argv[1:] if argv is None else argv)
+        except (OpforgeError, OSError) as error:
+            complain(error)
+            return 1
+        except KeyboardInterrupt:
+            return 130
+
+
+def _run(argv: Sequence[str]) -> int:
     arguments = _parser().parse_args(argv, argparse.Namespace(argv=argv))
-    try:
-        with warnings.catch_warnings():
-            warnings.showwarning = lambda text, *_: say(f"warning: {text}", "yellow", stderr=True)
-            status: int = arguments.action(arguments)
-        sys.stdout.flush()
-        return status
-    except BrokenPipeError:  # The reader, such as `head`, has seen enough.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 0
-    except (OpforgeError, OSError) as error:
-        complain(error)
-        return 1
-    except KeyboardInterrupt:
-        return 130
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda text, *_: say(f"warning: {text}", "yellow", stderr=True)
+        status: int = arguments.action(arguments)
+    return status
