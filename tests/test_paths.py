@@ -180,7 +180,7 @@ def test_a_full_disk_names_the_file_and_changes_none(home):
 
 UNICODE = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
 WESTERN = ["", "é", "\xa0", "ÀÉÎÕÜ", "“µ” … €5 ± ½", "Größe", "coding: latin-1 é", "\x1b[1m é"]
-OTHERS = ["a\u200bb", "学習率", "скорость", "η ← β₁·m", "───", "😀", "Ã©"]
+OTHERS = ["a\u200bb", "学習率", "скорость", "η ← β₁·m", "😀", "Ã©"]
 
 
 @pytest.mark.parametrize("encoding", [*UNICODE, "cp1252"])
@@ -204,6 +204,13 @@ def test_text_reads_as_it_was_written(home, encoding):
 )
 def test_short_and_mixed_files(home, data, text):
     (home / "text").write_bytes(data)
+    assert read_text(home / "text") == text
+
+
+@pytest.mark.parametrize("encoding", UNICODE)
+def test_a_spec_between_drawn_lines(home, encoding):
+    line = f"# {'─' * 60}\n"
+    (home / "text").write_bytes((text := line + SPEC * 8 + line).encode(encoding))
     assert read_text(home / "text") == text
 
 
