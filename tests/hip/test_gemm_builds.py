@@ -12,7 +12,7 @@ from opforge.lowering.targets import TARGETS
 from opforge.lowering.tunable import narrowed
 from tests.gemm.support import SWIGLU, gemm
 from tests.hip.machine_code import machine_code, need_clang
-from tests.hip.test_hiprtc import compiled
+from tests.hip.test_hiprtc import compiled, disassembled
 
 LARGE, DECODE = Sizes(8192, 8192, 8192), Sizes(16, 1280, 8192)
 FBGEMM = {"tile_m": 224, "tile_n": 256, "stages": 2, "split_k": 1}
@@ -26,6 +26,7 @@ CASES = {
     "batched": ("gemm_batched", {"y_format": "f16"}, Sizes(128, 4096, 1024, 8), {}, 1),
     "grouped": ("gemm_grouped_block", {}, Sizes(8192, 4096, 4096, 8), {}, 2),
     "swiglu": ("swiglu", {}, LARGE, {}, 1),
+    "two buffers": ("gemm", {}, LARGE, {"tile_m": 128, "tile_n": 128, "stages": 3, "waves": 8}, 1),
 }
 
 
@@ -77,6 +78,32 @@ def test_the_loop_keeps_its_loads_in_flight(amd, name):
     waits = {int(count) for count in re.findall(r"vmcnt\((\d+)\)", loop)}
     assert waits == {layout.loads * (layout.tiling.stages - 1) - 1}
     assert "v_accvgpr" not in loop and "v_readfirstlane" not in loop
+
+
+def lds_order(assembly):
+    """R and W for runs of LDS reads and writes; | for a barrier, or ! if no wait comes first."""
+    order, pending = "", False
+    for event in re.findall(r"\bds_read|\bds_write|\bs_barrier|\blgkmcnt\(0\)", assembly):
+        if event == "s_barrier":
+            order += "!" if pending else "|"
+        elif pending := event.startswith("ds_"):
+            order += event[3].upper()
+    return re.sub(r"([RW])\1+", r"\1", order)
+
+
+@pytest.mark.parametrize("name", ["224x256", "decode", "grouped", "swiglu", "two buffers"])
+@pytest.mark.parametrize("compiler", ["clang gfx942", "clang gfx950", "hipRTC gfx942"])
+def test_barriers_and_waits_stand_between_lds_writes_and_reads(compiler, name):
+    layout, source = built(compiler.split()[1], name)
+    by_clang = compiler.startswith("clang")
+    order = lds_order(machine_code(source)["tiles"].assembly if by_clang else disassembled(source))
+    assert layout.buffers == 2 or name != "two buffers"
+    step = "R|W|" if layout.buffers == 1 else "RW|"  # With two, it writes the one that none reads.
+    products = "W|" + step * (layout.tiling.stages - 1)
+    split = "W|R" * (layout.tiling.split_k > 1)
+    columns = "WR" * bool(layout.column_inputs)  # Each wave reads only what it wrote.
+    joins = r"W\|R\|R?" * layout.slabs * (layout.holding.block_waves > 1)  # R? is more columns.
+    assert re.fullmatch(re.escape(products + split + columns) + joins, order), order
 
 
 def test_a_matrix_input_is_read_in_runs(amd):

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -14,7 +15,7 @@ from opforge.lowering import recode
 from opforge.lowering.embedding.plan import TableShape, plan_group
 from opforge.lowering.embedding.sources import BatchTypes, fill_source
 from opforge.lowering.targets import TARGETS
-from opforge.runtime.binaries import amd_kernels
+from opforge.runtime.binaries import Elf, amd_kernels
 from opforge.runtime.clang import HIPRTC_OPTIONS, LINE_OPTIONS
 from opforge.runtime.embedding.modules import _JOBS
 from opforge.runtime.line_info import Located
@@ -25,6 +26,8 @@ from tests.needs import need_that
 
 ROCM = os.environ.get("ROCM_HOME") or "/opt/rocm"
 LIBRARY = Path(os.environ.get("HIPRTC_LIBRARY") or f"{ROCM}/lib/libhiprtc.so")
+COMGR = next(LIBRARY.parent.glob("libamd_comgr.so*"), None)  # What hipRTC compiles with.
+OPTIONS = (*LINE_OPTIONS, *HIPRTC_OPTIONS)
 GFX942 = TARGETS["gfx942"]
 # A process of its own, since hipRTC brings another LLVM, and crashes on what it does not know.
 PROGRAM = """
@@ -40,15 +43,43 @@ rtc[what](program, data)
 (sys.stderr if failed else sys.stdout).buffer.write(data.raw)
 sys.exit(failed)
 """
+DISASSEMBLER = """
+import sys
+from ctypes import *
+comgr, code, info, size, at = CDLL(sys.argv[1]), sys.stdin.buffer.read(), c_uint64(), c_uint64(), 0
+@CFUNCTYPE(c_uint64, c_uint64, c_void_p, c_uint64, c_void_p)
+def read(start, to, most, _):
+    memmove(to, part := code[start : start + most], len(part))
+    return len(part)
+show = CFUNCTYPE(None, c_char_p, c_void_p)(lambda text, _: print(text.decode()))
+skip = CFUNCTYPE(None, c_uint64, c_void_p)(lambda *_: None)
+isa = sys.argv[2].encode()
+assert not comgr.amd_comgr_create_disassembly_info(isa, read, show, skip, byref(info))
+while at < len(code):
+    assert not comgr.amd_comgr_disassemble_instruction(info, c_uint64(at), None, byref(size))
+    at += size.value
+"""
 
 
-def compiled(source, options=(*LINE_OPTIONS, *HIPRTC_OPTIONS)):
+@cache
+def code_object(source, options=OPTIONS):
     need_that(LIBRARY.exists(), "hipRTC: set HIPRTC_LIBRARY to libhiprtc.so")
     options = (*options, "-fcuda-flush-denormals-to-zero", f"--offload-arch={source.target.name}")
     command = [sys.executable, "-S", "-c", PROGRAM, LIBRARY, *options]
     done = subprocess.run(command, input=Located(source).saved().encode(), capture_output=True)
     assert done.returncode == 0, done.stderr.decode(errors="replace")
-    return amd_kernels(done.stdout)
+    return done.stdout
+
+
+def compiled(source, options=OPTIONS):
+    return amd_kernels(code_object(source, options))
+
+
+def disassembled(source):
+    """The instructions in the code object that hipRTC makes, one to a line."""
+    text, isa = Elf(code_object(source)).read(".text"), f"amdgcn-amd-amdhsa--{source.target.name}"
+    command = [sys.executable, "-S", "-c", DISASSEMBLER, COMGR, isa]
+    return subprocess.check_output(command, input=text).decode()
 
 
 def check(source):
@@ -105,4 +136,4 @@ def test_every_module_of_an_embedding():
 
 
 def test_without_our_options_cupy_would_flush_subnormals():
-    assert not compiled(functions("gfx942"), ["--std=c++17"])["functions"]["keeps_subnormals"]
+    assert not compiled(functions("gfx942"), ("--std=c++17",))["functions"]["keeps_subnormals"]
