@@ -1,8 +1,9 @@
 """A GEMM op."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 from opforge.api.gemm_runner import Runner
 from opforge.api.tensor_op import TensorOp
@@ -13,6 +14,8 @@ from opforge.lowering.gemm.sizes import Sizes
 from opforge.lowering.source import Source
 from opforge.lowering.targets import Target
 from opforge.runtime.arguments import whole_number
+from opforge.runtime.group_sizes import refuse_bad_sizes, size_faults
+from opforge.runtime.views import view_of
 
 
 @dataclass(frozen=True, repr=False)
@@ -25,8 +28,31 @@ class GemmOp(TensorOp[ir.Gemm]):
         sizes = Sizes(*(whole_number(name, size, 0, 2**31 - 1) for name, size in given))
         return f"{self._runner.plan(sizes)}\n{self._runner.origin(sizes)}"
 
+    def check(self) -> None:
+        """Waits for the GPU, and raises `BatchError` if a kernel on it has met bad group sizes."""
+        with self._device.on():
+            self._device.wait_all()
+            self._raise_reported()
+
     def _run(self, sizes: Mapping[str, int], arguments: Mapping[str, float], stream: int) -> None:
+        self._raise_reported()
         self._runner.run(Sizes(**sizes), arguments, stream)
+
+    def _refuse_values(
+        self,
+        arrays: Sequence[Any],
+        sizes: Mapping[str, int],
+        labels: Mapping[str, str] | None = None,
+    ) -> None:
+        if tensor := self._ir.group_sizes:
+            name = (labels or {}).get(tensor.name, tensor.name)
+            view = view_of(name, arrays[self._ir.inputs.index(tensor)])
+            if view.gpu is None:
+                refuse_bad_sizes(name, view.host_array().tolist(), sizes["m"])
+
+    def _raise_reported(self) -> None:
+        if self._ir.group_sizes:
+            size_faults(self._device).raise_any(self._device)
 
     def _sources(self, op: ir.Gemm, target: Target) -> tuple[Source, ...]:
         return emit.sources(plan(op, target))

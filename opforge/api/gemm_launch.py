@@ -17,6 +17,7 @@ from opforge.lowering.gemm.sizes import Sizes
 from opforge.lowering.gemm.tiling import TILE_K
 from opforge.lowering.source import Kernel
 from opforge.runtime.device import Device, Grid, Launcher
+from opforge.runtime.group_sizes import size_faults
 from opforge.runtime.tensor_map import tensor_map
 
 _BAND_ROWS = 2048  # Makes the tiles that run together cover about a square.
@@ -74,12 +75,20 @@ class Launch:
             for (launch, kernel), job in zip(loaded.steps, jobs, strict=True)
             if all(job[0]) and sizes.g
         ]
+        # The last tile kernel zeroes the rows of no group. Without it, all are zeroed first.
+        unreached = plan.op.group_sizes and not (plan.layouts and sizes.n and sizes.g)
+        self._zeroed = [
+            (tensor.name, math.prod(sizes.of(tensor)) * tensor.dtype.size)
+            for tensor in (plan.op.outputs if unreached else ())
+        ]
 
     def __call__(self, arguments: Mapping[str, float], scratch: int) -> None:
         """`arguments` holds each tensor's address and each parameter, by the spec's names."""
         values: dict[str, Any] = {self._fields[name]: value for name, value in arguments.items()}
         for field, offset in self._scratch.items():
             values[field] = scratch + offset
+        for name, nbytes in self._zeroed:
+            self._loaded.device.zero(int(arguments[name]), nbytes)
         for field, rows, offset in self._copies:
             copy = {"from": values[field], "to": scratch + offset, "rows": rows}
             blocks = min(-(-rows * self._pitch // (16 * emit.SWEEP_THREADS)), 1 << 16)
@@ -108,9 +117,15 @@ class Launch:
         bands = max(1, round(tiles_m * height / band_rows))
         constants = {"m": m, "n": n, "k": k, "g": g, "steps": layout.steps(k), "tiles_m": tiles_m}
         constants |= {"tiles_n": tiles_n, "band": -(-tiles_m // bands), "stage_bytes": 0}
-        # Groups have at most this many tiles along m, whatever their sizes.
-        down = min(m, (m + g * (height - 1)) // height) if layout.work.group_sizes else g * tiles_m
-        clusters, maps = down * tiles_n, list[Any]()
+        clusters, maps = g * tiles_m * tiles_n, list[Any]()
+        if layout.work.group_sizes:
+            constants["fault"] = size_faults(loaded.device).pointer
+            # Only wgmma has a warp to spare. Elsewhere the rows of no group are as one more group,
+            # and one more block looks at the sizes.
+            extra = int(not layout.wgmma)
+            # Groups have at most this many tiles along m, whatever their sizes.
+            clusters = min(m, (m + (g + extra) * (height - 1)) // height) * tiles_n
+            clusters += extra if clusters else 0
         if isinstance(layout, MfmaLayout):
             share = max(1, clusters // loaded.plan.target.xcds)
             share = min(share, _GROUPED_SHARE) if layout.work.group_sizes else share

@@ -2,7 +2,7 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self, TypeVar
@@ -57,6 +57,8 @@ class TensorOp(Op[IR]):
     ) -> list[Any]:
         op, arguments = self._ir, Arguments(self._device, stream)
         views, sizes = self._views(arguments, arrays)
+        if arguments.from_host:
+            self._refuse_values(arrays, sizes)
         results: list[Any] = []
         for tensor, array in zip(op.outputs, given, strict=True):
             label = "out" if len(given) == 1 else f"out[{len(results)}] ({tensor.name})"
@@ -68,7 +70,8 @@ class TensorOp(Op[IR]):
         for name, view in views.items():
             values[name] = view.pointer
         self._run(sizes, values, stream)
-        arguments.finish()
+        if arguments.finish():
+            self._raise_reported()
         if len(self._accepted) == _MOST_ACCEPTED:
             self._accepted.clear()
         if given[0] is not None and (seen := self._look_at([*arrays, *given], stream)):
@@ -92,6 +95,8 @@ class TensorOp(Op[IR]):
             for other in range(at):
                 if starts[other] < end and start < starts[other] + lengths[other]:
                     return False
+        if self._device.gpu is None:
+            self._refuse_values(arrays, sizes)
         values.update(zip(self._names, starts, strict=True))
         self._run(sizes, values, stream)
         return True
@@ -119,6 +124,17 @@ class TensorOp(Op[IR]):
     @abstractmethod
     def _run(self, sizes: Mapping[str, int], arguments: Mapping[str, float], stream: int) -> None:
         """`arguments` holds each tensor's address and each parameter. `stream` is current."""
+
+    def _refuse_values(
+        self,
+        arrays: Sequence[Any],
+        sizes: Mapping[str, int],
+        labels: Mapping[str, str] | None = None,
+    ) -> None:
+        """Checks what the inputs in host memory hold. `labels` are the caller's names for them."""
+
+    def _raise_reported(self) -> None:
+        """Raises what kernels have found wrong in inputs on the device. It does not wait."""
 
     @cached_property
     def _keywords(self) -> dict[str, str]:

@@ -38,6 +38,10 @@ def format_of(name: str, dtype: torch.dtype, formats: Sequence[str]) -> str:
     return found
 
 
+def has_values(tensor: torch.Tensor) -> bool:
+    return not (isinstance(tensor, FakeTensor) or tensor.is_meta)
+
+
 class TensorCall:
     """`labels` are the caller's names for the inputs, where those differ from the spec's."""
 
@@ -55,7 +59,7 @@ class TensorCall:
     ) -> list[torch.Tensor]:
         """`out` takes the place of the only output."""
         first, kinds = tensors[0], tuple([(t.shape, t.dtype, t.device) for t in tensors])
-        if isinstance(first, FakeTensor) or first.is_meta:
+        if not has_values(first):
             op, checked = None, self._check(kinds)
         else:
             op, checked = self._ready(kinds)
@@ -65,6 +69,8 @@ class TensorCall:
             results = [_fit(out, *checked.outputs[0], first.device)]
         if op is not None:
             arrays = [tensor.contiguous() for tensor in tensors]
+            if first.is_cpu:
+                op._refuse_values(arrays, checked.sizes, self._labels)
             if out is not None:
                 _refuse_overlap(out, arrays)
                 torch.autograd.graph.increment_version(out)

@@ -60,11 +60,8 @@ def checker(
             ]
             op(*inputs.values(), out=[view.owner for view in outputs], **named)
             results = [device.download(view) for view in outputs]
-        rows: Any = ...
-        if gemm.group_sizes:  # Rows past the last group have no value.
-            rows = slice(sum(max(int(size), 0) for size in inputs[gemm.group_sizes.name]))
         return [
-            compare(t.name, got[rows], exact[t.name][rows], t.dtype, allowed[t.name][rows])
+            compare(t.name, got, exact[t.name], t.dtype, allowed[t.name])
             for t, got in zip(gemm.outputs, results, strict=True)
         ]
 

@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from opforge import ArgumentError, SpecError, load, loads
+from opforge import ArgumentError, BatchError, SpecError, load, loads
+from opforge.api.gemm import GemmOp
 from opforge.api.gemm_runner import Runner
 from opforge.cli import main
 from opforge.lowering.gemm.plan import plan
@@ -13,6 +14,7 @@ from opforge.verify.gemm import verify
 
 from .support import (
     BF16,
+    E4M3,
     assert_close,
     call,
     normal,
@@ -43,7 +45,7 @@ def check_batch(op, b, m, n, k):
 
 
 def check_groups(op, sizes, m, n, k, runs=None):
-    """`runs` is what bad `sizes` come to. What belongs to no row of a group is NaN."""
+    """`runs` is what bad `sizes` come to. Scales that belong to no row of a group are NaN."""
     g, blocks, runs = len(sizes), -(-k // 128), runs or sizes
     by_block = "block" in op.name
     a, w = whole(0, (m, k)), whole(1, (g, n, k))
@@ -52,7 +54,7 @@ def check_groups(op, sizes, m, n, k, runs=None):
     sa[sum(runs) :] = sw[np.equal(runs, 0)] = np.nan
     kind = np.int32 if op.variant["sizes_format"] == "i32" else np.int64
     y = run(op, [a, w, sa, sw, np.array(sizes, kind)], [((m, n), BF16)])
-    assert np.isnan(y[sum(runs) :]).all()
+    assert not y[sum(runs) :].any()
     for i, end in enumerate(np.cumsum(runs)):
         rows = slice(end - runs[i], end)
         left = spread(sa[rows], (1, 128), (m, k)) if by_block else sa[rows, None]
@@ -72,14 +74,39 @@ def test_groups_of_any_size(where, spec):
     op = load(f"std.{spec}", **where).op()
     check_groups(op, [0, 70, 1, 0, 0, 129, 16, 0], 230, 136, 272)
     check_groups(op, [2, 3], 5, 13, 129)
+    check_groups(op, [2, 1], 200, 13, 129)
+    check_groups(op, [1] * 70, 230, 136, 272)
     for sizes, m in [([0, 0], 5), ([], 5), ([0], 0)]:
         check_groups(op, sizes, m, 16, 16)
 
 
 @pytest.mark.parametrize(("kind", "huge"), [("i32", 2**31 - 1), ("i64", 2**40 + 1)])
-def test_bad_sizes_stay_within_the_output(where, kind, huge):
+def test_bad_sizes_on_the_device_stay_within_the_output_and_are_reported(
+    where, kind, huge, monkeypatch
+):
+    monkeypatch.setattr(GemmOp, "_refuse_values", lambda *_: None)  # As if the emulator were a GPU.
     op = load("std.gemm_grouped", **where).op(sizes_format=kind)
-    check_groups(op, [-huge, 30, -1, huge, huge, 7], 100, 64, 32, runs=[0, 30, 0, 70, 0, 0])
+    check_groups(op, [30, huge, -1, -huge, huge, 7], 100, 64, 32, runs=[30, 70, 0, 0, 0, 0])
+    with pytest.raises(BatchError, match=rf"sizes\[1\] = {huge}, where 0 to 70 rows") as caught:
+        op.check()
+    assert (caught.value.position, caught.value.value) == (1, huge)
+    check_groups(op, [-2, 30], 100, 64, 32, runs=[0, 30])
+    with pytest.raises(BatchError, match=r"sizes\[0\] = -2"):
+        check_groups(op, [70, 30], 100, 64, 32)
+    check_groups(op, [70, 30], 100, 64, 32)
+    op.check()
+
+
+@pytest.mark.parametrize("sizes", [[3, 6], [-2, 10], [4, -1], [2**63 - 1] * 2])
+def test_bad_sizes_in_host_memory_are_refused_before_anything_is_written(emulate, sizes):
+    op, ones = load("std.gemm_grouped", emulate=emulate).op(), np.ones((2, 8), np.float32)
+    arrays, y = (whole(0, (8, 16)), whole(1, (2, 8, 16)), ones[0], ones), np.empty((8, 8), BF16)
+    for _ in range(2):  # The second is like an accepted call, and takes a shorter path.
+        y[:] = 7
+        with pytest.raises(ArgumentError, match=r"sizes\[.\] is -?\d+; expected 0 to"):
+            call(op, *arrays, np.array(sizes), out=y)
+        assert (y == 7).all()
+        call(op, *arrays, np.array([3, 5]), out=y)
 
 
 def test_sizes_are_checked():
@@ -115,6 +142,16 @@ GROUPED = """gemm experts {
 @pytest.mark.parametrize("text", [BATCHED, GROUPED], ids=["batched", "grouped"])
 def test_shared_operands_and_reductions(where, text):
     assert all(result.ok for result in verify(loads(text, **where).op(), None, {}, 0))
+
+
+@pytest.mark.parametrize(("counts", "n"), [([37, 0, 1, 9], 272), ([], 272), ([37, 0, 1, 9], 0)])
+def test_spare_rows_are_zeros_in_every_output(where, counts, n):
+    op, m, k, g = loads(GROUPED, **where).op(), 150, 656, len(counts)
+    inputs = [normal(0, (m, k)), normal(1, (g, n, k)), normal(2, (n, k)), scales(3, (g, n))]
+    outputs = [((m, n), E4M3), ((m, -(-n // 128)), np.float32), ((m,), np.float32)]
+    for got in run(op, [*inputs, scales(4, g), np.array(counts, np.int32)], outputs):
+        assert not got[sum(counts) :].any() and not np.isnan(got).any()
+        assert not got.size or got[: sum(counts)].reshape(-1, got.size // m).any(1).all()
 
 
 def test_run_command_reads_sizes_that_leave_rows_over(tmp_path):
@@ -208,3 +245,10 @@ def test_a_graph_sees_new_sizes():
     arrays[-1].set(np.array([0, 7, 293]))
     graph.launch()
     np.testing.assert_array_equal(y.get(), np.vstack([product(a[:7], w[1]), product(a[7:], w[2])]))
+    arrays[-1].set(np.array([7, -1, 0]))
+    graph.launch()
+    np.testing.assert_array_equal(y.get(), np.vstack([product(a[:7], w[0]), np.zeros((293, 96))]))
+    with pytest.raises(BatchError, match=r"sizes\[1\] = -1"):
+        op.check()
+    with pytest.raises(BatchError):  # It waits for an output in host memory, so it knows at once.
+        op(*arrays, out=np.empty((300, 96), np.float32))

@@ -5,7 +5,8 @@ import re
 import pytest
 
 from opforge import load, loads
-from opforge.lowering.gemm import emit
+from opforge.dsl.dtypes import I64
+from opforge.lowering.gemm import emit, spare_rows
 from opforge.lowering.gemm.plan import plan
 from opforge.lowering.gemm.sizes import Sizes
 from opforge.lowering.targets import TARGETS
@@ -55,9 +56,10 @@ def test_gemm(amd, name):
     assert code.count(mfma) == code.count("v_mfma") == each_step * (layout.tiling.stages - 1)
 
     assert code.count("buffer_load") == code.count("buffer_load_dwordx4") > 0
-    assert code.count("ds_read_b128") and code.count("ds_write_b128") and not code.count("flat_")
-    assert not code.count("global_store_(byte|short)")
-    if name.startswith(("224", "large", "block", "grouped")):
+    assert code.count("ds_read_b128") and code.count("ds_write_b128")
+    # Groups read and write the flag of a bad size, and store the ends of spare rows as bytes.
+    assert code.count("flat_") == code.count("global_store_(byte|short)") == 2 * (name == "grouped")
+    if name.startswith(("224", "large", "block")):
         assert code.count("global_store") == code.count("global_store_dwordx4")
 
 
@@ -145,7 +147,8 @@ def test_build_writes_every_module(amd, tmp_path):
     files = loads(SWIGLU).op().build(tmp_path, amd)
     assert [path.suffix for path in files] == [".hip", ".hsaco"] * 2
     op = loads(SWIGLU, target=amd).op()._described
-    for source in (*emit.sources(plan(op, TARGETS[amd])), emit.pad_source(TARGETS[amd])):
+    helpers = emit.pad_source(TARGETS[amd]), spare_rows.batch_source(I64, TARGETS[amd])
+    for source in (*emit.sources(plan(op, TARGETS[amd])), *helpers):
         assert not any(code.scratch for code in machine_code(source).values())
 
 

@@ -22,13 +22,13 @@ from .fp8_support import (
 )
 
 # isort: split
-from opforge import ArgumentError
+from opforge import ArgumentError, BatchError
 from opforge.compat import fbgemm as ours
 
 M, N, K, SIZES = 12, 256, 384, [4, 0, 8]
 A, W, SA, SW = whole(0, M, K), whole(1, N, K), scales(2, M), scales(3, N)
 AS, WS, SAS, SWS = whole(4, 3, M, K), whole(5, 3, N, K), scales(6, 3, M), scales(7, 3, N)
-COUNTS = torch.tensor(SIZES)
+COUNTS, DYNAMIC = torch.tensor(SIZES), "rowwise_grouped_dynamic"
 
 
 def by_block(a, w, sa, sw):
@@ -113,6 +113,41 @@ def test_given_outputs(device):
         assert_rounded(ys, by_row(AS, WS, SAS, SWS))
     opcheck(ours.f8f8bf16_rowwise_out, (*single, y))
     opcheck(torch.ops.opforge.f8f8bf16_rowwise_batched_out, (*batch, None, True, ys))
+
+
+def with_sizes(case, sizes, device):
+    return operator(case)(*moved((*CASES[case][0][:-1], torch.tensor(sizes)), device))
+
+
+@on_each_device
+def test_rows_of_no_group_are_zeros(device):
+    for case in ("rowwise_grouped_stacked", "groupwise_grouped"):
+        want = CASES[case][1] * (torch.arange(M) < 4)[:, None]
+        with_sizes(case, SIZES, device)  # Its memory is used again.
+        assert_rounded(with_sizes(case, [4, 0, 0], device), want)
+    arguments, want = moved(CASES[DYNAMIC][0], device), CASES[DYNAMIC][1]
+    assert_rounded(ours.f8f8bf16_rowwise_grouped_dynamic(*arguments, False), want)
+
+
+@on_each_device
+@pytest.mark.parametrize("case", ["rowwise_grouped_stacked", "groupwise_grouped", DYNAMIC])
+@pytest.mark.parametrize("size", [-1, M + 1])
+def test_bad_sizes_are_refused_or_reported(case, size, device):
+    error, message = ArgumentError, rf"(M_sizes|zero_start_index_M)\[1\] is {size}; expected 0 to"
+    if device == "cuda":
+        error, message = BatchError, rf"sizes\[1\] = {size}"
+        with_sizes(case, [4, size, 0], device)
+        torch.cuda.synchronize()
+    with pytest.raises(error, match=message):
+        with_sizes(case, [4, size, 0], device)
+    assert_rounded(with_sizes(case, SIZES, device), CASES[case][1])
+
+
+def test_the_kernel_that_zeroes_padded_groups_reports_bad_sizes(monkeypatch):
+    monkeypatch.setattr("opforge.compat.fbgemm.gemm.refuse_bad_sizes", lambda *_, **__: None)
+    assert not with_sizes(DYNAMIC, [4, -3, M + 1], "cpu")[1].any()
+    with pytest.raises(BatchError, match=rf"sizes\[1\] = -3, where 0 to {M} rows"):
+        with_sizes(DYNAMIC, SIZES, "cpu")
 
 
 def test_no_k_gives_zeros_without_the_bias():

@@ -6,9 +6,22 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from opforge.api.gemm_spare_rows import clear_batch
+from opforge.dsl.dtypes import DTYPES
 from opforge.errors import ArgumentError
+from opforge.runtime.group_sizes import refuse_bad_sizes, size_faults
+from opforge.runtime.torch_device import torch_device, torch_view
 from opforge.torch.inference_op import inference_op
-from opforge.torch.tensor_call import FLOATS, FP8, TensorCall, call_of, format_of, rows_of, shaped
+from opforge.torch.tensor_call import (
+    FLOATS,
+    FP8,
+    TensorCall,
+    call_of,
+    format_of,
+    has_values,
+    rows_of,
+    shaped,
+)
 
 _SPECS = str(Path(__file__).with_suffix(".op"))
 _LABELS = "a=XQ w=WQ sa=x_scale sa_t=x_scale sw=w_scale sizes=M_sizes"
@@ -177,11 +190,18 @@ def f8f8bf16_rowwise_grouped_dynamic(
     zero_start_index_M: Tensor,
     zeroing_output_tensor: bool = True,
 ) -> Tensor:
-    _check_counts("zero_start_index_M", zero_start_index_M, WQ)
-    y = _scaled_by_row(True, XQ, WQ, x_scale, w_scale)
-    if zeroing_output_tensor:
-        rows = torch.arange(y.shape[1], device=y.device)
-        y.masked_fill_((rows >= zero_start_index_M[:, None])[:, :, None], 0)
+    """The unused rows are zeros, also where `zeroing_output_tensor` lets them be anything."""
+    sizes_dtype = DTYPES[_check_counts("zero_start_index_M", zero_start_index_M, WQ)]
+    _need_dims("XQ", XQ, 3)
+    if not has_values(XQ):
+        return _scaled_by_row(True, XQ, WQ, x_scale, w_scale)
+    device, sizes = torch_device(WQ.device), zero_start_index_M.contiguous()
+    if sizes.is_cpu:
+        refuse_bad_sizes("zero_start_index_M", sizes.tolist(), XQ.shape[1], shared=False)
+    with device.on():
+        size_faults(device).raise_any(device)
+        y = _scaled_by_row(True, XQ, WQ, x_scale, w_scale)
+        clear_batch(device, torch_view(y), sizes.data_ptr(), sizes_dtype)
     return y
 
 

@@ -14,12 +14,12 @@ from opforge.dsl.reference.tensors import gather, read_inputs, spread
 def gemm(op: ir.Gemm, inputs: Mapping[str, Array], params: Mapping[str, float]) -> dict[str, Array]:
     """Every output, before rounding. The last block along an index may be short.
 
-    Rows past the last group have no value, and are NaN here.
+    Rows past the last group are zeros.
     """
     arrays, sizes = read_inputs(op, inputs)
     if "g" not in sizes:
         return _one(op, arrays, sizes, params)
-    outputs = {tensor.name: np.full(tensor.shape(sizes), np.nan) for tensor in op.outputs}
+    outputs = {tensor.name: np.zeros(tensor.shape(sizes)) for tensor in op.outputs}
     end = 0
     for g in range(sizes["g"]):
         rows = slice(0, sizes["m"])

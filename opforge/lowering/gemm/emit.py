@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from opforge.dsl import ir
-from opforge.lowering.gemm import statements
+from opforge.lowering.gemm import spare_rows, statements
 from opforge.lowering.gemm.choices import AnyLayout
 from opforge.lowering.gemm.last_wave import LastWave
 from opforge.lowering.gemm.layout import Layout
@@ -81,8 +81,13 @@ def _fields(
 ) -> list[Field]:
     op = plan.op
     reads = [*reads, op.group_sizes] if op.group_sizes else reads
+    writes = list(writes)
     return [
-        *(Field(f"const {c_type(t.dtype)}*", spelling.field(t)) for t in dict.fromkeys(reads)),
+        *(
+            Field(f"const {c_type(t.dtype)}*", spelling.field(t))
+            for t in dict.fromkeys(reads)
+            if t not in writes
+        ),
         *(Field(f"{c_type(t.dtype)}*", spelling.field(t)) for t in writes),
         *(Field("float", spelling[param.name]) for param in op.params if param.used),
         *_SIZES,
@@ -149,8 +154,11 @@ def _tile_source(plan: Plan, at: int, spelling: Spelling) -> Source:
         template = "wgmma" if layout.wgmma else "portable"
         dynamic, swapped = layout.smem, layout.tiling.swapped
     mapped = layout.staged_outputs if layout.wgmma and not work.stacked else ()
-    direct = [tensor for tensor in work.writes if tensor not in mapped]
+    last = at == len(plan.layouts) - 1
+    cleared = plan.op.outputs if last and work.group_sizes else ()
+    direct = [tensor for tensor in dict.fromkeys(work.writes + cleared) if tensor not in mapped]
     fields += _fields(plan, spelling, work.reads + work.scales, direct)
+    fields += [spare_rows.FAULT_FIELD] if cleared else []
     fields += [
         Field("int", "steps", "Blocks of k that each tile adds up."),
         Field("int", "tiles_m", "These count a cluster's tiles as one."),
@@ -160,7 +168,6 @@ def _tile_source(plan: Plan, at: int, spelling: Spelling) -> Source:
     if isinstance(layout, Layout) and layout.tiling.split_last:
         fields += [Field("int", name) for name in LastWave._fields]
         fields.append(Field("of_u8*", "parcels", "Scratch: a Parcel for each warp of each piece."))
-    last = at == len(plan.layouts) - 1
     name = tiles_name(plan.op) if last else f"{identifier(plan.op.name)}_part{at}"
     record = Record("Arguments", tuple(fields))
     kernel = Kernel(name, record, threads, dynamic, overlaps=layout.wgmma)
@@ -188,6 +195,8 @@ def _tile_source(plan: Plan, at: int, spelling: Spelling) -> Source:
         products=products,
         paired=_paired(layout, loaded),
         formats=[pair[::-1] if swapped else pair for pair in dict.fromkeys(formats)],
+        cleared={spelling.field(tensor): spare_rows.columns(tensor) for tensor in cleared},
+        size_fault=spare_rows.SIZE_FAULT,
         epilogue=statements.epilogue(layout, spelling),
     )
 

@@ -1,0 +1,42 @@
+"""The rows that belong to no group, which kernels zero, and their record of a bad size."""
+
+from opforge.dsl import ir
+from opforge.dsl.dtypes import DType
+from opforge.lowering.printer import c_type
+from opforge.lowering.records import Field, Record
+from opforge.lowering.source import Kernel, Source, render
+from opforge.lowering.targets import Target
+
+SIZE_FAULT = Record(
+    "SizeFault",
+    (
+        Field("of_i64", "size"),
+        Field("int", "group"),
+        Field("int", "room", "The most rows that it could have had."),
+        Field("of_i64", "ready"),
+    ),
+)
+FAULT_FIELD = Field("SizeFault*", "fault", "In host memory, or null.")
+_THREADS = 256
+
+
+def columns(output: ir.Tensor) -> str:
+    """How many values it has for each row, in C++."""
+    *_, last = output.indices
+    return "1" if last == ir.M else f"of_ceil_div(p.n, {last.block})" if last.block > 1 else "p.n"
+
+
+def batch_source(sizes: DType, target: Target) -> Source:
+    """For a batch whose matrices each have spare rows of their own."""
+    fields = (
+        Field("of_u8*", "matrices"),
+        Field(f"const {c_type(sizes)}*", "sizes"),
+        FAULT_FIELD,
+        Field("of_i64", "pitch", "The bytes of a row."),
+        Field("int", "m"),
+        Field("int", "g"),
+    )
+    kernel = Kernel("clear_batch", Record("Arguments", fields), _THREADS)
+    return render(
+        "gemm/clear_batch.j2", kernel.name, target, {"batch": kernel}, size_fault=SIZE_FAULT
+    )
