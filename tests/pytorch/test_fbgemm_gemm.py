@@ -176,6 +176,17 @@ def test_quantizer(device, bound, dtype):
         assert_replays(ours.quantize_fp8_per_row, arguments)
 
 
+@on_each_device
+def test_an_infinity_is_nan_unless_a_bound_saturates_it(device):
+    x, clean = rows().to(device), rows().to(device)
+    x[1, 0, 5], clean[1, 0, 5] = -torch.inf, 0
+    (q, s), (want_q, want_s) = ours.quantize_fp8_per_row(x), ours.quantize_fp8_per_row(clean)
+    assert torch.equal(q.float().isnan(), x.isinf())
+    assert_same((q.float().nan_to_num(), s), (want_q.float(), want_s))
+    q, s = ours.quantize_fp8_per_row(x, None, torch.tensor([100.0], device=device), E5M2)
+    assert (q.float()[1, 0, 5] * s[4]).item() == pytest.approx(-100)
+
+
 def test_what_cannot_be_honoured_is_named():
     x, (_, _, sa, sw), y = rows(), CASES["groupwise"][0], torch.empty(M, N, dtype=BF16)
     quantize, rowwise = ours.quantize_fp8_per_row, ours.f8f8bf16_rowwise

@@ -31,6 +31,8 @@ REGIONS = {"tensor": (None, None), "row": (1, None), "1x128": (1, 128), "128x128
 
 def check(op, kind, x, fp8=E4M3, **bound):
     limit, (values,) = largest(op, fp8), wide(x)
+    if bound.get("bound", np.inf) == np.inf:
+        values[np.isinf(values)] = np.nan
     cuts = [
         [slice(at, at + step) for at in range(0, size, step)] if step else [slice(None)]
         for size, step in zip(x.shape, REGIONS[kind], strict=True)
@@ -59,6 +61,16 @@ def test_zeros_outliers_and_nan(where, kind):
     q = check(op, kind, x, bound=0.5)
     assert (q[130, 1], q[9, 9]) == (-largest(op), largest(op))
     assert not check(op, kind, np.zeros_like(x)).any()
+
+
+@pytest.mark.parametrize("kind", REGIONS)
+def test_with_no_bound_an_infinity_is_nan_and_spoils_nothing_else(where, kind):
+    op, x = load(f"std.quantize_{kind}", **where).op(), normal(0, (131, 328), BF16)
+    x[0, 0], x[130, 327], x[64] = np.inf, -np.inf, np.inf
+    for bound in ({}, {"bound": np.inf}):
+        assert np.isnan(check(op, kind, x, **bound)).sum() == 2 + 328
+    x[1, 1] = -3e38
+    assert check(op, kind, x)[1, 1] == -largest(op)
 
 
 @pytest.mark.parametrize("kind", REGIONS)
