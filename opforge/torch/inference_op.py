@@ -4,7 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map
+from torch.autograd import forward_ad
+from torch.utils._pytree import tree_leaves, tree_map
 
 from opforge.errors import OpforgeError
 
@@ -16,7 +17,8 @@ def inference_op(schema: str) -> Callable[[Callable[..., Any]], Any]:
     """Turns a function, which must also take fake tensors, into `torch.ops.opforge.NAME`.
 
     Inputs may require gradients, as they do in a model that is run without `no_grad`. Only running
-    the backward pass fails, so that the forward pass can still be compiled.
+    the backward pass fails, so that the forward pass can still be compiled. Forward-mode
+    differentiation fails at once.
     """
 
     def register(body: Callable[..., Any]) -> Any:
@@ -38,19 +40,24 @@ def inference_op(schema: str) -> Callable[[Callable[..., Any]], Any]:
         op = getattr(torch.ops.opforge, name)
         if not op.default._schema.is_mutable:
             torch.library.register_autograd(op.default, backward, setup_context=note, lib=_LIBRARY)
-            for backend in _BACKENDS:
-                _cut_short(op.default, body, backend)
+        for backend in _BACKENDS:
+            _before_autograd(op.default, body, backend)
         return op
 
     return register
 
 
-def _cut_short(op: Any, body: Callable[..., Any], backend: str) -> None:
-    """With nothing to record and no other handler, a call need not pass the dispatcher twice."""
+def _before_autograd(op: Any, body: Callable[..., Any], backend: str) -> None:
+    """Refuses tangents, which PyTorch would take for zeros.
+
+    With nothing to record and no other handler, a call need not pass the dispatcher twice.
+    """
     recording = torch.library.get_kernel(op, f"Autograd{backend}")
     plain, later = getattr(torch.DispatchKey, backend), torch._C._after_autograd_keyset
 
     def kernel(keys: Any, *arguments: Any) -> Any:
+        if forward_ad._current_level >= 0 and any(map(_has_tangent, tree_leaves(arguments))):
+            raise _no_gradient(op._opname)
         if (keys & later).highestPriorityTypeId() != plain or (
             torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments)
         ):
@@ -71,6 +78,14 @@ def _tensors(value: Any) -> bool:
     return isinstance(value, torch.Tensor | list | tuple)
 
 
+def _has_tangent(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and forward_ad.unpack_dual(value).tangent is not None
+
+
+def _no_gradient(op: str) -> OpforgeError:
+    return OpforgeError(f"opforge's {op} is for inference and has no gradient; detach its inputs")
+
+
 def _define(schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> str:
     name: str = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     for key in _BACKENDS:
@@ -80,7 +95,7 @@ def _define(schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> 
 
 
 def _refuse(gradient: torch.Tensor, shape: list[int], dtype: torch.dtype, op: str) -> torch.Tensor:
-    raise OpforgeError(f"opforge's {op} is for inference and has no gradient; detach its inputs")
+    raise _no_gradient(op)
 
 
 _define(

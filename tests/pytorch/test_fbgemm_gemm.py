@@ -22,7 +22,9 @@ from .fp8_support import (
 )
 
 # isort: split
-from opforge import ArgumentError, BatchError
+from torch.autograd import forward_ad
+
+from opforge import ArgumentError, BatchError, OpforgeError
 from opforge.compat import fbgemm as ours
 
 M, N, K, SIZES = 12, 256, 384, [4, 0, 8]
@@ -148,6 +150,21 @@ def test_the_kernel_that_zeroes_padded_groups_reports_bad_sizes(monkeypatch):
     assert not with_sizes(DYNAMIC, [4, -3, M + 1], "cpu")[1].any()
     with pytest.raises(BatchError, match=rf"sizes\[1\] = -3, where 0 to {M} rows"):
         with_sizes(DYNAMIC, SIZES, "cpu")
+
+
+def test_forward_mode_is_refused():
+    y = torch.zeros(M, N, dtype=BF16)
+    with forward_ad.dual_level(), torch.no_grad():
+        sa = forward_ad.make_dual(SA, SA)
+        for call in (
+            lambda: ours.f8f8bf16_rowwise(A, W, sa, SW),
+            lambda: ours.f8f8bf16_rowwise_grouped([A], [W], [sa], [SW]),
+            lambda: ours.f8f8bf16_rowwise_out(A, W, sa, SW, y),
+            lambda: ours.quantize_fp8_per_row(sa),
+        ):
+            with pytest.raises(OpforgeError, match="for inference and has no gradient"):
+                call()
+    assert not y.any()
 
 
 def test_no_k_gives_zeros_without_the_bias():

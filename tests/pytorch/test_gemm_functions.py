@@ -114,6 +114,11 @@ def test_backward_is_refused_but_forward_compiles(gemm):
             y.sum().backward()
 
 
+def test_forward_mode_is_refused(gemm):
+    with pytest.raises(opforge.OpforgeError, match="for inference and has no gradient"):
+        torch.func.jacfwd(lambda sa: gemm(A, W, sa, SW))(SA)
+
+
 @pytest.mark.parametrize(
     ("inputs", "named", "message"),
     [
