@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from opforge.errors import ArgumentError
+from opforge.torch.fp8_buffers import REMEDY, Buffers
 from opforge.torch.inference_op import inference_op
 from opforge.torch.tensor_call import FLOATS, call_of, format_of, rows_of, shaped
 
@@ -46,6 +47,41 @@ def _fp8_linear(
     return shaped(y, *input.shape[:-1], weight.shape[0])
 
 
+def _refuse_extras(linear: nn.Linear) -> None:
+    """Only `x W^T + b` is copied, so the layer must compute no more."""
+    forward = getattr(linear.forward, "__func__", None), getattr(linear.forward, "__self__", None)
+    if forward != (nn.Linear.forward, linear) or type(linear).__call__ is not nn.Linear.__call__:
+        raise ArgumentError(
+            f"this {type(linear).__name__} has a forward of its own, which an FP8Linear would "
+            "drop. Merge what it adds into a plain nn.Linear, or convert only the product inside it"
+        )
+    if linear._forward_pre_hooks or linear._forward_hooks:
+        raise ArgumentError(
+            f"this {type(linear).__name__} has forward hooks, which an FP8Linear would drop. "
+            "Remove them first, and register on the FP8Linear those that it needs"
+        )
+
+
+def _in_eval(linear: nn.Linear) -> tuple[Tensor, Tensor | None]:
+    """The weight and the bias. In training, reading a parametrized one may draw or change it."""
+    modes = {module: module.training for module in linear.modules()}
+    try:
+        for module in modes:
+            module.training = False
+        with torch.no_grad():
+            weight, bias = linear.weight, linear.bias
+        return weight.detach(), None if bias is None else bias.detach().clone()
+    finally:
+        for module, training in modes.items():
+            module.training = training
+
+
+def _moved(tensor: Tensor, bits: torch.dtype, fn: Callable[[Tensor], Tensor]) -> Tensor:
+    """`half()` and `to(dtype)` leave integers alone. Of `type(dtype)`, only the device is taken."""
+    result = fn(tensor.view(bits))
+    return result.view(tensor.dtype) if result.dtype == bits else tensor.to(result.device)
+
+
 class FP8Linear(nn.Module):
     """A copy of `linear` with e4m3 weights and a scale for each output feature.
 
@@ -64,12 +100,14 @@ class FP8Linear(nn.Module):
             raise ArgumentError(f"linear is a {type(linear).__name__}; expected an nn.Linear")
         if accumulation not in ("precise", "fast"):
             raise ArgumentError(f"accumulation is {accumulation!r}; expected 'precise' or 'fast'")
-        self.out_features, self.in_features = linear.weight.shape
-        self.accumulation = accumulation
-        weight, scale = _quantize("linear.weight", linear.weight.detach())
+        _refuse_extras(linear)
+        plain, bias = _in_eval(linear)
+        self.out_features, self.in_features = plain.shape
+        self.accumulation, self._buffers = accumulation, Buffers()
+        weight, scale = _quantize("linear.weight", plain)
         self.register_buffer("weight", weight)
         self.register_buffer("weight_scale", scale)
-        self.register_buffer("bias", None if linear.bias is None else linear.bias.detach().clone())
+        self.register_buffer("bias", bias)
 
     def forward(self, input: Tensor) -> Tensor:
         kind = input.device.type
@@ -85,16 +123,24 @@ class FP8Linear(nn.Module):
             f"bias={self.bias is not None}, accumulation={self.accumulation}"
         )
 
+    def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
+        """An assignment casts nothing on the way, so its FP8 values are taken as they are."""
+        if name == "weight" and getattr(tensor, "itemsize", None) == 1:
+            self._buffers.update(weight=None)
+        super().register_buffer(name, tensor, persistent)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state | {"_buffers": Buffers(state["_buffers"])})
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """`half()` and `to(dtype)` cast all that is floating, so these two pass as integers."""
-        dtypes = {name: self._buffers[name].dtype for name in _AS_BITS}
-        for name, bits in _AS_BITS.items():
-            self._buffers[name] = self._buffers[name].view(bits)
+        """Moves the weights and their scales, but never casts them."""
+        kept = {name: self._buffers[name] for name in _AS_BITS}
+        self._buffers.update(dict.fromkeys(kept))
         try:
             super()._apply(fn, recurse)
+            kept = {name: _moved(kept[name], bits, fn) for name, bits in _AS_BITS.items()}
         finally:
-            for name, dtype in dtypes.items():
-                self._buffers[name] = self._buffers[name].view(dtype)
+            self._buffers.update(kept)
         return self
 
     def _load_from_state_dict(
@@ -106,8 +152,7 @@ class FP8Linear(nn.Module):
             errors.append(f"{prefix}weight is of version {version}; upgrade opforge to load it")
         elif weight.dtype != self.weight.dtype:
             errors.append(
-                f"{prefix}weight has dtype {weight.dtype}; expected {self.weight.dtype}. Load "
-                "unquantized weights into the nn.Linear, before making the FP8Linear"
+                f"{prefix}weight has dtype {weight.dtype}; expected {self.weight.dtype}. {REMEDY}"
             )
         else:
             super()._load_from_state_dict(state, prefix, metadata, *reports)

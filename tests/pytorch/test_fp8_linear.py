@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.needs import need
+
 from .fp8_support import (
     BF16,
     E4M3,
@@ -20,6 +22,8 @@ from .fp8_support import (
 )
 
 # isort: split
+from torch.nn.utils import parametrizations, parametrize, prune
+
 import opforge
 from opforge.torch import FP8Linear
 
@@ -80,6 +84,10 @@ def test_casts_and_copies_keep_the_weights():
     cast = copy.deepcopy(layer).half()
     assert_same((cast.weight, cast.weight_scale), (layer.weight, layer.weight_scale))
     assert cast.bias.dtype == torch.float16
+    for kind in (torch.float64, torch.int32, torch.FloatTensor):
+        cast = torch.nn.Sequential(copy.deepcopy(layer)).type(kind)[0]
+        assert_same((cast.weight, cast.weight_scale), (layer.weight, layer.weight_scale))
+    assert_same(cast(x), layer(x))
     torch.save(layer, file := io.BytesIO())
     assert_same(torch.load(io.BytesIO(file.getvalue()), weights_only=False)(x), layer(x))
 
@@ -95,6 +103,83 @@ def test_a_stored_state_loads_without_the_original_weights():
     with pytest.raises(RuntimeError, match=r"weight has dtype torch\.float32"):
         layer.load_state_dict(linear().state_dict(), strict=False)
     assert_same(layer(x), want(x))
+
+
+def test_a_layer_that_computes_more_is_refused():
+    class Doubled(torch.nn.Linear):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    patched, borrowed, before, after, pruned = (linear() for _ in range(5))
+    patched.forward, borrowed.forward = torch.relu, linear().forward
+    for plain in (Doubled(32, 24), patched, borrowed):
+        with pytest.raises(opforge.ArgumentError, match="has a forward of its own"):
+            FP8Linear(plain)
+    before.register_forward_pre_hook(lambda _, inputs: 2 * inputs[0])
+    hook = after.register_forward_hook(lambda _, inputs, y: 2 * y)
+    prune.l1_unstructured(pruned, "weight", 0.5)
+    for plain in (before, after, pruned):
+        with pytest.raises(opforge.ArgumentError, match="has forward hooks"):
+            FP8Linear(plain)
+    hook.remove()
+    after.forward = after.forward  # What undoing a patch leaves.
+    assert_same(FP8Linear(after).weight, FP8Linear(linear()).weight)
+
+
+def test_parametrizations_are_taken_as_in_eval_and_left_unchanged():
+    plain, x = parametrizations.spectral_norm(linear()), normal(5, 3, 32)
+    parametrize.register_parametrization(plain, "bias", torch.nn.Dropout(0.5))
+    state = copy.deepcopy(plain.state_dict())
+    layer = FP8Linear(plain)
+    assert all(module.training for module in plain.modules())
+    assert_same(list(plain.state_dict().values()), list(state.values()))
+    assert_near(layer(x), plain.eval()(x), 0.05)
+
+
+@on_each_device
+def test_an_infinity_spoils_only_its_own_row(device):
+    layer, x = FP8Linear(linear()).to(device), normal(5, 3, 32).to(device)
+    want, x[1, 7] = layer(x), torch.inf
+    assert layer(x)[1].isnan().all()
+    assert_same(layer(x)[::2], want[::2])
+
+
+@on_each_device
+def test_forward_mode_is_refused(device):
+    layer, x = FP8Linear(linear()).to(device), normal(5, 3, 32).to(device)
+    with pytest.raises(opforge.OpforgeError, match="fp8_linear is for inference"):
+        torch.func.jvp(layer, (x,), (x,))
+    _, tangent = torch.func.jvp(lambda t: t * layer(x).sum(), (x,), (torch.ones_like(x),))
+    assert_same(tangent, layer(x).sum().expand_as(x))
+
+
+def test_accelerate_loads_only_a_quantized_state(tmp_path):
+    accelerate, x = need("accelerate"), normal(5, 3, 32)
+    want = FP8Linear(linear())
+
+    def load(state, model, **options):
+        torch.save(torch.nn.Sequential(state).state_dict(), path := tmp_path / "model.bin")
+        accelerate.load_checkpoint_in_model(model, str(path), {"": "cpu"}, **options)
+
+    for device in ("meta", "cpu"):
+        model = copy.deepcopy(
+            torch.nn.Sequential(FP8Linear(torch.nn.Linear(32, 24, device=device)))
+        )
+        load(want, model)
+        assert_same(model(x), want(x))
+    for state, options in [(linear(), {}), (linear(), {"dtype": BF16}), (want, {"dtype": BF16})]:
+        with pytest.raises(opforge.ArgumentError, match="Load unquantized weights into the nn"):
+            load(state, model, **options)
+        assert_same(model(x), want(x))
+    assert_same(accelerate.cpu_offload(model, "cpu", offload_buffers=True)(x), want(x))
+
+
+def test_weights_of_the_users_own_can_be_assigned_swapped_and_exported():
+    layer, other, x = FP8Linear(linear()), FP8Linear(torch.nn.Linear(32, 24)), normal(5, 3, 32)
+    assert_same(torch.func.functional_call(other, layer.state_dict(), x), layer(x))
+    assert_same(torch.export.export(layer, (x,)).module()(x), layer(x))
+    layer.weight, layer.weight_scale = linear().weight.detach().to(E4M3), torch.ones(24)
+    assert_near(layer.to("cpu")(x), linear()(x), 0.05)
 
 
 def test_bad_arguments_are_named():
