@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from opforge.api.spec import loads
+from opforge.api.spec import load, loads
 from opforge.errors import ArgumentError
 from opforge.runtime.choose import choose_device
 from opforge.verify.gemm import checker, verify
@@ -240,3 +240,18 @@ def test_verify_takes_raw_bytes_and_exact_floats():
         verify(op, arrays | {"b": np.full(5, 0.1)}, {}, 0)
     with pytest.raises(ArgumentError, match="input b"):
         verify(op, arrays, {}, 0)
+
+
+def test_an_infinity_in_swiglu_gives_no_wrong_finite_value(where):
+    op, (m, n, k) = load("std.swiglu", **where).op(), (150, 272, 656)
+    inputs = [normal(0, (m, k)), normal(1, (n, k)), normal(2, (n, k))]
+    inputs += [scales(3, m), scales(4, n), scales(5, n)]
+
+    def values():
+        y, sy = run(op, inputs, [((m, n), E4M3), ((m, 3), np.float32)])
+        with np.errstate(invalid="ignore"):
+            return y * spread(sy, (1, 128), (m, n))
+
+    want = values()
+    inputs[-1][130], want[:, 128:256] = np.inf, np.nan
+    np.testing.assert_array_equal(values(), want)

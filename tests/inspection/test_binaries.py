@@ -52,7 +52,7 @@ def line_table_of(path):
         (SPEC, "sm_100", {10, 11, 13}),
         (SPEC, "gfx942", {10, 11}),
         ((EXAMPLES / "norm_lion.op").read_text(), "sm_90", {6, 7, 8, 9, 10, 11}),
-        ((EXAMPLES / "swiglu.op").read_text(), "sm_90", {12, 13, 14}),
+        ((EXAMPLES / "swiglu.op").read_text(), "sm_90", {13, 14, 15}),
     ],
     ids=["quantizer", "blackwell", "amd", "optimizer", "gemm"],
 )

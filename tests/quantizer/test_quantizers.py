@@ -63,13 +63,14 @@ def test_zeros_outliers_and_nan(where, kind):
     assert not check(op, kind, np.zeros_like(x)).any()
 
 
+@pytest.mark.filterwarnings("ignore:invalid value encountered in cast")
 @pytest.mark.parametrize("kind", REGIONS)
 def test_with_no_bound_an_infinity_is_nan_and_spoils_nothing_else(where, kind):
     op, x = load(f"std.quantize_{kind}", **where).op(), normal(0, (131, 328), BF16)
     x[0, 0], x[130, 327], x[64] = np.inf, -np.inf, np.inf
     for bound in ({}, {"bound": np.inf}):
         assert np.isnan(check(op, kind, x, **bound)).sum() == 2 + 328
-    x[1, 1] = -3e38
+    x[1, 1], x.view(np.uint16)[2, 2] = -3e38, 0x7F81  # The second is a signalling NaN.
     assert check(op, kind, x)[1, 1] == -largest(op)
 
 
@@ -150,6 +151,7 @@ def test_machine_code(kind):
     binary = nvrtc.compile_source(emit.source(plan(op._described, TARGETS["sm_90"])))
     code = machine_code(binary)
     assert re.search(r"LDG\S*\.128", code) and not re.search(r"\b(LDL|STL|LDG\S*U16)\b", code)
+    assert "fmaxf(of_abs(v_), 0.0f)" in op.source()
     assert code.count("Function :") == (2 if kind == "tensor" else 1)
     assert nvrtc.compile_source(emit.source(plan(op._described, TARGETS["sm_80"])))
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 from opforge.dsl import ir, regions
+from opforge.lowering.quantizer.magnitude import quickened
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,7 @@ def stages(op: ir.Quantizer) -> tuple[Stage, ...]:
 def _name_reductions(op: ir.Quantizer) -> tuple[list[ir.Equation], list[ir.Equation]]:
     """The reductions in running order, and the equations with a name in place of each."""
     named: dict[ir.Reduce, ir.Equation] = {}
+    values = {equation.name: equation.expr for equation in op.equations}
 
     def hoist(expr: ir.Expr, owner: ir.Equation) -> ir.Expr:
         if isinstance(expr, ir.Call):
@@ -54,7 +56,7 @@ def _name_reductions(op: ir.Quantizer) -> tuple[list[ir.Equation], list[ir.Equat
         if not isinstance(expr, ir.Reduce):
             return expr
         if expr not in named:
-            flat = replace(expr, body=hoist(regions.flatten(expr)[1], owner))
+            flat = replace(expr, body=quickened(hoist(regions.flatten(expr)[1], owner), values))
             name = f"{owner.name}.{expr.op}{len(named) or ''}"
             named[expr] = ir.Equation(name, op.region, flat, owner.loc)
         return ir.Ref("real", expr.varies, expr.loc, named[expr].name)
