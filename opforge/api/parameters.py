@@ -3,6 +3,7 @@
 import difflib
 import warnings
 from collections.abc import Mapping
+from itertools import pairwise
 from typing import Any
 
 from opforge.dsl import ir
@@ -12,12 +13,14 @@ from opforge.dsl.reference.evaluator import evaluate
 from opforge.errors import ArgumentError, OpforgeWarning
 from opforge.runtime.arguments import real_number
 
-_PLACEHOLDERS = (0.01, 0.5, 1.0, 0.0, 2.0, 100.0, 1e-4, -0.01, -1.0)
+_PLACEHOLDERS = (0.1, 0.01, 0.5, 1.0, 1e-4, -0.1)
 
 
-def check_ranges(op: ir.Op, values: Mapping[str, float], changed: Mapping[str, float]) -> None:
-    """Refuses `changed` if, beside the other `values`, it breaks a `require` of the spec."""
-    if broken := _broken(op, values, changed):
+def check_ranges(
+    op: ir.Op, changed: Mapping[str, float], others: Mapping[str, float] | None = None
+) -> None:
+    """Refuses `changed` if, beside the `others`, it breaks a `require` of the spec."""
+    if broken := _broken(op, others or {}, changed):
         raise ArgumentError(f"{op.name} refuses {broken[0]}")
 
 
@@ -26,7 +29,7 @@ def checked_parameters(
 ) -> dict[str, float]:
     """Those that this variant reads. `stacklevel` counts from here."""
     checked = _read(op, parameters, stacklevel + 1)
-    check_ranges(op, current, checked)
+    check_ranges(op, checked, current)
     return checked
 
 
@@ -39,7 +42,7 @@ def initial_parameters(
     if missing := [name for name, value in given.items() if value is None]:
         raise ArgumentError(f"{op.name} has no default for {missing[0]}; pass {missing[0]}=")
     values = {name: value for name, value in given.items() if value is not None}
-    check_ranges(op, {}, values)
+    check_ranges(op, values)
     initials = initial_values(op, values)
     for state in op.optimizer.states if op.optimizer else ():
         if not state.dtype.fits(first := initials[state.name]):
@@ -47,14 +50,21 @@ def initial_parameters(
     return values
 
 
-def placeholders(op: ir.Op) -> dict[str, float]:
-    """Legal values of the parameters that have no default, for work whose results are not kept."""
-    defaults = {p.name: p.default for p in op.params if p.default is not None}
-    values = {p.name: _PLACEHOLDERS[0] for p in op.params if p.used and p.default is None}
-    for name in values:
-        values[name] = min(
-            _PLACEHOLDERS, key=lambda x: len(_broken(op, defaults | values, {name: x}))
-        )
+def placeholders(op: ir.Op, given: Mapping[str, float] | None = None) -> dict[str, float]:
+    """Values for the parameters that are not `given` and have no default. They are for trials.
+
+    Each is the first that suits the spec's rules, among some usual ones and those near the rules'
+    own numbers.
+    """
+    fixed = dict(given or {})
+    unset = [p.name for p in op.params if p.used and p.default is None and p.name not in fixed]
+    parts = (node for rule in op.constraints for node in ir.walk(rule.condition))
+    edges = sorted({float(node.value) for node in parts if isinstance(node, ir.Const)})
+    between = [(low + high) / 2 for low, high in pairwise(edges)]
+    tried = (*_PLACEHOLDERS, *between, *(edge * factor for factor in (1, 2, 0.5) for edge in edges))
+    values = dict.fromkeys(unset, tried[0])
+    for name in unset:
+        values[name] = min(tried, key=lambda x: len(_broken(op, fixed | values, {name: x})))
     return values
 
 

@@ -73,7 +73,8 @@ class TableGroup:
             device.wait()  # So that the first call may come on any stream.
 
     def __repr__(self) -> str:
-        return f"<TableGroup {self._plan.op.name}: {len(self.weights)} on {self._device.name}>"
+        plan = self._plan
+        return f"<TableGroup {plan.op.name}: {len(plan.tables)} on {self._device.name}>"
 
     def forward(
         self,

@@ -2,14 +2,15 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, Self, TypeVar
 
 import numpy as np
 
 from opforge.api.op import Op
+from opforge.api.parameters import check_ranges
 from opforge.api.scratch import Borrowed, Scratch
 from opforge.dsl import ir
 from opforge.errors import ArgumentError
@@ -175,7 +176,15 @@ class TensorOp(Op[IR]):
                 raise self._misuse(f"needs the parameter {keywords[param.name]}")
         if named:
             raise self._misuse(f"got {next(iter(named))} both by position and by name")
+        if op.constraints:
+            self._check_ranges(**values)
         return arrays, values
+
+    @cached_property
+    def _check_ranges(self) -> Callable[..., None]:
+        """Takes the parameters by name. Values that it has passed lately cost only a look-up."""
+        op = self._ir
+        return lru_cache(_MOST_ACCEPTED)(lambda **values: check_ranges(op, values))
 
     def _misuse(self, problem: str) -> ArgumentError:
         op, keywords = self._ir, self._keywords

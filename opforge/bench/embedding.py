@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from opforge.api.embedding import Table
+from opforge.api.parameters import placeholders
 from opforge.api.spec import load
 from opforge.api.table_group import TableGroup
 from opforge.bench import fbgemm_tables
@@ -109,11 +110,10 @@ def make_group(case: EmbeddingCase, cache_bytes: int | None = None) -> TableGrou
         "cache": "like_table",
     }
     op = spec.op(**{a: value for a, value in wanted.items() if a in axes or value != plain[a]})
-    unset = {name: 0.01 for name, default in op.parameters.items() if default is None}
     tables = [
         Table(*size, placement=case.placement) for size in zip(case.rows, case.dim, strict=True)
     ]
-    group: TableGroup = op.tables(tables, cache_bytes=cache_bytes, parameters=unset)
+    group: TableGroup = op.tables(tables, cache_bytes=cache_bytes, parameters=placeholders(op._ir))
     return group
 
 

@@ -15,6 +15,7 @@ import numpy as np
 from opforge.api.embedding import _TYPICAL, EmbeddingOp, Table
 from opforge.api.gemm import GemmOp
 from opforge.api.gemm_runner import Runner
+from opforge.api.parameters import placeholders
 from opforge.api.quantizer import QuantizerOp
 from opforge.api.table_group import TableGroup
 from opforge.api.tuned import spell
@@ -149,14 +150,15 @@ def rehearse(op: Any, usage: Usage, emulated: bool) -> dict[Source, dict[str, li
 
 
 def _embedding(op: EmbeddingOp, stage: _Stage, usage: Usage) -> None:
-    unset = {name: 0.0 for name, default in op.parameters.items() if default is None}
+    defaults = {p.name: p.default for p in op._ir.params if p.used and p.default is not None}
+    parameters = defaults | placeholders(op._ir)
     for tables in usage.groups or [[Table(t.rows, t.dim) for t in _TYPICAL]]:
         dims = ",".join(dict.fromkeys(str(table.dim) for table in tables))
         stage.scene = f"tables={len(tables)} dim={dims} batch={usage.batch} bag={usage.bag}"
         bags = len(tables) * usage.batch
         cache_bytes = _CACHE_BYTES if any(t.placement == "cached" for t in tables) else None
         for id_type, offset_type in usage.id_types:
-            group = op._group(tables, None, 0, True, unset, cache_bytes)
+            group = op._group(tables, None, 0, True, parameters, cache_bytes)
             ids = stage.empty((bags * usage.bag,), np.dtype(id_type))
             offsets = stage.empty((bags + 1,), np.dtype(offset_type))
             weights = stage.empty(ids.shape, np.dtype("f")) if group._plan.weighted else None

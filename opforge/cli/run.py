@@ -4,6 +4,7 @@ import argparse
 from typing import Any
 
 from opforge import EmbeddingOp, GemmOp, QuantizerOp
+from opforge.api.parameters import placeholders
 from opforge.cli import flags
 from opforge.cli.common import Commands, chosen_op, command, say, setting
 from opforge.verify import embedding, gemm, quantizer
@@ -37,10 +38,9 @@ def _run(arguments: argparse.Namespace) -> int:
     op = chosen_op(arguments, arguments.emulate or None)
     arrays = read_arrays(arguments.inputs) if arguments.inputs else None
     parameters = dict(arguments.param)
-    for name, default in op.parameters.items():
-        if default is None and name not in parameters:
-            parameters[name] = 0.1
-            say(f"note: using {name}=0.1; --param sets it", "dim", stderr=True)
+    for name, value in placeholders(op._expected, parameters).items():
+        parameters[name] = value
+        say(f"note: using {name}={value:g}; --param sets it", "dim", stderr=True)
     results = _VERIFIERS[type(op)](op, arrays, parameters, arguments.seed)
     device = op._device
     say(f"{op._expected.variant.of(op.name)} on {device.name} ({device.target.name})", "bold")

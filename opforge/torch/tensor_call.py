@@ -68,13 +68,15 @@ class TensorCall:
         else:
             results = [_fit(out, *checked.outputs[0], first.device)]
         if op is not None:
+            values = {**self._defaults, **(params or {})}
+            if op._ir.constraints:
+                op._check_ranges(**values)
             arrays = [tensor.contiguous() for tensor in tensors]
             if first.is_cpu:
                 op._refuse_values(arrays, checked.sizes, self._labels)
             if out is not None:
                 _refuse_overlap(out, arrays)
                 torch.autograd.graph.increment_version(out)
-            values = {**self._defaults, **(params or {})}
             values.update(zip(op._names, [a.data_ptr() for a in arrays + results], strict=True))
             with op._device.on() as stream:
                 op._run(checked.sizes, values, stream)

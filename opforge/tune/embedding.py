@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 
 from opforge.api.embedding import EmbeddingOp
+from opforge.api.parameters import placeholders
 from opforge.errors import VariantError
 from opforge.lowering.embedding.tuning import tuning_for
 from opforge.lowering.tunable import allowed_knobs, narrowed
 from opforge.runtime.views import view_of
-from opforge.tune.trials import UNSET_PARAMETER, Array, Knobs, Shape, Trial, Trials
+from opforge.tune.trials import Array, Knobs, Shape, Trial, Trials
 
 _WATCHED = 64  # The first rows of each table, which the batch is made to touch.
 
@@ -39,8 +40,8 @@ class EmbeddingTrials(Trials):
     def prepare(self, knobs: Knobs) -> Trial:
         pinned, shape = narrowed(self._op._ir, knobs), self._shape
         op = EmbeddingOp(lambda _: pinned, self._op._target, self._op._emulate)
-        unset = {name: UNSET_PARAMETER for name, value in op.parameters.items() if value is None}
-        group = op.tables([(shape["rows"], shape["dim"])] * shape["tables"], parameters=unset)
+        tables = [(shape["rows"], shape["dim"])] * shape["tables"]
+        group = op.tables(tables, parameters=placeholders(pinned))
         batch = self._batch if group._plan.weighted else self._batch[:2]
         out = group.forward(*batch)
         if self._grad is None:

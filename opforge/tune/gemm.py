@@ -8,6 +8,7 @@ from functools import cache, cached_property
 import numpy as np
 
 from opforge.api.gemm import GemmOp
+from opforge.api.parameters import placeholders
 from opforge.dsl import ir
 from opforge.dsl.dtypes import DType
 from opforge.lowering.gemm.choices import legal_layouts
@@ -16,7 +17,7 @@ from opforge.lowering.gemm.plan import aligned_rows, cycles
 from opforge.lowering.gemm.sizes import Sizes, size_class
 from opforge.lowering.tunable import narrowed
 from opforge.runtime.views import View
-from opforge.tune.trials import UNSET_PARAMETER, Array, Knobs, Shape, Trial, Trials, WrongResult
+from opforge.tune.trials import Array, Knobs, Shape, Trial, Trials, WrongResult
 from opforge.verify.gemm import checker
 
 # Of the weights, to keep them out of the last cache, which on AMD has 256 MiB.
@@ -27,9 +28,8 @@ _SAMPLES, _SAMPLE = 16, 4096  # The stretches of each output that are compared, 
 
 def gemm_trials(op: GemmOp) -> Callable[[Shape], Trials]:
     """Each schedule is held against the float64 reference once, for all shapes."""
-    parameters = {
-        p.name: UNSET_PARAMETER if p.default is None else p.default for p in op._ir.params
-    }
+    defaults = {p.name: p.default for p in op._ir.params if p.default is not None}
+    parameters = defaults | placeholders(op._ir)
     check = checker(op._ir, None, parameters, seed=0)
 
     @cache

@@ -13,7 +13,6 @@ Knobs = dict[str, int]
 Shape = dict[str, int]
 Array = np.ndarray[Any, Any]
 
-UNSET_PARAMETER = 0.1  # For those with no default.
 _MOST_DIFFERENCE = 0.05  # In norm. The order of a sum may move an FP8 value by a whole step.
 
 

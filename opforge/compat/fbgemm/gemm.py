@@ -284,6 +284,10 @@ def quantize_fp8_per_row(
         raise ArgumentError("bs is not supported: every row is quantized. Leave it out")
     if stochastic_rounding:
         raise ArgumentError("stochastic_rounding is not supported: values round to the nearest")
+    if scale_ub is not None and scale_ub.is_cpu and has_values(scale_ub):
+        for bound in scale_ub.flatten()[:1].tolist():
+            if not bound > 0:
+                raise ArgumentError(f"scale_ub is {bound}; expected a bound above 0")
     quantize = call_of(
         _SPECS,
         "per_row",
