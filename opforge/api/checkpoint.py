@@ -61,7 +61,7 @@ def load(path: Any, engine: Engine, begin: Callable[[], None]) -> dict[str, floa
     with _naming("load", path) as checked, checked.open("rb") as file:
         found = tensor_file.contents(file)
         saved = _metadata(found)
-        tensor_file.check_sum(file, found)
+        tensor_file.check_sum(file, found, tensors)
         parameters = _match(engine.plan.op, saved, found, tensors)
         if saved.seed != engine.seed and engine.workspace.recorded:
             raise Unreadable(

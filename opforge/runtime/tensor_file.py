@@ -114,7 +114,7 @@ def contents(file: BinaryIO) -> Contents:
     return Contents(metadata, tensors)
 
 
-def check_sum(file: BinaryIO, found: Contents, names: Iterable[str] = ()) -> None:
+def check_sum(file: BinaryIO, found: Contents, names: Iterable[str]) -> None:
     """Reads all of the file.
 
     An older file has no `order`. If that has been rearranged, it takes a second reading, and the
