@@ -8,6 +8,7 @@ kernels run on the emulator, which takes about a minute.
 """
 
 import argparse
+import json
 from pathlib import Path
 
 import torch
@@ -67,7 +68,7 @@ def main() -> None:
     options = parser.parse_args()
     try:
         data = options.text.read_bytes()
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        text = data.decode(json.detect_encoding(data))
         model = AutoModelForCausalLM.from_pretrained(options.model).to(options.device).eval()
         ids = AutoTokenizer.from_pretrained(options.model).encode(text, verbose=False)
         ids = ids[: min(max(options.tokens, 0), model.config.max_position_embeddings)]

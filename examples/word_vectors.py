@@ -7,6 +7,7 @@ Both are trained by the optimizer of the spec. The loss between them is a few li
 """
 
 import argparse
+import json
 import re
 from collections import Counter
 from pathlib import Path
@@ -23,13 +24,8 @@ DIM, WINDOW, NEGATIVES, BATCH = 32, 3, 5, 512
 
 def read_words(path: Path | None) -> list[str]:
     """With no path, the language reference that Python's `help` shows."""
-    if path is None:
-        text = " ".join(topics.values())
-    else:
-        data = path.read_bytes()
-        text = data.decode(
-            "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8", "replace"
-        )
+    data = path.read_bytes() if path else " ".join(topics.values()).encode()
+    text = data.decode(json.detect_encoding(data), "replace")
     return re.findall(r"[^\W\d_]+", text.lower())
 
 

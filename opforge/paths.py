@@ -1,6 +1,7 @@
 """What a user's path names, and the text that it holds. `runtime/files.py` does the writing."""
 
 import errno
+import json
 import os
 import re
 from pathlib import Path
@@ -48,5 +49,6 @@ def _decoded(data: bytes) -> str:
     import chardet  # It is slow to load, and the package's own files do without it.
 
     found = chardet.detect(data, include_encodings=_ENCODINGS, max_bytes=len(data) + 1)
-    # It names none for a short file with a control code, and ignores a mark that the rest belies.
-    return data.decode(found["encoding"] or "cp1252", "replace").removeprefix("\xef\xbb\xbf")
+    # It names none for UTF-16 that is mostly symbols, and ignores a mark that the rest belies.
+    encoding = found["encoding"] or json.detect_encoding(data)
+    return data.decode(encoding, "replace").removeprefix("\xef\xbb\xbf")

@@ -179,8 +179,8 @@ def test_a_full_disk_names_the_file_and_changes_none(home):
 
 
 UNICODE = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
-WESTERN = ["", "é", "\xa0", "ÀÉÎÕÜ", "“µ” … €5 ± ½", "Größe", "coding: latin-1 é", "\x1b[1m é"]
-OTHERS = ["a\u200bb", "学習率", "скорость", "η ← β₁·m", "😀", "Ã©"]
+WESTERN = ["", "é", "\xa0", "ÀÉÎÕÜ", "“µ” … €5 ± ½", "Größe", "coding: latin-1 é"]
+OTHERS = ["a\u200bb", "学習率", "скорость", "η ← β₁·m", "😀", "Ã©", "\x1b[1m é"]
 
 
 @pytest.mark.parametrize("encoding", [*UNICODE, "cp1252"])
@@ -209,9 +209,10 @@ def test_short_and_mixed_files(home, data, text):
 
 @pytest.mark.parametrize("encoding", UNICODE)
 def test_a_spec_between_drawn_lines(home, encoding):
-    line = f"# {'─' * 60}\n"
-    (home / "text").write_bytes((text := line + SPEC * 8 + line).encode(encoding))
-    assert read_text(home / "text") == text
+    for banner in (f"# {'─' * 60}\n", f"# {'═' * 78}\n" * 6):
+        for text in (banner + SPEC, banner + SPEC * 8 + banner):
+            (home / "text").write_bytes(text.encode(encoding))
+            assert read_text(home / "text") == text
 
 
 def test_the_whole_of_a_long_file_decides(home):
