@@ -81,7 +81,8 @@ def rowwise_adagrad_counter(w, g, s, t, p):
             "counter_sgd": p.lr / (np.sqrt(ub * c) + p.eps),
         }[p.lr_mode]
     if p.decay in ("l2", "decoupled"):
-        k = 1 - p.halflife / c * p.wd * (a0 if p.decay == "l2" else p.lr)
+        rarity = p.halflife / c if p.halflife >= 0 else 1
+        k = 1 - rarity * p.wd * (a0 if p.decay == "l2" else p.lr)
     if p.decay == "adagradw":
         a = {-1: a0 * np.sqrt(c), -2: min(p.lr * c, ub) * a0 / p.lr}.get(p.halflife, a)
         q = 1 - p.wd * p.lr
@@ -136,7 +137,9 @@ def rowwise_rmsprop(w, g, s, t, p):
 
 
 def ftrl(w, g, s, t, p):
+    """As published, from the z whose solution is the first weights."""
     before = s.get("v", 0.1)
+    s.setdefault("z", -np.sign(w) * p.l1 - w * ((p.beta + np.sqrt(before)) / p.lr + p.l2))
     s["v"] = before + g * g
     z = s["z"] = s["z"] + g - (np.sqrt(s["v"]) - np.sqrt(before)) / p.lr * w
     shrunk = np.sign(z) * np.maximum(abs(z) - p.l1, 0)

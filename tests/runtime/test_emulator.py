@@ -47,7 +47,8 @@ def test_a_compiler_error_is_reported():
 def test_every_code_widens_and_every_midpoint_rounds_as_in_ml_dtypes(emulate, wt):
     dtype = native(DTYPES[wt], choose_device(emulate=emulate).target.name)
     codes = np.arange(256**dtype.size).astype(f"u{dtype.size}").view(dtype.numpy).reshape(-1, 64)
-    spec = f"optimizer o() {{ w'[d] = g[d] }}\nembedding e {{\ntable w[d]: {wt}\nupdate o\n}}"
+    spec = "optimizer o() { w'[d] = g[d] }\n"
+    spec += f"embedding e {{\ntable w[d]: {wt} round nearest\nupdate o\n}}"
     group, ids = make(emulate, [Table(*codes.shape, init=codes)], spec), np.arange(len(codes))
     with np.errstate(all="ignore"):
         values = codes.astype(np.float32)
