@@ -1,6 +1,5 @@
-"""Finds the wrappers that replicate a module. They average gradients, and fused tables have none."""
+"""Finds the wrappers that replicate a module. They average gradients, which fused tables lack."""
 
-import inspect
 import weakref
 from itertools import chain
 from typing import Any
@@ -10,6 +9,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from opforge.errors import ArgumentError
+from opforge.torch.callers import caller
 
 
 class Wrappers:
@@ -24,11 +24,9 @@ class Wrappers:
 
     def note_caller(self) -> None:
         """A DistributedDataParallel tells a module nothing, but walks it while it is being made."""
-        frame = inspect.currentframe() if dist.is_available() and dist.is_initialized() else None
-        while frame and frame.f_code.co_qualname != "DistributedDataParallel.__init__":
-            frame = frame.f_back
-        if frame:
-            self._seen.add(frame.f_locals["self"])
+        distributed = dist.is_available() and dist.is_initialized()
+        if distributed and (making := caller("DistributedDataParallel.__init__")):
+            self._seen.add(making["self"])
 
     def refuse_replicas(self, module: nn.Module) -> None:
         active = DistributedDataParallel._active_ddp_module

@@ -1,0 +1,96 @@
+"""Each table's arguments of the drop-in, and their way through TorchRec's `fused_params`."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from torchrec.distributed.types import ShardingType
+
+from opforge.api.spec import Spec
+from opforge.errors import ArgumentError
+from opforge.torchrec.optimizers import options_of
+
+_MARKS = ("_optimizer_classes", "_optimizer_kwargs")  # Of `apply_optimizer_in_backward`.
+
+
+@dataclass(frozen=True, eq=False)
+class Sealed:
+    """A spec or a dict. TorchRec copies options, and puts tables with equal ones in one kernel."""
+
+    value: Any
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Sealed":
+        return self
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Sealed):
+            return False
+        equal = isinstance(self.value, Mapping) and self.value == other.value
+        return bool(equal or self.value is other.value)
+
+    def __hash__(self) -> int:
+        return hash(frozenset(self.value)) if isinstance(self.value, Mapping) else id(self.value)
+
+
+_OMITTED = Sealed(None)  # An option of the sharder's that is not for this table.
+
+
+def has_spec(options: Mapping[str, Any]) -> bool:
+    return isinstance(options.get("optimizer"), Spec | str | os.PathLike)
+
+
+def sealed(options: Mapping[str, Any]) -> dict[str, Any]:
+    return {k: Sealed(v) if isinstance(v, Spec | Mapping) else v for k, v in options.items()}
+
+
+def unsealed(options: Mapping[str, Any]) -> dict[str, Any]:
+    kept = {name: value for name, value in options.items() if value is not _OMITTED}
+    return {k: v.value if isinstance(v, Sealed) else v for k, v in kept.items()}
+
+
+@contextmanager
+def tables_own(
+    tables: Mapping[str, Any], plan: Mapping[str, Any], shared: Mapping[str, Any]
+) -> Iterator[None]:
+    """While TorchRec reads what `apply_optimizer_in_backward` left on the tables, it finds ours."""
+    marked = {name: t.weight for name, t in tables.items() if hasattr(t.weight, _MARKS[0])}
+    chosen = {name: _of_table(name, weight, plan[name], shared) for name, weight in marked.items()}
+    before = {name: [getattr(weight, mark) for mark in _MARKS] for name, weight in marked.items()}
+    try:
+        for name, weight in marked.items():
+            own = dict.fromkeys(shared, _OMITTED) | sealed(chosen[name])
+            vars(weight).update(zip(_MARKS, ([None], [own]), strict=True))
+        yield
+    finally:
+        for name, weight in marked.items():
+            vars(weight).update(zip(_MARKS, before[name], strict=True))
+
+
+def _of_table(name: str, weight: Any, sharding: Any, shared: Mapping[str, Any]) -> dict[str, Any]:
+    kinds, arguments = (getattr(weight, mark) for mark in _MARKS)
+    if len(kinds) != 1:
+        raise ArgumentError(f"table {name} has {len(kinds)} optimizers in backward; expected one")
+    own = dict(arguments[0])
+    if "scaler" in own:
+        raise ArgumentError(f"table {name} has a scaler; give it to the sharder's fused_params")
+    if sharding.sharding_type == ShardingType.DATA_PARALLEL.value:
+        if has_spec(own):
+            raise ArgumentError(
+                f"table {name} is data_parallel, so its spec would not train it; shard it"
+            )
+        return dict(shared)
+    if "optimizer" in own:
+        same = own["optimizer"] == shared.get("optimizer")
+        own = {k: v for k, v in shared.items() if same or k != "optimizer_options"} | own
+    elif has_spec(shared):
+        raise ArgumentError(
+            f"table {name} has {kinds[0].__name__} from apply_optimizer_in_backward, and a spec "
+            'from fused_params. Drop one, or give the table its own argument "optimizer"'
+        )
+    else:
+        own = options_of(kinds[0], own, shared)
+    if "lr" in own:
+        own["learning_rate"] = own.pop("lr")
+    return own
