@@ -132,7 +132,7 @@ class EmbeddingTables(TableModule):
         *,
         batch_sizes: Any = None,
     ) -> Tensor:
-        """Looks up and pools. Unless it accumulates, each call's backward is an update of its own."""
+        """Looks up and pools. Unless it accumulates, each call's backward is one update."""
         check_tensors(ids=ids, offsets=offsets, sample_weights=sample_weights)
         weights = None if sample_weights is None else sample_weights.float()
         lookups = Lookups(ids, offsets, weights, self._by_rank("batch_sizes", batch_sizes))

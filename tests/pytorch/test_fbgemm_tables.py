@@ -188,8 +188,8 @@ def test_blocks_go_to_the_callers_buffer(device):
 
 
 BAD = {
-    "ids": ([1, 99, -4, 3, 7, 6], [0, 2, 3, 4, 6], [1, 0, 0, 3, 0, 6], [0, 2, 3, 4, 6], 3),
-    "falling": ([1, 2, 20, 4, 9, 2], [0, 3, 1, 4, 6], [1, 2, 20, 4, 0, 2], [0, 3, 3, 4, 6], 2),
+    "ids": ([1, 99, -4, 3, 7, 6], [0, 2, 3, 4, 6], [1, 3, 6], [0, 1, 1, 2, 3], 3),
+    "falling": ([1, 2, 20, 4, 9, 2], [0, 3, 1, 4, 6], [1, 2, 20, 4, 2], [0, 3, 3, 4, 5], 2),
     "outside": ([1, 2, 3, 4, 9, 2], [-1, 2, 99, 4, 6], [1, 2, 3, 4, 9, 2], [0, 2, 6, 6, 6], 3),
     "short": ([1, 2, 3, 4, 1, 2], [1, 1, 2, 3, 4], [1, 2, 3, 4, 1, 2], [1, 1, 2, 3, 6], 1),
     "pruned": ([1, -1, 3, 4, -1, 2], [0, 2, 3, 4, 6], [1, 3, 4, 2], [0, 1, 2, 3, 4], 0),
@@ -232,16 +232,16 @@ def test_mending_spans_many_blocks(device, target):
     sizes = ((300,), (0,), (1,), (2,), (400,))
     offsets = np.concatenate([[0], rng.integers(0, 30, 703).cumsum()])
     ids = rng.integers(-3, 26, offsets[-1]).astype(np.int32)
-    for number, falls in enumerate((False, False, False, True)):  # The last two are replayed.
+    for falls in (False, False, False, True):  # The last two are replayed.
         ids = ids[1:] + 1
         offsets[[299, 640]] += 500 * falls
         given = torch.tensor(ids, device=device), torch.tensor(offsets, device=device)
-        got = module._tables.repair(module.iter, module.bounds_check_warning, *given, sizes)
+        got = module._tables.repair(module.bounds_check_warning, *given, sizes)
         rising = np.minimum(np.maximum.accumulate(offsets), len(ids))
         rows = np.repeat([23, 7, 7, 23, 7], np.diff(rising[[0, 300, 300, 301, 303, 703]]))
-        assert got[0].tolist() == np.where((ids < -1) | (ids >= rows), 0, ids).tolist()
+        assert got[0].tolist() == np.where((ids < -1) | (ids >= rows), -1, ids).tolist()
         assert got[1].tolist() == rising.tolist() and got[1].dtype == torch.int32
-        assert got[2][0] == number and len(module._tables._repairs) == 1
+        assert len(module._tables._repairs) == 1
 
 
 @on_each_device
@@ -249,31 +249,32 @@ def test_bounds_modes(device, recwarn):
     ids, offsets, _ = batch(0, device)
 
     def twice(mode):
-        module = make(device, bounds_check_mode=mode)
+        module = make(device, bounds_check_mode=mode, table_names=["users", "ads"])
         for _ in range(3):
             module(ids + 100, offsets).cpu()
 
     twice(BoundsCheckMode.IGNORE)
     twice(BoundsCheckMode.V2_WARNING)
     told = [str(w.message) for w in recwarn if w.category is opforge.OpforgeWarning]
-    assert len(told) == 1 and "bad ids become 0" in told[0]
+    assert len(told) == 1 and "bad ids are skipped" in told[0]
+    assert "users" in told[0] or "ads" in told[0]
     with pytest.raises(opforge.BatchError, match="but table"):
         twice(BoundsCheckMode.FATAL)
 
 
 @on_each_device
-def test_each_backward_has_the_step_of_its_forward(device):
-    module, stepped = (recorded_module("adam", device) for _ in range(2))
+def test_only_updates_advance_the_step(device):
+    module, plain = (recorded_module("adam", device) for _ in range(2))
     batches = [batch(seed, device) for seed in range(2)]
     with torch.no_grad():
         module(*batches[0][:2])
-    outputs = [module(*each[:2]) for each in batches]
+    module.eval()(*batches[0][:2])
+    outputs = [module.train()(*each[:2]) for each in batches]
     for number in (1, 0):
         outputs[number].backward(batches[number][2])
-        stepped.set_optimizer_step(number + 1)
-        train(stepped, [number], device)
-    same(everything(module), everything(stepped))
-    assert module.iter == 3 and set(module.get_optimizer_state()[0]) == {"exp_avg", "exp_avg_sq"}
+    train(plain, [1, 0], device)
+    same(everything(module), everything(plain))
+    assert module.iter == 2 and set(module.get_optimizer_state()[0]) == {"exp_avg", "exp_avg_sq"}
 
 
 @on_each_device
@@ -284,7 +285,6 @@ def test_the_counter_optimizer_resumes(device, how):
     train(module, [0, 1], device)
     assert module.state_dict()["max_counter"] == 2
     resumed.load_state_dict(copy.deepcopy(module.state_dict()), assign=how == "assign")
-    resumed.set_optimizer_step(2)
     if how == "pickle":
         resumed = pickle.loads(pickle.dumps(module))
     for each in (module, resumed):
@@ -302,6 +302,7 @@ def test_global_decay_acts_only_in_training(device):
     )
     ids, offsets, _ = batch(0, device)
     train(module, [0], device)
+    module.set_optimizer_step(2)
     stored = pooled(module.split_embedding_weights(), ids, offsets)
     close(module.eval()(ids, offsets).detach(), stored)
     close(module.train()(ids, offsets).detach(), 0.9 * stored)
@@ -402,8 +403,9 @@ def test_managed_tables_train_as_those_on_the_device(device):
     module.flush()
     same(views, plain.split_embedding_weights())
     train(module, [3], device)
+    train(plain, [3], device)
     module.reset_cache_states()
-    same(module.split_embedding_weights()[0], plain.split_embedding_weights()[0])
+    same(views, plain.split_embedding_weights())
 
 
 def test_resetting_rows():
@@ -453,9 +455,7 @@ def test_a_graph_advances_the_step():
         {"record_cache_metrics": ours.RecordCacheMetrics(True, False)},
         {"gather_uvm_cache_stats": True},
         {"ensemble_mode": ours.EnsembleModeDefinition()},
-        {"multipass_prefetch_config": ours.MultiPassPrefetchConfig()},
         {"enable_raw_embedding_streaming": True},
-        {"uvm_non_rowwise_momentum": True},
         {"weight_decay_mode": ours.WeightDecayMode.COUNTER},
         {"cowclip_regularization": ours.CowClipDefinition()},
         {"optimizer_state_dtypes": {"momentum1": SparseType.BF16}},
@@ -464,7 +464,6 @@ def test_a_graph_advances_the_step():
         {"learning_rate": float("nan")},
         {"embedding_table_index_type": torch.int16},
         {"beta1": 0.9, "optimizer": "std.ftrl"},
-        {"cache_algorithm": ours.CacheAlgorithm.LFU, "locations": ["MANAGED_CACHING"] * 2},
         {"cache_precision": SparseType.FP16, "locations": ["MANAGED_CACHING"] * 2},
         {
             "gradient_clipping": True,
