@@ -42,7 +42,7 @@ class FusedOptimizer(EmbeddingFusedOptimizer):
         self._kernel, module = kernel, kernel.tables
         self._state: dict[Any, Any] = {}
         self._tables: dict[Any, _TableState] = {}  # By weight.
-        stateless = [{}] * len(kernel.config.embedding_tables)
+        stateless: list[Any] = [{}] * len(kernel.config.embedding_tables)
         super().__init__(
             kernel.config, kernel.emb_module, kernel._pg, all_optimizer_states=stateless
         )
@@ -212,6 +212,11 @@ class _Further(dict[str, Any]):
                 elif name not in saved and name in table.optional:
                     del self[name]
         return super().items()
+
+    def values(self) -> Any:
+        """A load would take a dict with no tensor left for a value, and demand that."""
+        emptied = not self and caller("DefaultLoadPlanner.create_local_plan")
+        return [torch.empty(0)] if emptied else super().values()
 
 
 def _saved_states(metadata: Any) -> dict[str, dict[str, Any]]:

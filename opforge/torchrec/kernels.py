@@ -52,6 +52,9 @@ class _Kernel:
     """What both kernels change in TorchRec's, whose constructors make FBGEMM's tables."""
 
     _emb_module: Any
+    _settles: bool  # Whether its spec has a `read`.
+    _settled: int | None  # The anchor's version, which counts updates, when it was last settled.
+    _loaded: set[str]  # Since then.
 
     @property
     def tables(self) -> Any:
@@ -90,7 +93,7 @@ class _Kernel:
         on_host, compute = set(locations) != {EmbeddingLocation.DEVICE}, ComputeDevice.CUDA
         if not on_host and (device is None or device.type != "cuda"):
             locations, compute = [EmbeddingLocation.HOST] * len(shards), ComputeDevice.CPU
-        tables = SplitTableBatchedEmbeddingBagsCodegen(
+        tables: Any = SplitTableBatchedEmbeddingBagsCodegen(
             [
                 (s.local_rows, s.local_cols, at, compute)
                 for s, at in zip(shards, locations, strict=True)
@@ -105,13 +108,12 @@ class _Kernel:
         )
         tables._need_optimizer("a sharder")
         tables._loop = loop
-        vars(tables)["reset_embedding_weight_momentum"] = partial(_reset_rows, tables)
+        tables.reset_embedding_weight_momentum = partial(_reset_rows, tables)
         # FBGEMM's own decay acts only in training, so its stored weights are those to serve.
         self._settles = bool(not tables._standard and tables._op.optimizer.read)
         if self._settles:
             settling_op(tables._op, tables._numbers)
-        self._settled: int | None = tables._anchor()._version  # Which counts updates.
-        self._loaded: set[str] = set()
+        self._settled, self._loaded = tables._anchor()._version, set()
         self._emb_module = OnDevice(tables) if on_host else tables
         self._optim = FusedOptimizer(self)
         self.init_parameters()

@@ -1,7 +1,6 @@
 """The sharded modules. They make opforge's lookups, whose tables share one training loop."""
 
 from collections.abc import Iterator, Mapping
-from functools import partial
 from typing import Any, NoReturn
 
 from torchrec.distributed import embedding, embeddingbag
@@ -55,8 +54,7 @@ class ShardedBags(Sharded, embeddingbag.ShardedEmbeddingBagCollection):
         check_plan(changed_sharding_params)
         if env.output_dtensor:
             raise ArgumentError("TorchRec cannot reshard with output_dtensor")
-        stock = partial(super().update_shards, changed_sharding_params, env, device)
-        reshard(self, changed_sharding_params, env, stock)
+        reshard(self, changed_sharding_params, env, super().update_shards)
 
     def _create_lookups(self) -> None:
         for sharding in self._embedding_shardings:

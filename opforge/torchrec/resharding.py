@@ -1,4 +1,4 @@
-"""TorchRec's `reshard` moves weights and `momentum1`. This carries all the rest."""
+"""TorchRec's `reshard` would move only weights and `momentum1`. This moves all of a table."""
 
 from collections.abc import Callable, Mapping
 from itertools import product
@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torchrec.distributed.sharding.dynamic_sharding import update_module_sharding_plan
 from torchrec.optim.keyed import CombinedOptimizer
 
 from opforge.dsl import ir
@@ -23,12 +24,12 @@ class _Facts(NamedTuple):
     numbers: dict[str, float]
     group: dict[str, Any]  # The optimizer's, without its `params`.
     frozen: bool
-    states: dict[str, tuple[torch.dtype, bool]]  # And whether it has a value for each element.
+    stored: dict[str, tuple[torch.dtype, bool]]  # And whether it has a value for each element.
     whole_rows: bool  # Whether the optimizer's result depends on how columns are split.
     obstacle: str | None
 
 
-def reshard(module: Any, changed: Mapping[str, Any], env: Any, stock: Callable[[], None]) -> None:
+def reshard(module: Any, changed: Mapping[str, Any], env: Any, stock: Callable[..., None]) -> None:
     """Every rank learns the same facts, so all refuse together."""
     plan, old = dict(module.module_sharding_plan), _local_shards(module)
     told: list[Any] = [None] * env.world_size
@@ -41,30 +42,41 @@ def reshard(module: Any, changed: Mapping[str, Any], env: Any, stock: Callable[[
             raise ArgumentError(f"cannot reshard table {name}: {each.obstacle}")
     _check(plan, changed, facts)
 
-    optimizer, module._optim = module._optim, CombinedOptimizer([])
-    stock()
-    optimizer._optims, module._optim = module._optim._optims, optimizer
-    optimizer.save_param_groups(optimizer.defaults["_save_param_groups"])
-    for lookup in module._lookups:  # TorchRec has left copies in their place.
-        for name, weight in lookup.named_parameters_by_table():
-            module.embedding_bags[name].register_parameter("weight", weight)
-
+    _make_anew(module, changed, env, stock)
     new = _local_shards(module)
     for key, (kernel, index) in new.items():
-        for state in () if key[0] in changed else facts[key[0]].states:
+        for state in () if key[0] in changed else facts[key[0]].stored:
             _view((kernel, index), state).copy_(_view(old[key], state))
         kernel.tables._set(facts[key[0]].numbers)
         kernel.tables.set_optimizer_step(facts[key[0]].step)
         kernel.tables._set_frozen(index, facts[key[0]].frozen)
         kernel.fused_optimizer.param_groups[0].update(facts[key[0]].group)
     for name in sorted(changed):
-        for state, form in facts[name].states.items():
+        for state, form in facts[name].stored.items():
             here = [
                 {at: _view(shard, state) for (table, at), shard in shards.items() if table == name}
                 for shards in (old, new)
             ]
             _move((plan[name], changed[name]), here, form, env, module._device)
     module.train(module.training)
+
+
+def _make_anew(
+    module: Any, changed: Mapping[str, Any], env: Any, stock: Callable[..., None]
+) -> None:
+    """TorchRec builds the kernels of the new plan, and is shown nothing to move into them."""
+    for kernel in module.kernels():
+        kernel.flush()
+    optimizer, module._optim = module._optim, CombinedOptimizer([])
+    module.embedding_bags.clear()
+    module._model_parallel_name_to_sharded_tensor = {}
+    update_module_sharding_plan(module, changed, module.sharding_type_to_sharding_infos)
+    stock({}, env, module._device)
+    optimizer._optims, module._optim = module._optim._optims, optimizer  # The user may hold it.
+    optimizer.save_param_groups(optimizer.defaults["_save_param_groups"])
+    for lookup in module._lookups:  # TorchRec has left copies in their place.
+        for name, weight in lookup.named_parameters_by_table():
+            module.embedding_bags[name].register_parameter("weight", weight)
 
 
 def _local_shards(module: Any) -> dict[tuple[str, tuple[int, ...]], tuple[Any, int]]:
@@ -84,7 +96,7 @@ def _view(shard: tuple[Any, int], state: str) -> Tensor:
 
 def _facts(kernel: Any, index: int) -> _Facts:
     module = kernel.tables
-    optimizer, states = module._op.optimizer, storages(module._op)[1:]
+    optimizer, states = module._op.optimizer, storages(module._op)
     nodes = (node for equation in optimizer.equations for node in ir.walk(equation.expr))
     obstacle = None
     if optimizer.aggregates:
@@ -121,8 +133,6 @@ def _check(
                 f"it would go from {old.sharding_type} to {new.sharding_type}, and only table_wise "
                 "and column_wise tables move, each as it is sharded"
             )
-        elif len(set(new.ranks)) < len(new.ranks):
-            problem = "TorchRec would fill only one of its shards on a rank"
         elif facts[name].whole_rows and _columns(old) != _columns(new):
             problem = (
                 "its optimizer works on a shard's whole rows, so the columns must split as before"

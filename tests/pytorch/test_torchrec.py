@@ -14,13 +14,21 @@ ROOT = Path(__file__).parents[2]
 CASES = [f"{way}-wise {of}" for way in ("table", "row", "column") for of in ("bags", "sequences")]
 CASES += [
     "sample weights",
-    "checkpoints",
     "empty shards",
-    "a spec",
     "the planner",
     "mixed plans",
     "host tables",
     "refusals",
+    "wrappers",
+]
+CASES += ["torch's optimizers", "a table's own options", "loss scaling", "accumulation", "freezing"]
+CASES += [
+    "checkpoints",
+    "a spec",
+    "steps and globals",
+    "stock checkpoints",
+    "serving",
+    "resharding",
 ]
 
 

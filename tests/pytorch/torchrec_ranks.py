@@ -3,152 +3,55 @@
 Its arguments are the device type and a folder. Rank 0 prints each case that passed.
 """
 
-import os
-import sys
 import traceback
 from dataclasses import replace
-from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
-import torch.distributed.checkpoint as checkpoint
 import torchrec
-from fbgemm_gpu.split_embedding_configs import EmbOptimType
 from torch.distributed.optim import _apply_optimizer_in_backward
-from torchrec.distributed import embedding, embeddingbag, sharding_plan
+from torchrec.distributed import embeddingbag, sharding_plan
+from torchrec.distributed.fp_embeddingbag import FeatureProcessedEmbeddingBagCollectionSharder
+from torchrec.distributed.mc_embeddingbag import ManagedCollisionEmbeddingBagCollectionSharder
+from torchrec.distributed.model_tracker.model_delta_tracker import ModelDeltaTrackerTrec
 from torchrec.distributed.types import ShardingEnv2D, ShardingPlan
+from torchrec.distributed.utils import EmbeddingQuantizationUtils
+from torchrec.modules import mc_modules
+from torchrec.modules.feature_processor_ import PositionWeightedModuleCollection
+from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCollection
+from torchrec.modules.mc_embedding_modules import ManagedCollisionEmbeddingBagCollection
 
 import opforge
 import opforge.compat.fbgemm
 import opforge.torchrec
-
-KIND, FOLDER = sys.argv[1], Path(sys.argv[2])
-RANK, WORLD = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-DEVICE = torch.device("cuda", RANK) if KIND == "cuda" else torch.device("cpu")
-ADAGRAD = {"optimizer": EmbOptimType.EXACT_ROWWISE_ADAGRAD, "learning_rate": 0.1, "eps": 1e-3}
-TABLES = {"shared": (11, ["a", "b"]), "tiny": (2, ["c"]), "mean": (14, ["d"])}
-ROWS = {feature: rows for rows, features in TABLES.values() for feature in features}
-torch.manual_seed(0)
-INITIAL = {name: torch.randn(rows, 8) for name, (rows, _) in TABLES.items()}
-SHARDINGS = {
-    "table": lambda at: sharding_plan.table_wise(at % WORLD, compute_kernel="fused"),
-    "row": lambda at: sharding_plan.row_wise(compute_kernel="fused"),
-    # The last table has both of its shards on one rank.
-    "column": lambda at: sharding_plan.column_wise(
-        [0, WORLD - 1] if at < 2 else [0, 0], compute_kernel="fused"
-    ),
-}
-
-
-class Model(torch.nn.Module):
-    """`kind` is "sequences", "sums", "weighted", or "means", whose last table takes means."""
-
-    def __init__(self, kind):
-        super().__init__()
-        self.pooled, meta = kind != "sequences", torch.device("meta")
-        config = torchrec.EmbeddingBagConfig if self.pooled else torchrec.EmbeddingConfig
-        tables = [config(rows, 8, name, feature_names=of) for name, (rows, of) in TABLES.items()]
-        if kind == "means":
-            tables[-1].pooling = torchrec.PoolingType.MEAN
-        self.tables = (
-            torchrec.EmbeddingBagCollection(tables, kind == "weighted", meta)
-            if self.pooled
-            else torchrec.EmbeddingCollection(tables, meta)
-        )
-
-    def forward(self, features):
-        found = self.tables(features)
-        if self.pooled:
-            return torch.cat([found[feature] for feature in ROWS], 1)
-        return torch.cat([found[feature].values() for feature in ROWS])
-
-
-def sharded(ours, sharding, kind="means", options=ADAGRAD, prepare=None):
-    """With no `sharding`, the planner chooses. Every model starts from the same weights."""
-    if kind != "sequences":
-        sharder = (opforge.torchrec if ours else embeddingbag).EmbeddingBagCollectionSharder(
-            options
-        )
-    else:
-        sharder = (opforge.torchrec if ours else embedding).EmbeddingCollectionSharder(options)
-    model, plan = Model(kind), None
-    if prepare:
-        prepare(model)
-    if sharding:
-        ways = {name: sharding(at) for at, name in enumerate(TABLES)}
-        made = sharding_plan.construct_module_sharding_plan(model.tables, ways, device_type=KIND)
-        plan = ShardingPlan({"tables": made})
-    model = torchrec.distributed.DistributedModelParallel(
-        model, device=DEVICE, plan=plan, sharders=[sharder]
-    )
-    model.load_state_dict(
-        {key: INITIAL[key.split(".")[2]].to(DEVICE) for key in model.state_dict()}
-    )
-    return model
-
-
-def kernels(model):
-    lookups = model.module.tables._lookups
-    return [m.emb_module for lookup in lookups for m in getattr(lookup, "_emb_modules", [])]
-
-
-def batch(seed, size, longest=4, weighted=False):
-    """Each feature's first bag holds its table's first and last rows, and so spans ranks."""
-    draw, bags = torch.Generator().manual_seed(seed * WORLD + RANK), []
-    for rows in ROWS.values():
-        lengths = torch.randint(longest + 1, (size,), generator=draw).tolist()
-        bags.append([torch.randint(rows, (n,), generator=draw).tolist() for n in lengths])
-        if size and longest:
-            bags[-1][0] = [0, rows - 1, rows - 1]
-    return bags, draw if weighted else None
-
-
-def jagged(bags, draw=None, **more):
-    ids = torch.tensor([i for feature in bags for bag in feature for i in bag], dtype=torch.int64)
-    lengths = torch.tensor([len(bag) for feature in bags for bag in feature], dtype=torch.int32)
-    weights = draw and torch.rand(ids.shape, generator=draw).requires_grad_()
-    return torchrec.KeyedJaggedTensor(list(ROWS), ids, weights, lengths, **more).to(DEVICE)
-
-
-def deduplicated(expanded):
-    """Each feature has its own batch size on each rank; `expanded` gives the same samples whole.
-
-    The stock kernels get those, since on a CPU they cannot merge variable batches.
-    """
-    bags = [feature[: 1 + (at + RANK) % 3] for at, feature in enumerate(batch(7, 4)[0])]
-    picks = [[sample % len(feature) for sample in range(5)] for feature in bags]
-    if expanded:
-        return jagged([[f[i] for i in pick] for f, pick in zip(bags, picks, strict=True)])
-    sizes = [[len(feature)] for feature in bags]
-    inverse = (list(ROWS), torch.tensor(picks))
-    return jagged(bags, stride_per_key_per_rank=sizes, inverse_indices=inverse)
-
-
-def step(model, features):
-    output = model(features)
-    (output * output).sum().backward()
-    for group in model.fused_optimizer.param_groups:
-        group["lr"] *= 0.7
-    model.fused_optimizer.step()
-    return output.detach()
-
-
-def state(model):
-    return {"model": model.state_dict(), "optimizer": model.fused_optimizer.state_dict()}
-
-
-def local(tree):
-    if isinstance(tree, dict):
-        return {name: local(value) for name, value in tree.items()}
-    return (
-        [shard.tensor for shard in tree.local_shards()] if hasattr(tree, "local_shards") else tree
-    )
-
-
-def assert_close(got, want):
-    torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-5)
+from tests.pytorch import sharded_loops, sharded_resumes
+from tests.pytorch.sharded_models import (
+    ADAGRAD,
+    DEVICE,
+    FOLDER,
+    INITIAL,
+    KIND,
+    RANK,
+    ROWS,
+    SHARDINGS,
+    TABLES,
+    WORLD,
+    Model,
+    assert_close,
+    assert_same_step,
+    batch,
+    deduplicated,
+    jagged,
+    kernels,
+    local,
+    passed,
+    resumed,
+    sharded,
+    state,
+    step,
+)
 
 
 def assert_alike(sharding, kind, batches):
@@ -160,11 +63,6 @@ def assert_alike(sharding, kind, batches):
     for features in batches:
         assert_close(step(ours, features(False)), step(stock, features(True)))
     assert_close(local(state(ours)), local(state(stock)))
-
-
-def passed(case):
-    if RANK == 0:
-        print(f"passed: {case}", flush=True)
 
 
 def shardings():
@@ -202,49 +100,6 @@ def empty_shards():
     ):
         assert_same_step(sharded(True, SHARDINGS["row"]), sharded(False, SHARDINGS["table"]))
     passed("empty shards")
-
-
-def resumed(saved, model, name):
-    checkpoint.save(state(saved), checkpoint_id=FOLDER / name)
-    loaded = state(model)
-    checkpoint.load(loaded, checkpoint_id=FOLDER / name)
-    model.load_state_dict(loaded["model"])
-    model.fused_optimizer.load_state_dict(loaded["optimizer"])
-    return model
-
-
-def assert_same_step(*models):
-    for model in models:
-        model(jagged(*batch(8, 5))).square().sum().backward()
-    with torch.no_grad():
-        assert_close(*[model(jagged(*batch(9, 5))) for model in models])
-
-
-def checkpoints():
-    """From one sharding to another, and between the two sets of kernels."""
-    saved = sharded(True, SHARDINGS["table"])
-    saved(jagged(*batch(5, 5))).sum().backward()
-    for seed, (ours, sharding) in enumerate([(True, "row"), (False, "table"), (True, "table")]):
-        model = resumed(saved, sharded(ours, SHARDINGS[sharding]), f"checkpoint-{seed}")
-        assert_same_step(saved, model)
-        saved = model
-    passed("checkpoints")
-
-
-def a_spec():
-    """Adam reads the step, which a checkpoint must therefore hold."""
-    adam = {"learning_rate": 0.1, "eps": 1e-8}
-    options = adam | {"optimizer": opforge.load("std.adam"), "optimizer_options": {"b1": 0.8}}
-    saved = sharded(True, SHARDINGS["table"], options=options)
-    features = jagged(*batch(5, 5))
-    before = saved(features)
-    before.sum().backward()
-    # Its first step moves each element that has a gradient by the rate.
-    assert_close((before - saved(features))[0, 16:24].cpu(), torch.full((8,), 3 * 0.1))
-    assert_same_step(
-        saved, resumed(saved, sharded(True, SHARDINGS["column"], options=options), "adam")
-    )
-    passed("a spec")
 
 
 def the_planner():
@@ -307,7 +162,84 @@ def refusals():
     with pytest.raises(opforge.ArgumentError, match="DMPCollection"):
         sharder = opforge.torchrec.EmbeddingBagCollectionSharder()
         sharder.shard(Model("sums").tables, {}, object.__new__(ShardingEnv2D))
+    model = sharded(True, lambda _: SHARDINGS["table"](0))
+    with pytest.raises(opforge.ArgumentError, match="EmbeddingQuantizationUtils is not supported"):
+        EmbeddingQuantizationUtils().quantize_embedding_modules(model, torchrec.DataType.FP16)
+    with pytest.raises(opforge.ArgumentError, match="model trackers are not supported"):
+        ModelDeltaTrackerTrec(model)
     passed("refusals")
+
+
+def wrapped(module, sharder, names, way):
+    ways = {name: SHARDINGS[way](at) for at, name in enumerate(names)}
+    plan = sharding_plan.construct_module_sharding_plan(module, ways, sharder, device_type=KIND)
+    return torchrec.distributed.DistributedModelParallel(
+        module, device=DEVICE, plan=ShardingPlan({"": plan}), sharders=[sharder]
+    )
+
+
+def with_collisions(bags_sharder):
+    """Only the second table evicts. Its rows start anew at 0.5."""
+    meta, fill = torch.device("meta"), lambda weights: weights.data.fill_(0.5)
+    configs = [
+        torchrec.EmbeddingBagConfig(32, 8, name, feature_names=list(features), init_fn=fill)
+        for name, features in (("shared", "ab"), ("other", "c"))
+    ]
+    policy = mc_modules.LFU_EvictionPolicy
+    maps = {
+        name: mc_modules.MCHManagedCollisionModule(32, meta, policy(), eviction_interval=every)
+        for name, every in (("shared", 1000), ("other", 1))
+    }
+    module = ManagedCollisionEmbeddingBagCollection(
+        torchrec.EmbeddingBagCollection(configs, device=meta),
+        mc_modules.ManagedCollisionCollection(maps, configs),
+        allow_in_place_embed_weight_update=True,
+    )
+    model = wrapped(
+        module, ManagedCollisionEmbeddingBagCollectionSharder(bags_sharder), maps, "row"
+    )
+    ids, lengths = 10**15 + torch.arange(12) * 7919, torch.full((6,), 2)
+    return model, lambda n: torchrec.KeyedJaggedTensor([*"abc"], ids + n, lengths=lengths).to(
+        DEVICE
+    )
+
+
+def with_positions(bags_sharder):
+    meta, fill = torch.device("meta"), lambda weights: weights.data.fill_(0.5)
+    configs = [
+        torchrec.EmbeddingBagConfig(rows, 8, name, feature_names=features, init_fn=fill)
+        for name, (rows, features) in TABLES.items()
+    ]
+    module = FeatureProcessedEmbeddingBagCollection(
+        torchrec.EmbeddingBagCollection(configs, True, meta),
+        PositionWeightedModuleCollection(dict.fromkeys(ROWS, 4), DEVICE),
+    )
+    sharder = FeatureProcessedEmbeddingBagCollectionSharder(bags_sharder)
+    return wrapped(module, sharder, TABLES, "table")
+
+
+def wrappers():
+    """Managed collision, and position-weighted features."""
+    model, features = with_collisions(opforge.torchrec.EmbeddingBagCollectionSharder(ADAGRAD))
+    for number in range(3):
+        model(features(number))[0].values().sum().backward()
+        if not number:
+            for sums in local(model.fused_optimizer.state_dict())["state"].values():
+                next(iter(sums.values()))[0].fill_(100)
+    sums = local(model.fused_optimizer.state_dict())["state"]
+    shared, other = (next(iter(each.values()))[0] for each in sums.values())
+    dist.all_reduce(least := other.min(), dist.ReduceOp.MIN)
+    assert shared.min() >= 100 > least
+
+    found = []
+    for library in (opforge.torchrec, embeddingbag):
+        model = with_positions(library.EmbeddingBagCollectionSharder(ADAGRAD))
+        model(jagged(*batch(0, 5))).values().square().sum().backward()
+        grads = [p.grad for name, p in model.named_parameters() if "position" in name]
+        found.append([local(model.state_dict()), grads])
+    assert any(grad is not None and grad.any() for grad in grads)
+    assert_close(*found)
+    passed("wrappers")
 
 
 def all_gather(parts, tensor, group=None, async_op=False):
@@ -334,13 +266,14 @@ if __name__ == "__main__":
     for cases in (
         shardings,
         sample_weights,
-        checkpoints,
         empty_shards,
-        a_spec,
         the_planner,
         mixed_plans,
         host_tables,
         refusals,
+        wrappers,
+        *sharded_loops.CASES,
+        *sharded_resumes.CASES,
     ):
         try:
             cases()
