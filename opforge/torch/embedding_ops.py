@@ -1,5 +1,6 @@
 """The embedding ops that PyTorch knows, and a shorter way to the same kernels for eager calls."""
 
+import itertools
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
@@ -16,6 +17,7 @@ _LIBRARY = torch.library.Library("opforge", "FRAGMENT")
 _TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe)
 _LOOKUPS = "Tensor ids, Tensor offsets, Tensor? sample_weights, SymInt[] batch_sizes"
 _ops = torch.ops.opforge
+_NUMBERS = itertools.count(1)
 
 
 class Owner(Protocol):
@@ -68,9 +70,9 @@ def look_up(owner: Owner, lookups: Lookups, shape: tuple[int, ...], dtype: torch
     if traced() or stored[0].is_meta:
         if owner._sparse and recorded:
             raise ArgumentError("sparse gradients cannot be traced or compiled")
-        sizes, anchor = flat(lookups.batch_sizes), anchor if training else None
+        sizes, use = flat(lookups.batch_sizes), (anchor, _number()) if training else (None, 0)
         return _ops.embedding_forward(
-            tables.handle, stored, *lookups[:3], sizes, anchor, shape, dtype
+            tables.handle, stored, *lookups[:3], sizes, *use, shape, dtype
         )
     _begin(owner, training)
     out = stored[0].new_empty(shape, dtype=dtype)
@@ -80,12 +82,29 @@ def look_up(owner: Owner, lookups: Lookups, shape: tuple[int, ...], dtype: torch
     return _LookUp.apply(call, anchor, lookups.sample_weights, *stored[2:] * (anchor is None))
 
 
+def _number() -> int:
+    """Keeps the compiler from merging lookups that are alike, since each has its own update."""
+    return next(_NUMBERS)
+
+
+# What `torch.compiler.assume_constant_result` does, without the seconds that its imports take.
+vars(_number)["_dynamo_marked_constant"] = True
+
+
 def _begin(owner: Owner, training: bool) -> None:
     owner._check_use(training)
     if in_backward():
+        # The nodes of a checkpoint inside another are numbered by another thread.
+        if owner._loop.current() is None and owner._uses.outdated(_updates(owner)):
+            raise _later_rows("its recomputation")
         owner._loop.join().recomputed = True
     elif not training:
-        owner._uses.unrecorded = True
+        owner._uses.open_unrecorded(_updates(owner))
+
+
+def _updates(owner: Owner) -> int:
+    anchor = owner._anchor()
+    return 0 if anchor is None or anchor.is_inference() else anchor._version
 
 
 class _LookUp(torch.autograd.Function):
@@ -97,7 +116,7 @@ class _LookUp(torch.autograd.Function):
         ctx.updates_before = None
         if ctx.needs_input_grad[1] and anchor is not None:
             ctx.updates_before = anchor._version
-            owner._uses.eager.add(ctx)
+            owner._uses.open(ctx)
         return owner._tables.forward(stored, lookups, out)
 
     @staticmethod
@@ -107,8 +126,8 @@ class _LookUp(torch.autograd.Function):
         tables, loop = owner._tables, owner._loop
         lookups = Lookups._make((*ctx.saved_tensors, batch_sizes))
         _, updates, weighs, *wanted = ctx.needs_input_grad
-        if updates and anchor._version != ctx.updates_before:
-            _refuse_later_rows(weighs, loop)
+        if updates and anchor._version != ctx.updates_before and (weighs or loop.recomputed()):
+            raise _later_rows("its sample weights' gradient" if weighs else "its recomputation")
         weight_grad = _weight_gradient(owner, stored, lookups, grad) if weighs else None
         grads = wanted and [None] * len(wanted)
         if updates and trains(anchor):
@@ -122,14 +141,12 @@ class _LookUp(torch.autograd.Function):
         return None, None, weight_grad, *grads
 
 
-def _refuse_later_rows(weighs: bool, loop: Loop) -> None:
-    if weighs or ((current := loop.current()) and current.recomputed):
-        what = "its sample weights' gradient" if weighs else "its recomputation"
-        raise ArgumentError(
-            f"the tables have been updated since this lookup, and {what} needs the rows that it "
-            "read. Add the losses and call backward once, or run the earlier backward under "
-            "accumulate()"
-        )
+def _later_rows(what: str) -> ArgumentError:
+    return ArgumentError(
+        f"the tables have been updated since this lookup, and {what} needs the rows that it "
+        "read. Add the losses and call backward once, or run the earlier backward under "
+        "accumulate()"
+    )
 
 
 def _with_scale(owner: Owner, stored: Sequence[Tensor]) -> Tensor | None:
@@ -182,7 +199,9 @@ def _output(stored: Sequence[Tensor], shape: Sequence[int], dtype: torch.dtype) 
     return stored[0].new_empty(shape, dtype=dtype)
 
 
-def _forward(owner: Owner, stored: Any, lookups: Lookups, anchor: Any, *kind: Any) -> Tensor:
+def _forward(
+    owner: Owner, stored: Any, lookups: Lookups, anchor: Any, _: int, *kind: Any
+) -> Tensor:
     _begin(owner, anchor is not None)
     if anchor is not None and not in_backward():
         owner._uses.traced += 1
@@ -207,8 +226,8 @@ def _wanted_gradients(owner: Owner, stored: Any, lookups: Any, grad: Tensor, wan
 
 
 define(
-    f"embedding_forward(str tables, Tensor[] stored, {_LOOKUPS}, Tensor? anchor, SymInt[] shape, "
-    "ScalarType dtype) -> Tensor",
+    f"embedding_forward(str tables, Tensor[] stored, {_LOOKUPS}, Tensor? anchor, int number, "
+    "SymInt[] shape, ScalarType dtype) -> Tensor",
     _real(_forward),
     lambda _, stored, *arguments: _output(stored, *arguments[-2:]),
 )
@@ -253,7 +272,7 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
     grads = [next(found) if want else None for want in wanted]
     if updates:
         _ops.embedding_update(*call)
-    return None, grads, None, None, weight_grad, None if sizes else [], None, None, None
+    return None, grads, None, None, weight_grad, None if sizes else [], None, None, None, None
 
 
 torch.library.register_autograd(

@@ -70,6 +70,8 @@ class Loop:
     def __deepcopy__(self, memo: dict[int, Any]) -> "Loop":
         copy = Loop(self._ranks, self._device)
         copy.told, copy.scales = self.told, self.scales
+        if self.scales:  # A loop that is copied along must go on with the same one.
+            copy.told = memo.setdefault(id(self.told), self.told)
         return copy
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -111,6 +113,10 @@ class Loop:
     def current(self) -> Pass | None:
         return self._pass() if self._pass else None
 
+    def recomputed(self) -> bool:
+        """Whether this backward pass has looked up again."""
+        return (current := self.current()) is not None and current.recomputed
+
     def join(self) -> Pass:
         """The outermost backward pass that has been seen: a reentrant checkpoint runs its own."""
         if (current := self.current()) is None:
@@ -131,6 +137,8 @@ class Loop:
 
     def finish(self, gradients: list[Gradient]) -> None:
         self._pass = None
+        if not gradients and self._ranks is None:  # It only recomputed.
+            return
         if self._accumulating:
             self.accumulated += [gradient.copied() for gradient in gradients]
             return
@@ -176,21 +184,41 @@ class Uses:
     """A module's lookups whose backward may still come."""
 
     def __init__(self) -> None:
-        self.eager: weakref.WeakSet[Any] = weakref.WeakSet()  # Their nodes.
+        self._eager: set[weakref.ref[Any]] = set()  # Their nodes. A WeakSet is slower.
         self.traced = 0  # These cannot be seen to die, so one with no backward always counts.
-        self.unrecorded = False  # As the first run of a reentrant checkpoint is.
+        self._unrecorded = False  # As the first run of a reentrant checkpoint is.
+        # Autograd numbers its nodes. These are its counts at the last such lookup, and at the last
+        # one before an update.
+        self._latest = self._outdated = self._updates = 0
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Uses, ()
 
+    def open(self, node: Any) -> None:
+        self._eager.add(weakref.ref(node, self._eager.discard))
+
+    def open_unrecorded(self, updates: int) -> None:
+        """`updates` is the anchor's version."""
+        outdated, self._latest = self._before(updates), torch.autograd._get_sequence_nr()
+        self._outdated = outdated if outdated <= self._latest else 0  # Each thread has its count.
+        self._updates, self._unrecorded = updates, True
+
+    def outdated(self, updates: int) -> bool:
+        """Whether the node that backward is running was made before one of these updates."""
+        node = torch._C._current_autograd_node()
+        return node is not None and node._sequence_nr() < self._before(updates)
+
+    def _before(self, updates: int) -> int:
+        return self._outdated if updates == self._updates else self._latest
+
     def close(self, node: Any | None) -> bool:
         """Ends an eager lookup, or else a traced one. Whether it was the only one."""
-        alone = not self.unrecorded and len(self.eager) + self.traced == 1
-        self.unrecorded = False
+        alone = not self._unrecorded and len(self._eager) + self.traced == 1
+        self._unrecorded = False
         if node is None:
             alone, self.traced = alone and self.traced == 1, max(self.traced - 1, 0)
-        elif node in self.eager:
-            self.eager.remove(node)
+        elif (reference := weakref.ref(node)) in self._eager:
+            self._eager.remove(reference)
         else:
             return False
         return alone

@@ -1,6 +1,5 @@
 """What `EmbeddingTables` and the FBGEMM drop-in share: tables as a module's own tensors."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
@@ -19,6 +18,7 @@ from opforge.runtime.arguments import whole_number
 from opforge.runtime.embedding.cache import CacheStats
 from opforge.runtime.torch_device import TORCH_DTYPES, torch_device
 from opforge.torch.embedding_ops import LIVE, look_up
+from opforge.torch.host_tensors import SettlingBuffers, host_tensor, reachable, settle
 from opforge.torch.loop import Loop, Uses
 from opforge.torch.replicas import Wrappers
 from opforge.torch.tables import BatchSizes, Lookups, Tables, versions
@@ -51,21 +51,6 @@ def draw(weights: Tensor, low: float, high: float, generator: torch.Generator | 
     for part in weights.view(-1).split(_DRAWN_AT_ONCE):
         wide = torch.empty_like(part, dtype=torch.float32)
         part.copy_(wide.uniform_(low, high, generator=generator))
-
-
-class _FlushingBuffers(dict[str, Tensor]):
-    """A module's `_buffers`, which its parents' `buffers()` read directly."""
-
-    def __init__(self, buffers: Mapping[str, Tensor], tables: Tables) -> None:
-        super().__init__(buffers)
-        self._tables = tables
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return dict, (dict(self),)
-
-    def items(self) -> Any:
-        self._tables.flush()
-        return super().items()
 
 
 class TableModule(nn.Module):
@@ -157,9 +142,7 @@ class TableModule(nn.Module):
 
     def flush(self) -> None:
         """Writes cached rows back to host memory and empties the cache. Waits, if there is one."""
-        self._tables.flush()
-        if self._on_host and self._values.is_cuda:
-            torch.cuda.current_stream(self._values.device).synchronize()
+        settle(self._tables, self._values.device)
 
     def cache_stats(self, *, reset: bool = False) -> CacheStats:
         """Since the tables were moved, or the last `reset`. Waits."""
@@ -167,7 +150,7 @@ class TableModule(nn.Module):
 
     def _allocate(self, name: str, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         if name in self._on_host:
-            return _host_tensor(shape, dtype, self._values.device)
+            return host_tensor(shape, dtype, self._values.device)
         return self._values.new_empty(shape, dtype=dtype)
 
     def _tensor(self, name: str) -> Tensor:
@@ -187,6 +170,9 @@ class TableModule(nn.Module):
             raise CheckpointError("a load was cut short, so only some tables are new; load again")
         if training:
             self._wrappers.refuse_replicas(self)
+        self._notice_writes()
+
+    def _notice_writes(self) -> None:
         if self._watched and [tensor._version for tensor in self._watched] != self._versions:
             self._take_up_writes()
             self._versions = versions(self._watched)
@@ -230,8 +216,8 @@ class TableModule(nn.Module):
     def _link(self) -> None:
         """Takes up the tensors, after any of them may have been replaced."""
         LIVE[self._tables.handle] = self
-        if self._tables.cache_bytes is not None:
-            vars(self)["_buffers"] = _FlushingBuffers(self._buffers, self._tables)
+        if self._on_host:
+            self._buffers: dict[str, Tensor] = SettlingBuffers(self._buffers, self._tables)
         if self._values.is_meta:  # Tensors may have been loaded with `assign`.
             tensors = {**self._parameters, **self._buffers}
             loaded = (
@@ -241,8 +227,8 @@ class TableModule(nn.Module):
         where = self._values.device
         for name in self._on_host:
             tensor = self._buffers[name]
-            if not _reachable(tensor, where):
-                self._buffers[name] = _host_tensor(tensor.shape, tensor.dtype, where)
+            if not reachable(tensor, where):
+                self._buffers[name] = host_tensor(tensor.shape, tensor.dtype, where)
                 if not tensor.is_meta:
                     self._buffers[name].copy_(tensor)
             if self._buffers[name] is not self._tables.on_host.get(name):
@@ -256,6 +242,7 @@ class TableModule(nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Moves tensors, but keeps the spec's dtypes, and host tables on the host."""
+        self._notice_writes()
         self.flush()
         before = [tensor.data_ptr() for tensor in self._stored()]
         staying = {id(self._buffers[name]) for name in self._on_host}
@@ -322,7 +309,10 @@ class TableModule(nn.Module):
                 )
                 return
         self.flush()
-        whole = not self._half_loaded or given.keys() >= {*self._tables.on_device, *self._on_host}
+        whole = given.keys() >= {*self._tables.on_device, *self._on_host}
+        if not whole:
+            self._notice_writes()
+        whole |= not self._half_loaded
         self._half_loaded = True
         if given:
             self._loop.accumulated = []
@@ -333,20 +323,3 @@ class TableModule(nn.Module):
 
     def _finish_load(self, given: Mapping[str, Tensor], metadata: Mapping[str, Any]) -> None:
         """Takes up what the host keeps of the tensors that were `given`."""
-
-
-def _reachable(tensor: Tensor, where: torch.device) -> bool:
-    """Whether kernels on `where` can use `tensor` as host memory."""
-    if where.type == "meta":
-        return bool(tensor.is_meta)
-    return bool(tensor.is_cpu and (where.type == "cpu" or not tensor.numel() or tensor.is_pinned()))
-
-
-def _host_tensor(shape: Sequence[int], dtype: torch.dtype, where: torch.device) -> Tensor:
-    """PyTorch's own pinned memory comes in powers of two, which would waste up to half."""
-    nbytes = math.prod(shape) * dtype.itemsize
-    if where.type != "cuda" or not nbytes:
-        return torch.empty(shape, dtype=dtype, device="meta" if where.type == "meta" else "cpu")
-    device = torch_device(where)
-    with device.on():
-        return torch.from_numpy(device.host_memory(nbytes)).view(dtype).view(shape)

@@ -1,5 +1,7 @@
 """Batches for the table modules. Their tables are the recorded runs', to share those kernels."""
 
+from itertools import zip_longest
+
 import pytest
 
 from tests.needs import need
@@ -8,11 +10,55 @@ torch = need("torch")
 
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import opforge
+from opforge.compat import fbgemm
+from opforge.torch import EmbeddingTables
+
 TABLES = [(23, 8), (7, 20)]
 WIDTH = 28
 on_each_device = pytest.mark.parametrize(
     "device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 )
+for_each_module = pytest.mark.parametrize("kind", ["own", "drop-in"])
+_LOCATIONS = {"device": "DEVICE", "host": "MANAGED", "cached": "MANAGED_CACHING"}
+
+
+def module_of(kind, device, spec="std.adam", weighted=False, placement="device", **options):
+    """`EmbeddingTables` or the drop-in, with the same weights and a rate of 0.1."""
+    spec = opforge.load(spec) if isinstance(spec, str) else spec
+    if kind == "own":
+        tables = [opforge.Table(*shape, placement=placement) for shape in TABLES]
+        options |= {"cache_bytes": 4000} if placement == "cached" else {}
+        op = spec.op(rounding="nearest", weighted=weighted)
+        module = EmbeddingTables(op, tables, device=device, lr=0.1, seed=3, **options)
+    else:
+        where = fbgemm.EmbeddingLocation[_LOCATIONS[placement]], fbgemm.ComputeDevice.CUDA
+        module = fbgemm.SplitTableBatchedEmbeddingBagsCodegen(
+            [(*shape, *where) for shape in TABLES],
+            optimizer=spec,
+            learning_rate=0.1,
+            stochastic_rounding=False,
+            device=device,
+            **options,
+        )
+    rng = torch.Generator().manual_seed(0)
+    for weights in weights_of(module):
+        weights.detach().copy_(torch.randn(weights.shape, generator=rng))
+    return module
+
+
+def weights_of(module):
+    own = isinstance(module, EmbeddingTables)
+    return list(module.weights) if own else module.split_embedding_weights()
+
+
+def trained(module):
+    """A copy of each table with its state, and the step."""
+    own = isinstance(module, EmbeddingTables)
+    states = zip(*module.state.values(), strict=True) if own else module.split_optimizer_states()
+    pairs = zip_longest(weights_of(module), states, fillvalue=())
+    tables = [[tensor.clone() for tensor in (weights, *state)] for weights, state in pairs]
+    return tables, int(module.step if own else module.iter)
 
 
 def batch(seed, device="cpu", bags=(5, 5), longest=4, rows=(23, 7)):
