@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from opforge.api.equations import trained_by
+from opforge.api.parameters import broken_rules
 from opforge.dsl import ir
 from opforge.dsl.reference.signature import fingerprint, signature
 from opforge.errors import ArgumentError, CheckpointError
@@ -130,6 +131,9 @@ def _match(
         raise refuse(f"only one of the two specs has {odd[0]}")
     if not trained_by(op, saved.spec, saved.parameters, saved.signature, saved.fingerprint):
         raise refuse("its spec looks up or updates rows by other equations")
+    # A file with no fingerprint is older than ranges, and goes on as it was trained.
+    if saved.fingerprint is not None and (broken := broken_rules(op, {}, parameters)):
+        raise Unreadable(f"{op.name} refuses its {broken[0]}")
     return parameters
 
 

@@ -20,7 +20,7 @@ def check_ranges(
     op: ir.Op, changed: Mapping[str, float], others: Mapping[str, float] | None = None
 ) -> None:
     """Refuses `changed` if, beside the `others`, it breaks a `require` of the spec."""
-    if broken := _broken(op, others or {}, changed):
+    if broken := broken_rules(op, others or {}, changed):
         raise ArgumentError(f"{op.name} refuses {broken[0]}")
 
 
@@ -64,7 +64,7 @@ def placeholders(op: ir.Op, given: Mapping[str, float] | None = None) -> dict[st
     tried = (*_PLACEHOLDERS, *between, *(edge * factor for factor in (1, 2, 0.5) for edge in edges))
     values = dict.fromkeys(unset, tried[0])
     for name in unset:
-        values[name] = min(tried, key=lambda x: len(_broken(op, fixed | values, {name: x})))
+        values[name] = min(tried, key=lambda x: len(broken_rules(op, fixed | values, {name: x})))
     return values
 
 
@@ -84,7 +84,7 @@ def _read(op: ir.Embedding, parameters: Mapping[str, Any], stacklevel: int) -> d
     return checked
 
 
-def _broken(op: ir.Op, values: Mapping[str, float], changed: Mapping[str, float]) -> list[str]:
+def broken_rules(op: ir.Op, values: Mapping[str, float], changed: Mapping[str, float]) -> list[str]:
     """The values that each broken rule reads, and its reason."""
     known = {p.name: p.default for p in op.params if p.default is not None} | {**values, **changed}
     broken = []
