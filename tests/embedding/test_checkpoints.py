@@ -18,6 +18,7 @@ from opforge.runtime import tensor_file
 from tests.embedding.helpers import arrays, draw, everything, make, ragged
 
 ROOT = Path(__file__).parents[2]
+RELEASED = ROOT / "tests/data/checkpoints-1"  # Never write them again.
 SHAPES = [(50, 24), Table(9, 8, frozen=True)]
 SPEC = """
 optimizer mine(lr, fade = 0.5) {
@@ -135,6 +136,84 @@ def test_other_files_are_refused(saved, tmp_path):
 )
 def test_another_spec_or_other_tables_are_refused(saved, options, cause):
     refused(group_of(**options), saved, cause)
+
+
+@pytest.mark.parametrize("lr", [0, 1e-12])
+@pytest.mark.parametrize(
+    "change", [("lr * m'", "lr * m"), ("- lr", "+ lr"), ("fade * m[d]", "fade^2 * m[d]")]
+)
+def test_small_parameters_hide_no_equation(tmp_path, lr, change):
+    group_of(lr=lr, fade=0).save(tmp_path / "file")
+    refused(group_of(spec=SPEC.replace(*change)), tmp_path / "file", "other equations")
+    group_of().load(tmp_path / "file")
+
+
+@pytest.mark.parametrize(
+    ("name", "variant", "parameters"),
+    [
+        ("adagrad", {}, {"lr": 0.1, "eps": 0, "initial_accumulator_value": 0}),
+        ("ftrl", {}, {"lr": 0.5, "l1": 0.25}),
+        ("lamb", {}, {"lr": 2}),
+        ("momentum_sgd", {}, {"lr": 0}),
+        ("rowwise_adagrad_counter", {"decay": "decoupled"}, {"wd": 0.5, "halflife": -1}),
+        ("rowwise_adagrad_cowclip", {}, {"norm_coef": 0}),
+    ],
+)
+def test_files_with_no_fingerprint_load_whole(name, variant, parameters):
+    group = make(True, [(4, 8)], f"std.{name}", variant)
+    group.load(path := RELEASED / f"{name}.safetensors")
+    assert group.step == 3 and group.parameters.items() >= parameters.items()
+    stored = {"table.0": group.read(0)} | {f"table.0.{s}": group.read(0, s) for s in group.state}
+    np.testing.assert_equal(stored, safetensors.numpy.load_file(path))
+
+
+@pytest.mark.parametrize(
+    ("file", "spec", "variant"),
+    [
+        ("momentum_sgd", "momentum_sgd", {"nesterov": True}),  # Saved at lr = 0.
+        ("lamb", "adam", {}),
+        ("rowwise_adagrad_counter", "rowwise_adagrad_counter", {"decay": "l2"}),
+    ],
+)
+def test_files_with_no_fingerprint_are_refused_by_other_equations(file, spec, variant):
+    group = make(True, [(4, 8)], f"std.{spec}", variant)
+    refused(group, RELEASED / f"{file}.safetensors", "other equations")
+
+
+def test_ftrl_goes_on_as_the_equations_that_saved_it_did():
+    group = make(True, [(4, 8)], "std.ftrl")
+    group.load(RELEASED / "ftrl.safetensors")
+    assert 0 < np.count_nonzero(group.read(0)) < 32
+    grad = np.sin(3 + np.arange(32, dtype=np.float32)).reshape(4, 8)
+    group.backward(grad, np.arange(4), np.arange(5))
+    expected = safetensors.numpy.load_file(RELEASED / "ftrl-next.safetensors")
+    np.testing.assert_allclose(group.read(0), expected["table.0"], atol=1e-6)
+    np.testing.assert_allclose(group.read(0, "z"), expected["table.0.z"], atol=1e-5)
+
+
+def test_a_load_that_is_cut_short_blocks_the_group_until_one_finishes(saved, monkeypatch):
+    def interrupted(*arguments):
+        read_into(*arguments)
+        raise KeyboardInterrupt
+
+    group, whole, read_into = group_of(), group_of(), tensor_file.read_into
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(tensor_file, "read_into", interrupted)
+        group.load(saved)
+    with pytest.raises(CheckpointError, match="No such file"):
+        group.load(saved.with_name("absent"))
+    for use in (
+        lambda: group.forward(np.arange(2), np.arange(3)),
+        lambda: advance(group, 0),
+        lambda: group.save(saved),
+        lambda: group.read(0),
+        lambda: group.weights,
+    ):
+        with pytest.raises(CheckpointError, match="cut short"):
+            use()
+    for each in (group, whole):
+        each.load(saved), advance(each, 1)
+    assert snapshot(group) == snapshot(whole)
 
 
 def test_a_reworded_spec_with_a_new_parameter_loads(saved):

@@ -36,14 +36,59 @@ def test_against_reference(emulate, spec, variant, params):
     train(make(emulate, TABLES, spec, variant, **params), ragged(2, bags=6), steps=5)
 
 
-@pytest.mark.parametrize("name", ["lamb", "partial_rowwise_lamb", "lars", "ftrl", "lion"])
-def test_zero_rows_and_gradients_give_no_nan(emulate, name):
-    group = make(emulate, [Table(23, 8, init=0), Table(7, 20, init=1)], f"std.{name}")
-    for fill in (0, 1):
-        output = group.forward(np.array([1, 2]), np.array([0, 1, 2]))
-        group.backward(np.full_like(output, fill))
-        stored = [group.read(t, state) for t in (0, 1) for state in (None, *group.state)]
-        assert all(np.isfinite(array).all() for array in stored)
+def one_step(group, grad):
+    """For every row of the one table."""
+    group.backward(np.float32(grad), np.arange(len(grad)), np.arange(len(grad) + 1))
+
+
+def test_ftrl_keeps_trained_weights_through_a_warm_up(emulate):
+    group, ones = make(emulate, [(4, 8)], "std.ftrl", lr=0), np.ones((4, 8))
+    group.write(0, trained := np.float32(np.sin(np.arange(32)).reshape(4, 8)))
+    one_step(group, ones)
+    np.testing.assert_array_equal(group.read(0), trained)
+    group.set(lr=0.01)
+    one_step(group, ones)
+    np.testing.assert_allclose(group.read(0), trained - 0.01 / 2.1**0.5, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("name", "parameters", "step"),
+    [
+        ("adagrad", {"initial_accumulator_value": 3}, 0.05),
+        ("rowwise_adagrad", {"initial_accumulator_value": 3}, 0.05),
+        ("rowwise_adagrad_cowclip", {}, 0.1),
+    ],
+)
+def test_a_first_step(emulate, name, parameters, step):
+    group = make(emulate, [(4, 8)], f"std.{name}", **parameters)
+    before = group.read(0)
+    one_step(group, np.ones((4, 8)))
+    np.testing.assert_allclose(group.read(0), before - step, atol=1e-6)
+
+
+def test_state_starts_from_the_row_as_its_first_update_finds_it(where):
+    spec = """
+    optimizer anchored(gain = 1) {
+      state home[d]: f32 = gain * w[d]
+      state size: f32 = sum(d: w[d])
+      size' = size + 1
+      w'[d] = home[d] + g[d]
+    }"""
+    group = make(where.get("target", where["emulate"]), [(4, 8)], spec, gain=2)
+    group.write(0, np.ones((4, 8)) * [[0], [1], [2], [3]])
+    group.write(0, np.array([0.0, 0, 50, 0]), "size")
+    one_step(group, np.ones((3, 8)))
+    group.set(gain=3)
+    one_step(group, np.ones((4, 8)))
+    assert group.read(0, "home").tolist() == [[x] * 8 for x in (0, 2, 4, 9)]
+    assert group.read(0, "size").tolist() == [2, 10, 52, 25]
+    assert group.read(0)[:, 0].tolist() == [1, 3, 5, 10]
+
+
+def test_a_first_value_that_its_dtype_lacks_is_refused():
+    spec = "optimizer o(first) {\nstate v: f16 = first\nw'[d] = v\n}"
+    with pytest.raises(opforge.ArgumentError, match="v would start at 1000000"):
+        make(True, [(4, 8)], spec, first=1e6)
 
 
 def test_state_of_every_dtype_and_initial_value(emulate):

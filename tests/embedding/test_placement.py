@@ -11,6 +11,7 @@ import pytest
 
 import opforge
 from opforge import ArgumentError, BatchError, DeviceError, OpforgeWarning, Table
+from opforge.api.host_rows import HostRows
 from opforge.runtime.choose import choose_device
 from opforge.runtime.host import available_bytes
 from tests.embedding.helpers import arrays, draw, everything, make, placed, ragged
@@ -189,6 +190,33 @@ def test_arrays_that_were_taken_earlier_are_never_stale(emulate):
         weights *= 2
         plain.write(0, np.full((300, 24), 4.0))
         assert group.forward(*arrays(batch)).tobytes() == plain.forward(*arrays(batch)).tobytes()
+
+
+def test_a_write_through_a_part_reaches_the_table_or_is_refused(emulate):
+    def change(rows):
+        rows[3][0] = 7
+        rows[2:6][2][1:3] = 5
+        row = rows[5]
+        row *= 2
+        np.add(rows[6], 1, out=rows[6])
+        rows[:, 1][::2] += 1
+        rows[[0, 1]][0] = 9  # In NumPy too, this writes to a copy.
+
+    group, plain = pair(emulate)
+    ((batch, grad),) = batches_for(group, 1)
+    for each in (group, plain):
+        each.forward(*arrays(batch)), each.backward(grad)
+    for table, rows in enumerate(group.weights):
+        change(expected := plain.read(table))
+        plain.write(table, expected)
+        if not isinstance(rows, HostRows):
+            group.write(table, expected)
+            continue
+        change(rows)
+        with pytest.raises(ValueError, match="read-only"):
+            rows[3].fill(0)
+    assert group.forward(*arrays(batch)).tobytes() == plain.forward(*arrays(batch)).tobytes()
+    assert everything(group) == everything(plain)
 
 
 @pytest.mark.parametrize(

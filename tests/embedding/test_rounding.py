@@ -1,4 +1,4 @@
-"""Stochastic rounding is unbiased, and depends only on seed, step, row and element."""
+"""Stochastic rounding, the default, is unbiased and depends only on seed, step, row and element."""
 
 import numpy as np
 import pytest
@@ -12,7 +12,7 @@ optimizer assign() {
 }
 embedding e {
   variant wt in {f16, bf16, e4m3, e5m2}
-  table w[d]: wt round stochastic
+  table w[d]: wt
   update assign
 }"""
 ROWS = 4096
@@ -69,3 +69,22 @@ def test_nan_stays_and_fp8_saturates(emulate):
     top = 240 if native(emulate, "e4m3").name == "e4m3fnuz" else 448
     np.testing.assert_array_equal(got, np.resize([np.nan, top, -top, top], (64, 64)))
     assert np.isnan(rounded(emulate, "f16", values, rows=64)[:, 0]).all()
+
+
+def test_narrow_state_stalls_only_if_told_to_round_to_nearest(emulate):
+    spec = """
+    optimizer count() {
+      state each[d]: bf16 = 256
+      state row: bf16 = 256
+      state told: bf16 round nearest = 256
+      each'[d] = each[d] + 0.5
+      row' = row + 0.5
+      told' = told + 0.5
+      w'[d] = g[d]
+    }"""
+    group = make(emulate, [(256, 4)], spec)
+    for _ in range(20):
+        group.backward(np.ones((256, 4), np.float32), np.arange(256), np.arange(257))
+    for state in ("each", "row"):
+        assert group.read(0, state).astype(float).mean() == pytest.approx(266, abs=1)
+    assert (group.read(0, "told") == 256).all()

@@ -147,3 +147,13 @@ def test_a_repeated_call_is_checked_like_the_first():
             op(A, W, r, out=out)
     with pytest.raises(ArgumentError, match="r has the strides"):
         op(A, W, np.asfortranarray(r), out=y)
+
+
+def test_a_parameter_out_of_range_is_refused_at_any_call():
+    body = 'require alpha > 0 because "it is a gain"\noutput y[m, n]: f32\n'
+    op = gemm(body + "y[m, n] = alpha * sum(k: a[m, k] * w[n, k])", params="(alpha = 2)")
+    np.testing.assert_array_equal(out := op(A, W), 2 * product(A, W))
+    for _ in range(2):
+        with pytest.raises(ArgumentError, match=r"g refuses alpha=-1\.0: it is a gain"):
+            op(A, W, alpha=-1, out=out)
+    np.testing.assert_array_equal(out, 2 * product(A, W))

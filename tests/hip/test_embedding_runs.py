@@ -15,7 +15,7 @@ from tests.embedding import test_random_specs as random_specs
 from tests.embedding import test_recorded as recorded
 from tests.embedding import test_rounding as rounding
 from tests.embedding import test_shapes as shapes
-from tests.embedding.helpers import make, ragged, train
+from tests.embedding.helpers import draw, everything, make, ragged, train
 
 
 @pytest.mark.parametrize("name", fbgemm_cases.NAMES)
@@ -89,3 +89,14 @@ def test_gradients_and_bad_batches():
     gradients.test_sparse_and_dense("gfx942", "mean")
     bad_batches.test_id_out_of_range("gfx942", 2**32 + 3)
     bad_batches.test_bad_offset_skips_the_bags_beside_it("gfx942", "sum", 3, 99, [5, 6, 7, 8])
+
+
+def test_a_forward_keeps_its_batch():
+    group = make("gfx942", [(40, 320)], variant={"wt": "f16"})
+    plain = make("gfx942", [(40, 320)], variant={"wt": "f16"})
+    batch, grad = draw(np.random.default_rng(0), group, ragged(1, bags=200))
+    plain.backward(grad, batch.ids, batch.offsets)
+    group.forward(batch.ids, batch.offsets)
+    batch.ids[:] = batch.offsets[:] = 0
+    group.backward(grad)
+    assert everything(group) == everything(plain)

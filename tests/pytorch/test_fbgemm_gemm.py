@@ -204,6 +204,14 @@ def test_an_infinity_is_nan_unless_a_bound_saturates_it(device):
     assert (q.float()[1, 0, 5] * s[4]).item() == pytest.approx(-100)
 
 
+@pytest.mark.gpu
+@pytest.mark.nvidia
+@pytest.mark.parametrize("bound", [0.0, -1.0])
+def test_a_bad_bound_on_the_device_gives_only_nan(bound):
+    q, s = ours.quantize_fp8_per_row(rows().cuda(), None, torch.tensor([bound], device="cuda"))
+    assert q.float().isnan().all() and s.isnan().all()
+
+
 def test_what_cannot_be_honoured_is_named():
     x, (_, _, sa, sw), y = rows(), CASES["groupwise"][0], torch.empty(M, N, dtype=BF16)
     quantize, rowwise = ours.quantize_fp8_per_row, ours.f8f8bf16_rowwise
@@ -214,6 +222,8 @@ def test_what_cannot_be_honoured_is_named():
         (lambda: quantize(x, output_dtype=torch.int8), "output_dtype"),
         (lambda: quantize(x, output_dtype=torch.float8_e4m3fnuz), "output_dtype"),
         (lambda: quantize(x, scale_ub=SA), "scale_ub has shape"),
+        (lambda: quantize(x, scale_ub=torch.zeros(1)), "expected a bound above 0"),
+        (lambda: quantize(x, scale_ub=torch.tensor([torch.nan])), "expected a bound above 0"),
         (lambda: rowwise(A.float(), W, SA, SW), "XQ has dtype"),
         (lambda: rowwise(A, W[:, :16], SA, SW), "WQ has shape"),
         (lambda: rowwise(A, W, SW, SW), "x_scale has shape"),

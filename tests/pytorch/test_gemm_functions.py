@@ -175,3 +175,13 @@ def test_graphs_streams_and_memory_are_torchs(own):
     for _ in range(3):
         assert_same(moved(replayed(a), "cpu"), want)
     assert_replays(lambda a: own(a, w, shift, alpha=2), (a,))
+
+
+@on_each_device
+def test_a_parameter_out_of_range_is_refused(device):
+    quantize = function(opforge.load("std.quantize_row").op(x_format="f32"))
+    x = normal(0, 4, 32).to(device)
+    quantize(x, bound=1.0)
+    for call in (lambda: quantize(x, bound=0.0), lambda: quantize.op(x, -1.0)):
+        with pytest.raises(opforge.ArgumentError, match="refuses bound="):
+            call()

@@ -179,3 +179,10 @@ def test_graph_replay_past_two_to_the_31(kind):
     x[-128:].set(tail)
     graph.launch()
     np.testing.assert_array_equal(out[0][-128:].get(), op(tail)[0].view(np.uint8))
+
+
+@pytest.mark.parametrize("kind", REGIONS)
+@pytest.mark.parametrize("bound", [0, -1, -np.inf, 1e-60])
+def test_a_bound_that_is_not_above_zero_is_refused(kind, bound):
+    with pytest.raises(ArgumentError, match=r"refuses bound=.*largest magnitude"):
+        load(f"std.quantize_{kind}", emulate=True).op()(normal(0, (2, 8), BF16), bound=bound)
