@@ -50,6 +50,10 @@ class _Copy(np.ndarray[Any, Any]):
             copy._refresh()
         return out[0] if len(options.get("out", ())) == 1 else result
 
+    def __dlpack__(self, **options: Any) -> Any:
+        """The table's own memory, since PyTorch would write to a read-only copy."""
+        return (self._original() if self._original else np.asarray(self)).__dlpack__(**options)
+
     def _refresh(self) -> None:
         assert self._original and self.base is not None
         self.base[...] = self._original()

@@ -200,6 +200,7 @@ def test_a_write_through_a_part_reaches_the_table_or_is_refused(emulate):
         row *= 2
         np.add(rows[6], 1, out=rows[6])
         rows[:, 1][::2] += 1
+        np.from_dlpack(rows[7])[0] = 3
         rows[[0, 1]][0] = 9  # In NumPy too, this writes to a copy.
 
     group, plain = pair(emulate)
