@@ -1,8 +1,13 @@
 """What clang makes of the embedding kernels for AMD's chips."""
 
+from dataclasses import replace
+
 import pytest
 
-from opforge.lowering.embedding.sources import training_sources, weight_grad_source
+import opforge
+from opforge.lowering.embedding.plan import TableShape, plan_group
+from opforge.lowering.embedding.sources import BatchTypes, training_sources, weight_grad_source
+from opforge.lowering.targets import TARGETS
 from tests.embedding.test_machine_code import planned
 from tests.hip.machine_code import machine_code
 from tests.hip.probe import AMD
@@ -48,3 +53,12 @@ def test_lanes_meet_in_registers_and_records_are_scalar(target):
         assert not kernel.count("ds_bpermute|ds_swizzle")
     # The table's record and its pointers, at a place that the kernel computes.
     assert tiles.assembly.partition("v_readfirstlane")[2].count("s_load_dwordx4") >= 2
+
+
+def test_an_update_that_unscales_and_starts_state_from_its_row():
+    spec = "optimizer o(lr) {\nstate h[d]: bf16 = w[d]\nw'[d] = h[d] - lr * g[d]\n}"
+    op = replace(opforge.loads(spec, target="gfx942").op()._described, unscales=True)
+    plan = plan_group(op, TARGETS["gfx942"], (TableShape(1000, 128),), (0,))
+    update, *_ = training_sources(plan, BatchTypes(plan.io_align))
+    for kernel in machine_code(update).values():
+        assert (kernel.scratch, kernel.vgpr_spills, kernel.sgpr_spills) == (0, 0, 0), kernel
