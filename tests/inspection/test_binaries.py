@@ -88,7 +88,7 @@ def test_a_product_owns_the_matrix_instructions_and_an_import_its_file():
     assert "sum(k:" in spec_path(origin.file).read_text().splitlines()[origin.line - 1]
     text = "import std.sgd (sgd)\nembedding e {\ntable w[d]: f32\ndy'[d] = dy[d] * 3\nupdate sgd\n}"
     lines = assembly(first_source(opforge.loads(text).op(), "sm_90"))
-    assert {x.origin[:2] for x in lines if x.origin} == {("std.sgd", 2), ("<string>", 4)}
+    assert {x.origin[:2] for x in lines if x.origin} == {("std.sgd", 3), ("<string>", 4)}
 
 
 def test_a_name_that_ptxas_would_refuse_gets_a_copy(tmp_path):
