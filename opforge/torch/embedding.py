@@ -27,6 +27,7 @@ from opforge.torch.tables import Lookups, Place, Tables, storages, stored_shape
 # fingerprint above that. A new key would keep torch.distributed.checkpoint from loading format 1.
 FORMAT_VERSION = 2
 _FINGERPRINT_UNIT = 2**-30
+_BATCH = ("ids", "offsets", "sample_weights")
 
 
 class EmbeddingTables(TableModule):
@@ -133,14 +134,14 @@ class EmbeddingTables(TableModule):
         batch_sizes: Any = None,
     ) -> Tensor:
         """Looks up and pools. Unless it accumulates, each call's backward is one update."""
-        check_tensors(ids=ids, offsets=offsets, sample_weights=sample_weights)
+        check_tensors(_BATCH, ids, offsets, sample_weights)
         weights = None if sample_weights is None else sample_weights.float()
         lookups = Lookups(ids, offsets, weights, self._by_rank("batch_sizes", batch_sizes))
         return self._look_up(lookups)
 
     def prefetch(self, ids: Tensor, offsets: Tensor, *, batch_sizes: Any = None) -> None:
         """Starts to bring a later batch's rows into the cache, beside the step under way."""
-        check_tensors(ids=ids, offsets=offsets)
+        check_tensors(_BATCH, ids, offsets)
         lookups = Lookups(ids, offsets, None, self._by_rank("batch_sizes", batch_sizes))
         self._tables.prefetch(self._stored(), lookups)
 

@@ -75,11 +75,13 @@ def look_up(owner: Owner, lookups: Lookups, shape: tuple[int, ...], dtype: torch
             tables.handle, stored, *lookups[:3], sizes, *use, shape, dtype
         )
     _begin(owner, training)
-    out = stored[0].new_empty(shape, dtype=dtype)
+    out = stored[0].new_empty(size=shape, dtype=dtype)  # By name, it is parsed faster.
     if not recorded:
         return tables.forward(stored, lookups, out)
-    call = (owner, stored, lookups, out)
-    return _LookUp.apply(call, anchor, lookups.sample_weights, *stored[2:] * (anchor is None))
+    apply = _LookUp.apply if torch._C._are_functorch_transforms_active() else _APPLY
+    if anchor is None:
+        return apply((owner, stored, lookups, out), None, lookups[2], *stored[2:])
+    return apply((owner, stored, lookups, out), anchor, lookups[2])
 
 
 def _number() -> int:
@@ -111,22 +113,22 @@ class _LookUp(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: Any, anchor: Tensor | None, *others: Tensor | None) -> Tensor:
         owner, stored, lookups, out = call
-        ctx.call = owner, stored, anchor, lookups.batch_sizes
-        ctx.save_for_backward(*lookups[:3])
-        ctx.updates_before = None
-        if ctx.needs_input_grad[1] and anchor is not None:
-            ctx.updates_before = anchor._version
+        updates_before = None
+        if anchor is not None and anchor.requires_grad:
+            updates_before = anchor._version
             owner._uses.open(ctx)
+        ctx.call = owner, stored, anchor, lookups.batch_sizes, updates_before
+        ctx.save_for_backward(*lookups[:3])
         return owner._tables.forward(stored, lookups, out)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         _refuse_second_order()
-        owner, stored, anchor, batch_sizes = ctx.call
+        owner, stored, anchor, batch_sizes, updates_before = ctx.call
         tables, loop = owner._tables, owner._loop
         lookups = Lookups._make((*ctx.saved_tensors, batch_sizes))
         _, updates, weighs, *wanted = ctx.needs_input_grad
-        if updates and anchor._version != ctx.updates_before and (weighs or loop.recomputed()):
+        if updates and anchor._version != updates_before and (weighs or loop.recomputed()):
             raise _later_rows("its sample weights' gradient" if weighs else "its recomputation")
         weight_grad = _weight_gradient(owner, stored, lookups, grad) if weighs else None
         grads = wanted and [None] * len(wanted)
@@ -139,6 +141,9 @@ class _LookUp(torch.autograd.Function):
         elif any(wanted):
             grads = _those(wanted, _gradients(owner, stored, lookups, grad))
         return None, None, weight_grad, *grads
+
+
+_APPLY = super(torch.autograd.Function, _LookUp).apply  # Past the Python that serves `torch.func`.
 
 
 def _later_rows(what: str) -> ArgumentError:

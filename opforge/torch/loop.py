@@ -86,11 +86,7 @@ class Loop:
     def check_scaling(self, device_type: str) -> None:
         """Before a lookup that is to be trained."""
         if self.told is None:
-            if (
-                device_type != "meta"
-                and torch.is_autocast_enabled(device_type)
-                and torch.get_autocast_dtype(device_type) is torch.float16
-            ):
+            if torch._C._is_any_autocast_enabled() and _casts_to_f16(device_type):
                 raise ArgumentError(
                     "these tables take their gradient inside backward, before a GradScaler could "
                     "unscale it. Under f16 autocast, give them scaler=your GradScaler, or "
@@ -222,6 +218,11 @@ class Uses:
         else:
             return False
         return alone
+
+
+def _casts_to_f16(device_type: str) -> bool:
+    enabled = device_type != "meta" and torch.is_autocast_enabled(device_type)
+    return bool(enabled and torch.get_autocast_dtype(device_type) is torch.float16)
 
 
 def in_backward() -> bool:

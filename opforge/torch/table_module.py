@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
+from operator import attrgetter
 from typing import Any, Self
 
 import torch
@@ -24,6 +25,7 @@ from opforge.torch.replicas import Wrappers
 from opforge.torch.tables import BatchSizes, Lookups, Tables, versions
 
 _DRAWN_AT_ONCE = 2**26  # Elements.
+_VERSION = attrgetter("_version")
 _NO_TORCHSCRIPT = "torch.jit cannot script or trace these tables; use torch.compile"
 
 
@@ -34,13 +36,15 @@ def resolved(op: EmbeddingOp, where: torch.device) -> ir.Embedding:
     return replace(op, _emulate=True)._expected
 
 
-def check_tensors(**given: Any) -> None:
-    """All but the first two may be None."""
-    if torch.jit.is_tracing():
+def check_tensors(names: Sequence[str], ids: Any, offsets: Any, weights: Any = None) -> None:
+    """`names` are the caller's for them."""
+    if torch._C._get_tracing_state():
         raise ArgumentError(_NO_TORCHSCRIPT)
-    for position, (name, tensor) in enumerate(given.items()):
-        if not isinstance(tensor, Tensor) and (tensor is not None or position < 2):
-            raise ArgumentError(f"{name} is a {type(tensor).__name__}; expected a tensor")
+    if weights is None and isinstance(ids, Tensor) and isinstance(offsets, Tensor):
+        return
+    for name, given in zip(names, (ids, offsets, weights), strict=True):
+        if not isinstance(given, Tensor):
+            raise ArgumentError(f"{name} is a {type(given).__name__}; expected a tensor")
 
 
 def draw(weights: Tensor, low: float, high: float, generator: torch.Generator | None) -> None:
@@ -173,7 +177,7 @@ class TableModule(nn.Module):
         self._notice_writes()
 
     def _notice_writes(self) -> None:
-        if self._watched and [tensor._version for tensor in self._watched] != self._versions:
+        if self._watched and [*map(_VERSION, self._watched)] != self._versions:
             self._take_up_writes()
             self._versions = versions(self._watched)
 

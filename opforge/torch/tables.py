@@ -146,7 +146,7 @@ class Tables:
 
     def group(self, stored: Sequence[Tensor], weighted: bool) -> TableGroup:
         """The group over `stored`, ready for a call."""
-        step, values, *pointers = [tensor.data_ptr() for tensor in stored]
+        step, values, *pointers = map(Tensor.data_ptr, stored)
         key = (weighted, *pointers)
         group = self._groups.get(key)
         if group is None or group is not self.current:
@@ -210,7 +210,7 @@ class Tables:
     ) -> None:
         """`io` is the output or its gradient. The key has all that the checks and plans look at."""
         ids, offsets, weights, sizes = lookups
-        step, values, *pointers = [tensor.data_ptr() for tensor in stored]
+        step, values, *pointers = map(Tensor.data_ptr, stored)
         count, at, shape, stream = ids.numel(), io.data_ptr(), io.shape, free_stream(io)
         key = (
             *(job, stream, sizes, capacity(count), *pointers),

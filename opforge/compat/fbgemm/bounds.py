@@ -21,6 +21,7 @@ from opforge.torch.table_module import resolved
 from opforge.torch.tables import BatchSizes, Tables, checked_view
 
 _INDEX_TYPES = (torch.int64, torch.int32)
+_CONTIGUOUS = torch.contiguous_format
 
 
 @dataclass(eq=False)
@@ -117,8 +118,8 @@ def repaired(
 
 
 def _results(_: Tensor, indices: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
-    new_ids = torch.empty_like(indices, memory_format=torch.contiguous_format)
-    return new_ids, indices.new_empty(offsets.shape)
+    new_ids = torch.empty_like(indices, memory_format=_CONTIGUOUS)
+    return new_ids, torch.empty_like(offsets, dtype=indices.dtype, memory_format=_CONTIGUOUS)
 
 
 def _repair(handle: str, *arguments: Any) -> Any:

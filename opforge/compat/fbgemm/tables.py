@@ -31,6 +31,7 @@ from opforge.runtime.arguments import real_number, whole_number
 from opforge.torch.table_module import check_tensors, resolved
 from opforge.torch.tables import Lookups, storages
 
+_BATCH = ("indices", "offsets", "per_sample_weights")
 # Arguments that must be left off, and why.
 _REFUSED = {
     "gather_uvm_cache_stats": "use cache_stats()",
@@ -168,7 +169,7 @@ class SplitTableBatchedEmbeddingBagsCodegen(FlatTables):
         vbe_output_offsets: Tensor | None = None,
     ) -> Tensor:
         """Looks up and pools. Its backward updates the tables."""
-        check_tensors(indices=indices, offsets=offsets, per_sample_weights=per_sample_weights)
+        check_tensors(_BATCH, indices, offsets, per_sample_weights)
         if hash_zch_identities is not None or hash_zch_runtime_meta is not None:
             name = "identities" if hash_zch_runtime_meta is None else "runtime_meta"
             raise ArgumentError(f"hash_zch_{name} is not supported: rows are not streamed")
@@ -205,7 +206,7 @@ class SplitTableBatchedEmbeddingBagsCodegen(FlatTables):
         batch_size_per_feature_per_rank: Sequence[Sequence[int]] | None = None,
     ) -> None:
         """Starts to bring a later batch's rows into the cache, if there is one."""
-        check_tensors(indices=indices, offsets=offsets)
+        check_tensors(_BATCH, indices, offsets)
         sizes = self._by_rank("batch_size_per_feature_per_rank", batch_size_per_feature_per_rank)
         if self._tables.cache_bytes is None:
             return
