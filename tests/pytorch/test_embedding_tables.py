@@ -160,8 +160,8 @@ def test_opens_a_state_dict_of_version_1():
     module.load_state_dict(saved)
     assert (module.step, module.seed, module.hyperparameters["lr"]) == (2, 7, 0.5)
     same(module.state["v"][1], saved["state_v_1"])
-    with pytest.raises(opforge.CheckpointError, match="version is 2"):
-        module.load_state_dict(saved | {"version": torch.tensor(2)})
+    with pytest.raises(opforge.CheckpointError, match="version is 3, and this opforge reads"):
+        module.load_state_dict(saved | {"version": torch.tensor(3)})
 
 
 @on_each_device

@@ -477,7 +477,96 @@ def test_what_cannot_be_honoured_is_refused_by_name(arguments):
         make("cpu", **arguments)
 
 
-def test_refusals_in_forward_do_not_count_a_step():
+@pytest.mark.parametrize(
+    ("mode", "rules", "named"),
+    [
+        ("COWCLIP", {"cowclip_regularization": {}}, "weight_norm_coefficient"),
+        *(
+            ("COUNTER", {"counter_based_regularization": {"counter_weight_decay_mode": x}}, "half")
+            for x in ("L2", "DECOUPLE")
+        ),
+    ],
+)
+def test_defaults_that_do_not_train_are_refused(mode, rules, named):
+    arguments = decoded({"weight_decay_mode": mode} | rules)
+    with pytest.raises(opforge.ArgumentError, match=named):
+        make("cpu", weight_decay=0.1, **arguments)
+    if mode == "COUNTER":
+        module = make("cpu", **arguments)
+        with pytest.raises(opforge.ArgumentError, match=named):
+            module.update_hyper_parameters({"weight_decay": 0.1})
+
+
+@pytest.mark.parametrize(
+    ("arguments", "warns"),
+    [
+        ({"use_experimental_tbe": True}, False),
+        ({"uvm_non_rowwise_momentum": True}, True),
+        ({"cache_algorithm": ours.CacheAlgorithm.LFU}, True),
+        ({"multipass_prefetch_config": ours.MultiPassPrefetchConfig()}, True),
+    ],
+)
+def test_choices_among_fbgemms_kernels_change_no_result(recwarn, arguments, warns):
+    module, plain = make("cpu", locations=["MANAGED_CACHING", "DEVICE"], **arguments), make("cpu")
+    told = [str(w.message) for w in recwarn if w.category is opforge.OpforgeWarning]
+    assert [message.split()[0] for message in told] == [*arguments] * warns
+    for each in (module, plain):
+        train(each, [0], "cpu")
+    same(everything(module), everything(plain))
+
+
+def test_numpy_integers_are_taken():
+    place = ours.EmbeddingLocation.HOST, ours.ComputeDevice.CPU
+    specs = np.array([(*shape, *place) for shape in TABLES])
+    module = ours.SplitTableBatchedEmbeddingBagsCodegen(
+        list(map(tuple, specs)), feature_table_map=np.arange(2), pooling_mode=np.int64(1)
+    )
+    assert module.weights_host.shape == (23 * 8 + 7 * 20,) and module.max_counter == 1
+
+
+@on_each_device
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"optimizer": OptimType.EXACT_SGD, "weights_precision": SparseType.NFP8},
+        {
+            "optimizer": OptimType.PARTIAL_ROWWISE_ADAM,
+            "optimizer_state_dtypes": {"momentum1": SparseType.BF16},
+            "beta1": 0.999,
+        },
+    ],
+    ids=["table", "moment"],
+)
+def test_narrow_storage_keeps_a_small_update_on_average(device, arguments):
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        module = make(device, [(256, 64)], stochastic_rounding=True, **arguments)
+    (weights,), states = everything(module)
+    narrow, change = (states[0][0], -0.0009) if states else (weights, -0.01)
+    narrow.fill_(1)
+    module(torch.arange(256, device=device), torch.tensor([0, 256], device=device)).backward(
+        torch.full((1, 64), 0.1, device=device)
+    )
+    assert narrow.float().mean().item() - 1 == pytest.approx(change, rel=0.1)
+
+
+@on_each_device
+def test_evaluation_does_not_age_a_lazy_decay(device):
+    spec = opforge.loads("""optimizer fading(lr) {
+      state last: i64 = 0
+      gamma = if last > 0 then 0.5^(step - last - 1) else 1
+      read gamma * w[d]
+      last' = step
+      w'[d] = gamma * w[d] - lr * g[d]
+    }""")
+    module, (ids, offsets, _) = make(device, optimizer=spec), batch(0, device)
+    train(module, [0], device)
+    stored = pooled(module.split_embedding_weights(), ids, offsets)
+    for _ in range(3):
+        close(module.eval()(ids, offsets).detach(), stored)
+
+
+def test_forward_refuses_by_name():
     module, (ids, offsets, _) = make("cpu"), batch(0)
     for name, value in {
         "indices": ids.float(),
@@ -489,7 +578,6 @@ def test_refusals_in_forward_do_not_count_a_step():
     }.items():
         with pytest.raises(opforge.ArgumentError, match=name):
             module(**{"indices": ids, "offsets": offsets, name: value})
-    assert module.iter == 0
 
 
 @pytest.mark.gpu

@@ -209,7 +209,8 @@ class FlatTables(TableModule):
         self._alias("iter", self._step.data[:1])
         for name, slot in self._globals.items():
             self._alias(name, self._values.data[slot : slot + 1])
-        self._watch(*self._stamps())
+        stamps = self._stamps()
+        self._watch(*stamps, *[self.max_counter] * bool(stamps))
 
     def _leave_meta(self, where: torch.device) -> None:
         super()._leave_meta(where)
@@ -235,6 +236,9 @@ class FlatTables(TableModule):
 
     def _take_up_writes(self) -> None:
         """The step is at least that of any row's last update."""
+        last = self._watched[-1:]
+        if last and last[0] is self.max_counter and last[0]._version != self._versions[-1]:
+            self.iter.zero_()  # Only a load writes to that, and it may go back in time.
         for stamps in self._stamps():
             self.iter.copy_(self.iter.maximum(stamps.max().to(self.iter)))
 
