@@ -265,7 +265,8 @@ class EmbeddingTables(TableModule):
         self._watch(self.version, self.seed, *parameters)
 
     def _take_up_writes(self) -> None:
-        self._check_equations("version", int(self.version), self._kept)
+        if (version := int(self.version)) % 256:  # Weight averaging, in f32, leaves no low byte.
+            self._check_equations("version", version, self._kept)
         self._finish_load({"seed": self.seed}, {})
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *arguments: Any) -> None:

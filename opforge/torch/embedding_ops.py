@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from opforge.errors import ArgumentError
 from opforge.torch.loop import Gradient, Loop, Uses, in_backward, trains
@@ -74,9 +75,9 @@ def look_up(owner: Owner, lookups: Lookups, shape: tuple[int, ...], dtype: torch
         return _ops.embedding_forward(
             tables.handle, stored, *lookups[:3], sizes, *use, shape, dtype
         )
-    _begin(owner, training)
+    _begin(owner, training, False)
     out = stored[0].new_empty(size=shape, dtype=dtype)  # By name, it is parsed faster.
-    if not recorded:
+    if not recorded and forward_ad._current_level < 0:  # Autograd refuses a tangent.
         return tables.forward(stored, lookups, out)
     apply = _LookUp.apply if torch._C._are_functorch_transforms_active() else _APPLY
     if anchor is None:
@@ -93,15 +94,15 @@ def _number() -> int:
 vars(_number)["_dynamo_marked_constant"] = True
 
 
-def _begin(owner: Owner, training: bool) -> None:
+def _begin(owner: Owner, training: bool, traced: bool) -> None:
     owner._check_use(training)
     if in_backward():
         # The nodes of a checkpoint inside another are numbered by another thread.
         if owner._loop.current() is None and owner._uses.outdated(_updates(owner)):
             raise _later_rows("its recomputation")
         owner._loop.join().recomputed = True
-    elif not training:
-        owner._uses.open_unrecorded(_updates(owner))
+    elif traced or not training:
+        owner._uses.open_unseen(training, _updates(owner))
 
 
 def _updates(owner: Owner) -> int:
@@ -207,15 +208,16 @@ def _output(stored: Sequence[Tensor], shape: Sequence[int], dtype: torch.dtype) 
 def _forward(
     owner: Owner, stored: Any, lookups: Lookups, anchor: Any, _: int, *kind: Any
 ) -> Tensor:
-    _begin(owner, anchor is not None)
-    if anchor is not None and not in_backward():
-        owner._uses.traced += 1
+    _begin(owner, anchor is not None, True)
     return owner._tables.forward(stored, lookups, _output(stored, *kind))
 
 
 def _update(owner: Owner, stored: Any, lookups: Lookups, grad: Tensor) -> None:
     """The compiler reuses its arguments' memory, and `stored` may be copies of the tables."""
     tables, loop, anchor = owner._tables, owner._loop, owner._anchor()
+    if loop.recomputed() and owner._uses.outdated(_updates(owner)):
+        owner._uses.close(None)
+        raise _later_rows("its recomputation")
     if in_backward() and not trains(anchor):
         return
     if in_backward() and (not owner._uses.close(None) or loop.waits()):

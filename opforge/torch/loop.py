@@ -42,6 +42,7 @@ class Pass:
         self.gradients: list[Gradient] = []
         self.streams: set[Any] = set()
         self.recomputed = False
+        self.task = torch._C._current_graph_task_id()
         self._loop = loop
 
     @torch.no_grad()
@@ -110,8 +111,9 @@ class Loop:
         return self._pass() if self._pass else None
 
     def recomputed(self) -> bool:
-        """Whether this backward pass has looked up again."""
-        return (current := self.current()) is not None and current.recomputed
+        """Whether this backward pass has looked up again. Not within a reentrant checkpoint."""
+        current, task = self.current(), torch._C._current_graph_task_id()
+        return current is not None and current.recomputed and current.task == task
 
     def join(self) -> Pass:
         """The outermost backward pass that has been seen: a reentrant checkpoint runs its own."""
@@ -181,10 +183,10 @@ class Uses:
 
     def __init__(self) -> None:
         self._eager: set[weakref.ref[Any]] = set()  # Their nodes. A WeakSet is slower.
-        self.traced = 0  # These cannot be seen to die, so one with no backward always counts.
+        self._traced = 0  # These cannot be seen to die, so one with no backward always counts.
         self._unrecorded = False  # As the first run of a reentrant checkpoint is.
-        # Autograd numbers its nodes. These are its counts at the last such lookup, and at the last
-        # one before an update.
+        # Autograd numbers its nodes. These are its counts at the last lookup that has no node of
+        # ours, and at the last such before an update.
         self._latest = self._outdated = self._updates = 0
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -193,11 +195,13 @@ class Uses:
     def open(self, node: Any) -> None:
         self._eager.add(weakref.ref(node, self._eager.discard))
 
-    def open_unrecorded(self, updates: int) -> None:
-        """`updates` is the anchor's version."""
+    def open_unseen(self, traced: bool, updates: int) -> None:
+        """A traced lookup, or else an unrecorded one. `updates` is the anchor's version."""
         outdated, self._latest = self._before(updates), torch.autograd._get_sequence_nr()
         self._outdated = outdated if outdated <= self._latest else 0  # Each thread has its count.
-        self._updates, self._unrecorded = updates, True
+        self._updates = updates
+        self._traced += traced
+        self._unrecorded |= not traced
 
     def outdated(self, updates: int) -> bool:
         """Whether the node that backward is running was made before one of these updates."""
@@ -209,10 +213,10 @@ class Uses:
 
     def close(self, node: Any | None) -> bool:
         """Ends an eager lookup, or else a traced one. Whether it was the only one."""
-        alone = not self._unrecorded and len(self._eager) + self.traced == 1
+        alone = not self._unrecorded and len(self._eager) + self._traced == 1
         self._unrecorded = False
         if node is None:
-            alone, self.traced = alone and self.traced == 1, max(self.traced - 1, 0)
+            alone, self._traced = alone and self._traced == 1, max(self._traced - 1, 0)
         elif (reference := weakref.ref(node)) in self._eager:
             self._eager.remove(reference)
         else:

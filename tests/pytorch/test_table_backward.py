@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 import opforge
 from tests.pytorch.table_support import (
     WIDTH,
+    Calls,
     batch,
     close,
     for_each_module,
@@ -91,7 +92,7 @@ def test_recomputation_changes_nothing(device, kind, how):
     close(*(run(module_of(kind, device, "std.sgd"), recomputes) for recomputes in (True, False)))
 
 
-@pytest.mark.parametrize("needs", ["sample weights", "recomputation", "reentrant recomputation"])
+@pytest.mark.parametrize("needs", ["sample weights", "recomputation", "reentrant", "traced"])
 def test_a_gradient_that_needs_outdated_rows_is_refused(device, kind, needs):
     module = module_of(kind, device, "std.sgd", weighted=True)
     ids, offsets, _ = batch(0, device)
@@ -100,10 +101,15 @@ def test_a_gradient_that_needs_outdated_rows_is_refused(device, kind, needs):
     def block(gain):
         return (module(ids, offsets, ones) * gain).sum()
 
+    def traced(gain):
+        with Calls():
+            return block(gain)
+
     def loss():
         if needs == "sample weights":
             return module(ids, offsets, ones * gain).sum()
-        return checkpoint(block, gain, use_reentrant=needs != "recomputation")
+        run = traced if needs == "traced" else block
+        return checkpoint(run, gain, use_reentrant=needs == "reentrant")
 
     first, second = loss(), loss()
     first.backward()
@@ -230,6 +236,13 @@ def test_a_write_that_the_cache_undoes_is_reported(device, kind):
     kept.fill_(7)
     with pytest.raises(opforge.ArgumentError, match="kept from before its last lookup"):
         train(module, [0], device)
+
+
+def test_a_tangent_is_refused(device, kind):
+    module, (ids, offsets, _) = module_of(kind, device, "std.sgd", weighted=True), batch(0, device)
+    ones, forward_ad = torch.ones_like(ids).float(), torch.autograd.forward_ad
+    with forward_ad.dual_level(), torch.no_grad(), pytest.raises(NotImplementedError, match="jvp"):
+        module(ids, offsets, forward_ad.make_dual(ones, ones))
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")

@@ -126,6 +126,21 @@ def test_a_load_in_place_is_taken_up(device, then):
     same(trained(module), trained(plain))
 
 
+@on_each_device
+def test_averaging_all_buffers_gives_a_model_that_runs_and_saves(device):
+    module, seen = module_of("own", device, placement="cached"), []
+    averaged = torch.optim.swa_utils.AveragedModel(
+        module, avg_fn=lambda mean, new, _: (mean + new) / 2, use_buffers=True
+    )
+    for seed in range(2):
+        train(module, [seed], device)
+        averaged.update_parameters(module)
+        seen.append(module.weights[0].clone())
+    averaged(*batch(0, device)[:2])
+    module.load_state_dict(averaged.module.state_dict())
+    close(module.weights[0], sum(seen) / 2)
+
+
 @for_each_module
 def test_state_from_other_equations_is_refused(kind):
     old, reworded, other = (
