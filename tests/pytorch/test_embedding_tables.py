@@ -282,6 +282,32 @@ def test_a_graph_follows_its_inputs_and_the_scheduler():
 
 @pytest.mark.gpu
 @pytest.mark.nvidia
+def test_a_graph_holds_updates_and_unscales_them():
+    scaler = torch.amp.GradScaler("cuda")
+    module, eager = make("cuda", "std.adam", scaler=scaler), make("cuda", "std.adam")
+    (ids, offsets, grad), factor = batch(0, "cuda"), torch.ones((), device="cuda")
+
+    def loss(module):
+        return ((module(ids, offsets) + module(ids, offsets)) * grad).sum()
+
+    def step():
+        scaler.scale(loss(module) * factor).backward()
+        scaler.update()
+
+    replay = replayed(step, step)
+    for value in (float("inf"), 1):
+        factor.fill_(value)
+        replay()
+    for _ in range(2):
+        loss(eager).backward()
+    same(module.state_dict(), eager.state_dict())
+    assert scaler.get_scale() == 2**15
+    with pytest.raises(opforge.ArgumentError, match="CUDA graphs would not follow"):
+        module.freeze(0)
+
+
+@pytest.mark.gpu
+@pytest.mark.nvidia
 def test_the_compilers_own_graphs_leave_the_ops_out():
     def loss(module, ids, offsets):
         return module(ids, offsets).sin().sum()
