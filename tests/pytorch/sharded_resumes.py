@@ -26,7 +26,6 @@ from tests.pytorch.sharded_models import (
     passed,
     resumed,
     sharded,
-    state,
     step,
     train,
     whole,
