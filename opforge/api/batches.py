@@ -1,6 +1,11 @@
 """Checks the arguments that describe a batch of lookups."""
 
+from array import array
+from contextlib import suppress
+from functools import cached_property
 from typing import Any
+
+import numpy as np
 
 from opforge.dsl.dtypes import F32, I32, I64
 from opforge.errors import ArgumentError
@@ -12,6 +17,21 @@ from opforge.runtime.embedding.workspace import Workspace
 
 MOST_IDS = 2**31 - 2**16  # Positions are 32-bit, and kernels look a little past the last.
 _INDEX_TYPES = (I64, I32)
+
+
+class CheckedSizes(tuple[tuple[int, ...], ...]):
+    """By feature and rank. A call asks for these several times."""
+
+    @cached_property
+    def by_feature(self) -> tuple[int, ...]:
+        return tuple(map(sum, self))
+
+    @cached_property
+    def _hash(self) -> int:
+        return super().__hash__()
+
+    def __hash__(self) -> int:
+        return self._hash
 
 
 def checked_batch(
@@ -36,8 +56,8 @@ def checked_batch(
             )
         sizes: BatchSizes = (entries - 1) // features
     else:
-        sizes = checked_sizes(batch_sizes, features)
-        if (expected := sum(map(sum, sizes)) + 1) != entries:
+        sizes = by_rank = checked_sizes(batch_sizes, features)
+        if (expected := sum(by_rank.by_feature) + 1) != entries:
             raise ArgumentError(f"offsets has {entries} entries; batch_sizes needs {expected}")
     if not only_ids and plan.weighted != (sample_weights is not None):
         raise ArgumentError(
@@ -53,21 +73,20 @@ def checked_batch(
         offset_view.pointer,
         weights.pointer if weights else 0,
         id_count,
-        I64 if id_view.dtype.itemsize == 8 else I32,
-        I64 if offset_view.dtype.itemsize == 8 else I32,
+        id_view.dtype.itemsize,
+        offset_view.dtype.itemsize,
         (sizes,),
-        workspace.shaped((sizes,)),
+        workspace.shaped((sizes,), arguments.stream),
         (id_view, offset_view, weights),
     )
 
 
-def checked_sizes(batch_sizes: Any, features: int) -> tuple[tuple[int, ...], ...]:
+def checked_sizes(batch_sizes: Any, features: int) -> CheckedSizes:
     """A size for each feature and rank, from that or from a size for each feature."""
+    if isinstance(batch_sizes, CheckedSizes) and len(batch_sizes) == features:
+        return batch_sizes
     try:
-        rows = [
-            list(row) if getattr(row, "ndim", hasattr(row, "__len__")) else [row]
-            for row in batch_sizes
-        ]
+        rows = [row if type(row) in (list, tuple) else _listed(row) for row in batch_sizes]
     except TypeError:
         rows = []
     if len(rows) != features or len({len(row) for row in rows}) != 1 or not rows[0]:
@@ -75,10 +94,18 @@ def checked_sizes(batch_sizes: Any, features: int) -> tuple[tuple[int, ...], ...
             f"batch_sizes must hold a size for each of the {features} features, or equally long "
             "lists of sizes by rank"
         )
-    return tuple(
+    with suppress(TypeError, OverflowError):  # There may be thousands, in every step.
+        each = [array("i", row) for row in rows]
+        if np.frombuffer(b"".join(each), np.uint32).max() <= MOST_IDS:
+            return CheckedSizes(map(tuple, each))
+    return CheckedSizes(
         tuple(whole_number(f"batch_sizes[{feature}]", size, 0, MOST_IDS) for size in row)
         for feature, row in enumerate(rows)
     )
+
+
+def _listed(row: Any) -> list[Any]:
+    return list(row) if getattr(row, "ndim", hasattr(row, "__len__")) else [row]
 
 
 def io_shape(plan: GroupPlan, batch: Batch) -> tuple[int, ...]:
@@ -86,7 +113,7 @@ def io_shape(plan: GroupPlan, batch: Batch) -> tuple[int, ...]:
     if not plan.op.pooled:
         return batch.id_count, plan.tables[0].dim
     (sizes,), layout = batch.sizes, batch.shape.layout
-    return (sizes, layout.spans[0].io_stride) if isinstance(sizes, int) else (layout.io_size,)
+    return (sizes, plan.width) if isinstance(sizes, int) else (layout.io_size,)
 
 
 def check_reach(plan: GroupPlan, ids: int, gradient_bytes: int, io_align: int) -> None:

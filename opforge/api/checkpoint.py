@@ -76,8 +76,7 @@ def load(path: Any, engine: Engine, begin: Callable[[], None]) -> dict[str, floa
                 tensor_file.read_into(file, stored, engine.device, tensors[name])
     engine.seed = saved.seed
     memory.set_step(saved.step)
-    for name, value in (parameters | saved.globals).items():
-        memory.set_value(name, value)
+    engine.device.submit(memory.setting(parameters | saved.globals))
     engine.device.wait()
     return parameters
 

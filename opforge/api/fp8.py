@@ -1,5 +1,6 @@
 """The converter between the OCP and FNUZ formats of FP8."""
 
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -8,13 +9,15 @@ from opforge.dsl.dtypes import FNUZ_OF, OCP_OF, DType
 from opforge.dsl.recoding import recoding
 from opforge.errors import ArgumentError
 from opforge.lowering import recode
+from opforge.lowering.program import Program
 from opforge.runtime.arguments import Arguments
+from opforge.runtime.bound import run
 from opforge.runtime.choose import choose_device
-from opforge.runtime.device import Array
+from opforge.runtime.device import Array, Device
+from opforge.runtime.programs import Call, program_for
 from opforge.runtime.views import view_of
 
 _FORMATS = {dtype.name: dtype for dtype in (*FNUZ_OF, *OCP_OF)}
-_BLOCKS_FOR_A_PROCESSOR = 8
 
 
 def convert_fp8(array: Any, old: str, new: str, *, stream: Any = None) -> tuple[Array, float]:
@@ -53,12 +56,12 @@ def _on_gpu(array: Any, shape: tuple[int, ...], old: DType, new: DType, stream: 
         arguments = Arguments(device, handle)
         given = arguments.input("array", array, [old], shape)
         converted, result = arguments.output("result", None, new, shape)
-        if count := given.nbytes:
-            (kernels,) = device.load(recode.source(recoding(old, new).codes, device.target))
-            blocks = -(-count // (16 * recode.KERNEL.threads))
-            values = {"from": given.pointer, "to": converted.pointer, "count": count}
-            kernels["recode"](
-                (min(blocks, _BLOCKS_FOR_A_PROCESSOR * device.processors),),
-                recode.KERNEL.arguments.pack(values),
-            )
+        program = _program(device, old, new)
+        run(device, program, handle, given=given.pointer, to=converted.pointer, count=given.nbytes)
     return result
+
+
+@cache
+def _program(device: Device, old: DType, new: DType) -> Program:
+    lower = partial(recode.program, recoding(old, new).codes, device.target)
+    return program_for(device, Call(None, f"recode {old} {new}"), lower)

@@ -5,12 +5,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from opforge.api.gemm_runner import Runner
+from opforge.api.gemm_planner import Planner
 from opforge.api.tensor_op import TensorOp
 from opforge.dsl import ir
 from opforge.lowering.gemm import emit
 from opforge.lowering.gemm.plan import plan
 from opforge.lowering.gemm.sizes import Sizes
+from opforge.lowering.program import Program
 from opforge.lowering.source import Source
 from opforge.lowering.targets import Target
 from opforge.runtime.arguments import whole_number
@@ -26,7 +27,7 @@ class GemmOp(TensorOp[ir.Gemm]):
         """The kernels that a call of these sizes runs, and where their schedule comes from."""
         given = zip(Sizes._fields, (m, n, k, g), strict=True)
         sizes = Sizes(*(whole_number(name, size, 0, 2**31 - 1) for name, size in given))
-        return f"{self._runner.plan(sizes)}\n{self._runner.origin(sizes)}"
+        return f"{self._planner.plan(sizes)}\n{self._planner.origin(sizes)}"
 
     def check(self) -> None:
         """Waits for the GPU, and raises `BatchError` if a kernel on it has met bad group sizes."""
@@ -34,21 +35,24 @@ class GemmOp(TensorOp[ir.Gemm]):
             self._device.wait_all()
             self._raise_reported()
 
-    def _run(self, sizes: Mapping[str, int], arguments: Mapping[str, float], stream: int) -> None:
+    def _run(self, stream: int, sizes: tuple[int, ...], *values: float) -> None:
         self._raise_reported()
-        self._runner.run(Sizes(**sizes), arguments, stream)
+        self._device.submit(self._dispatcher.commands(stream, self._scratch.take, sizes, *values))
+
+    def _lower(self, inputs: Mapping[str, Any]) -> Program:
+        return self._planner.program(inputs)
+
+    def _constants(self) -> dict[str, int]:
+        return {"fault": size_faults(self._device).pointer} if self._ir.group_sizes else {}
 
     def _refuse_values(
-        self,
-        arrays: Sequence[Any],
-        sizes: Mapping[str, int],
-        labels: Mapping[str, str] | None = None,
+        self, arrays: Sequence[Any], sizes: Sequence[int], labels: Mapping[str, str] | None = None
     ) -> None:
         if tensor := self._ir.group_sizes:
             name = (labels or {}).get(tensor.name, tensor.name)
             view = view_of(name, arrays[self._ir.inputs.index(tensor)])
             if view.gpu is None:
-                refuse_bad_sizes(name, view.host_array().tolist(), sizes["m"])
+                refuse_bad_sizes(name, view.host_array().tolist(), sizes[0])
 
     def _raise_reported(self) -> None:
         if self._ir.group_sizes:
@@ -58,6 +62,5 @@ class GemmOp(TensorOp[ir.Gemm]):
         return emit.sources(plan(op, target))
 
     @cached_property
-    def _runner(self) -> Runner:
-        device = self._device
-        return Runner(self._ir, device, device.gpu is None, self._tuned, self._scratch)
+    def _planner(self) -> Planner:
+        return Planner(self._ir, self._device, self._device.gpu is None, self._tuned)

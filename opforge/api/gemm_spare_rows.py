@@ -1,29 +1,26 @@
 """Zeroes the rows that a batch of padded groups leaves over."""
 
-from functools import cache
+from functools import cache, partial
 
 from opforge.dsl.dtypes import DType
-from opforge.lowering.gemm.spare_rows import batch_source
-from opforge.lowering.source import Kernel
-from opforge.runtime.device import Device, Launcher
+from opforge.lowering.gemm import spare_rows
+from opforge.runtime.bound import Bound, bind
+from opforge.runtime.device import Device
 from opforge.runtime.group_sizes import size_faults
+from opforge.runtime.programs import Call, program_for
 from opforge.runtime.views import View
 
-_BLOCK_BYTES = 2**16  # Of a matrix, for each block.
-_MOST_BLOCKS = 1024  # Along each axis of the grid.
 
-
-def clear_batch(device: Device, matrices: View, sizes: int, sizes_dtype: DType) -> None:
+def clear_batch(device: Device, matrices: View, sizes: int, dtype: DType, stream: int) -> None:
     """`sizes` is the address of how many rows each matrix keeps. The kernel reports bad ones."""
-    (g, m, n), (launch, kernel) = matrices.shape, _loaded(device, sizes_dtype)
-    pitch = n * matrices.dtype.itemsize
-    values = {"matrices": matrices.pointer, "sizes": sizes, "pitch": pitch, "m": m, "g": g}
-    if g:
-        grid = (min(1 + m * pitch // _BLOCK_BYTES, _MOST_BLOCKS), min(g, _MOST_BLOCKS))
-        launch(grid, kernel.arguments.pack(values | {"fault": size_faults(device).pointer}))
+    g, m, n = matrices.shape
+    given = (matrices.pointer, sizes, n * matrices.dtype.itemsize, m, g)
+    device.submit(_bound(device, dtype)(stream, None, *given))
 
 
 @cache
-def _loaded(device: Device, sizes_dtype: DType) -> tuple[Launcher, Kernel]:
-    source = batch_source(sizes_dtype, device.target)
-    return device.load(source)[0]["batch"], source.kernels[0][1]
+def _bound(device: Device, dtype: DType) -> Bound:
+    lower = partial(spare_rows.clear_batch, dtype, device.target)
+    program = program_for(device, Call(None, f"clear_batch {dtype}"), lower)
+    arguments = ("matrices", "sizes", "pitch", "m", "g")
+    return bind(device, program, arguments, {"fault": size_faults(device).pointer})

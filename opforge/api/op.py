@@ -3,10 +3,10 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Generic, Self, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 from opforge.api.tuned import Tuned
 from opforge.dsl import ir
@@ -77,6 +77,10 @@ class Op(ABC, Generic[IR]):
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self._expected.variant.of(self.name)}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy has no device, kernels or scratch until it is used."""
+        return type(self), tuple(getattr(self, each.name) for each in fields(self))
 
     def _on(self, device: Device, tuned: Tuned | None = None) -> Self:
         """A copy that is planned for `device`."""

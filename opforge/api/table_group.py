@@ -2,6 +2,7 @@
 
 import numbers
 import os
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -14,16 +15,18 @@ from opforge.api.parameters import checked_parameters
 from opforge.dsl.dtypes import F32, DType
 from opforge.dsl.reference.embedding import initial_values
 from opforge.errors import ArgumentError, CheckpointError
-from opforge.lowering.embedding.layout import lay_out, size_up
-from opforge.lowering.embedding.plan import GroupPlan
-from opforge.lowering.embedding.pools import MISS_BYTES, CachePlan
+from opforge.lowering.embedding import programs
+from opforge.lowering.embedding.layout import lay_out
+from opforge.lowering.embedding.plan import GroupPlan, PlacedTable
+from opforge.lowering.embedding.pools import CachePlan
 from opforge.runtime.arguments import Arguments, real_number, refuse_other_fp8, whole_number
-from opforge.runtime.device import Array, Device
-from opforge.runtime.embedding.batch import Batch, Held
+from opforge.runtime.device import Array, Command, Device
+from opforge.runtime.embedding.batch import Batch, Forwards, Held
 from opforge.runtime.embedding.cache import CacheStats
 from opforge.runtime.embedding.engine import Engine
 from opforge.runtime.embedding.memory import Adopted
-from opforge.runtime.embedding.workspace import capacity
+from opforge.runtime.expressions import scratch_bytes
+from opforge.runtime.order import Order
 from opforge.runtime.views import View, view_of
 
 
@@ -35,9 +38,10 @@ class SparseGradient(NamedTuple):
 
 
 class TableGroup:
-    """Made by `EmbeddingOp.tables`. Use it from one thread and one stream at a time.
+    """Made by `EmbeddingOp.tables`. Calls from any thread or stream take effect in order.
 
-    Every call that takes a gradient uses the batch of the last `forward`, unless it is given one.
+    A call that takes a gradient uses the batch of the last `forward`, unless it is given one. That
+    is the calling thread's own, if it has one waiting.
     """
 
     def __init__(
@@ -52,7 +56,7 @@ class TableGroup:
         adopted: Adopted,
     ) -> None:
         self._device, self._plan, self._strict = device, plan, strict
-        self._last: Batch | None = None
+        self._lock, self._order, self._forwards = threading.RLock(), Order(device), Forwards()
         self._held: Held | None = None
         self._parameters = dict(parameters)
         self._half_loaded = False
@@ -61,8 +65,7 @@ class TableGroup:
         with device.on():
             self._engine = Engine(device, plan, seed, cache, adopted, initials)
             self._memory = self._engine.memory
-            for name, value in self._parameters.items():
-                self._memory.set_value(name, value)
+            device.submit(self._memory.setting(self._parameters))
             for number, init in enumerate(inits):
                 if self._memory.is_adopted("w", number):
                     continue
@@ -88,13 +91,17 @@ class TableGroup:
         stream: Any = None,
     ) -> Array:
         """Looks up and pools. `presort` starts the next backward's sort on a side stream."""
-        self._last = None  # If this call is refused, no grad is for an earlier batch.
-        with self._call(stream, ids, offsets, out) as arguments:
+        engine = self._engine
+        with self._lock, self._device.on(stream, (ids, offsets, out)) as handle:
+            waiting = self._forwards.begin()
+            presort = presort and self._held is None
+            writes = bool(presort or engine.cache or engine.sorting)
+            arguments = self._begin(handle, writes)
             batch = self._batch(arguments, ids, offsets, sample_weights, batch_sizes)
             shape = batches.io_shape(self._plan, batch)
-            view, result = arguments.output("out", out, self._plan.op.output, shape)
-            presort = presort and self._held is None
-            self._last = self._engine.forward(batch, view, presort, self._keeps_batches)
+            view, result = self._output(arguments, "out", out, self._plan.op.output, shape)
+            commands, later = engine.forward(handle, batch, view, presort, self._keeps_batches)
+            self._end(arguments, [*commands, (waiting.append, later)], writes)
         return result
 
     def prefetch(
@@ -102,12 +109,13 @@ class TableGroup:
     ) -> None:
         """Starts to bring a later batch's rows into the cache, beside the step under way."""
         engine = self._engine
-        with self._call(stream, ids, offsets) as arguments:
+        with self._lock, self._device.on(stream, (ids, offsets)) as handle:
+            arguments = self._begin(handle)
             batch = batches.checked_batch(
                 arguments, self._plan, engine.workspace, ids, offsets, None, batch_sizes, True
             )
-            if engine.cache:
-                engine.cache.prefetch(batch, engine.seed)
+            cache = engine.cache
+            self._end(arguments, cache.prefetch(handle, batch, engine.seed) if cache else [])
 
     def backward(
         self,
@@ -129,13 +137,16 @@ class TableGroup:
     def _backward(
         self, grad: Any, given: Sequence[Any], accumulate: bool, stream: Any, reports: bool
     ) -> None:
-        with self._call(stream, grad) as arguments:
-            batch, view = self._with_grad(arguments, grad, *given)
-            batch = batch if reports else batch._replace(reports=False)
-            held = self._hold(batch, view) if accumulate else None
-            if not accumulate:
-                self._engine.update(*self._gathered(batch, view))
-            self._finish(batch, held)
+        with self._lock, self._device.on(stream, (grad,)) as handle:
+            arguments = self._begin(handle)
+            batch, view, used = self._with_grad(arguments, grad, *given)
+            batch, held = batch if reports else batch._replace(reports=False), None
+            if accumulate:
+                commands, held = self._hold(handle, batch, view)
+            else:
+                commands, batch, pointer = self._gathered(handle, batch, view)
+                commands += self._engine.update(handle, batch, pointer)
+            self._end(arguments, [*commands, used, (setattr, self, "_held", held)])
 
     def gradient(
         self,
@@ -161,41 +172,39 @@ class TableGroup:
         results: list[Any] = [None] * len(tables)
         targets = [0] * len(tables)
         trained = [(slot, table) for slot, table in enumerate(tables) if table.trained]
-        with self._call(stream, grad) as arguments:
-            batch, view = self._with_grad(
-                arguments, grad, ids, offsets, sample_weights, batch_sizes
-            )
-            outputs = {}
-            for slot, table in trained if dense or out is not None else ():
-                name, given = f"out[{table.number}]", None if out is None else out[table.number]
-                outputs[slot], results[table.number] = arguments.output(
-                    name, given, F32, (table.rows, table.dim)
-                )
-                if outputs[slot].pointer % np.gcd(16, 4 * table.dim):
-                    raise ArgumentError(
-                        f"{name} is not aligned to {np.gcd(16, 4 * table.dim)} bytes"
-                    )
-            given_batch, (batch, pointer) = batch, self._gathered(batch, view)
-            values = engine.sort(batch, pointer, "gradient")
-            rows = [] if outputs else engine.number_rows(batch, values)
+        with self._lock, self._device.on(stream, (grad,)) as handle:
+            arguments, given = self._begin(handle), (ids, offsets, sample_weights, batch_sizes)
+            batch, view, used = self._with_grad(arguments, grad, *given)
+            commands, batch, pointer = self._gathered(handle, batch, view)
+            rows, numbered = list[Any](), None
+            if not dense and out is None:
+                self._device.submit(commands)
+                commands, (rows, numbered) = [], engine.distinct_rows(handle, batch, pointer)
             for slot, table in trained:
-                if outputs:
-                    target = outputs[slot]
-                    self._device.zero(target.pointer, target.nbytes)
+                if numbered:
+                    target, results[table.number] = self._sparse(arguments, rows[slot], table.dim)
                 else:
-                    target, array = arguments.output(
-                        "values", None, F32, (len(rows[slot]), table.dim)
+                    array = None if out is None else out[table.number]
+                    target, results[table.number] = self._dense(arguments, array, table)
+                    commands.append(
+                        self._device.fill_command(target.pointer, target.nbytes, handle)
                     )
-                    found = (
-                        self._device.download(view_of("rows", rows[slot]))
-                        if arguments.from_host
-                        else rows[slot]
-                    )
-                    results[table.number] = SparseGradient(found, array)
                 targets[slot] = target.pointer
-            engine.write_gradient(batch, values, targets)
-            self._finish(given_batch, None)
+            commands += engine.gradient(handle, batch, pointer, targets, numbered)
+            self._end(arguments, [*commands, used, (setattr, self, "_held", None)])
         return results
+
+    def _dense(self, arguments: Arguments, out: Any, table: PlacedTable) -> tuple[View, Array]:
+        name, align = f"out[{table.number}]", np.gcd(16, 4 * table.dim)
+        view, result = self._output(arguments, name, out, F32, (table.rows, table.dim))
+        if view.pointer % align:
+            raise ArgumentError(f"{name} is not aligned to {align} bytes")
+        return view, result
+
+    def _sparse(self, arguments: Arguments, rows: Array, dim: int) -> tuple[View, SparseGradient]:
+        view, values = arguments.output("values", None, F32, (len(rows), dim))
+        found = self._device.download(view_of("rows", rows)) if arguments.from_host else rows
+        return view, SparseGradient(found, values)
 
     def sample_weight_gradient(
         self,
@@ -211,17 +220,18 @@ class TableGroup:
         """The gradient of each sample weight. Call it before `backward` changes the rows."""
         if not self._plan.weighted:
             raise ArgumentError("this variant's coef does not read sample_weight")
-        with self._call(stream, grad) as arguments:
-            batch, view = self._with_grad(
-                arguments, grad, ids, offsets, sample_weights, batch_sizes
-            )
-            target, result = arguments.output("out", out, F32, (batch.id_count,))
-            self._engine.weight_grad(batch, view.pointer, target)
+        with self._lock, self._device.on(stream, (grad,)) as handle:
+            arguments, given = self._begin(handle), (ids, offsets, sample_weights, batch_sizes)
+            batch, view, _ = self._with_grad(arguments, grad, *given)
+            target, result = self._output(arguments, "out", out, F32, (batch.id_count,))
+            commands = self._engine.weight_grad(handle, batch, view.pointer, target.pointer)
+            self._end(arguments, commands)
         return result
 
     def check(self, stream: Any = None) -> None:
         """Waits, and raises `BatchError` if a kernel has skipped a lookup."""
-        with self._call(stream):
+        self._need_whole()
+        with self._turn(stream):
             self._device.wait()
             self._engine.faults.raise_any()
 
@@ -231,8 +241,8 @@ class TableGroup:
 
     def cache_stats(self, *, reset: bool = False, stream: Any = None) -> CacheStats:
         """Since the group was made, or the last `reset`. Waits."""
-        with self._device.on(stream):
-            return self._engine.cache.stats(reset) if self._engine.cache else CacheStats()
+        with self._turn(stream) as handle:
+            return self._engine.cache.stats(handle, reset) if self._engine.cache else CacheStats()
 
     @property
     def weights(self) -> tuple[Array, ...]:
@@ -248,31 +258,33 @@ class TableGroup:
         """A NumPy copy of a table, or of one of its states. Waits."""
         self._need_whole()
         name, number = self._stored(state, table)
-        with self._device.on():
+        with self._turn():
             if self._memory.on_host[number]:
                 self._settle(False)
             return self._device.download(self._memory.view(name, number))
 
     def write(self, table: int, values: Any, state: str | None = None) -> None:
         """Replaces a table, or one of its states. NumPy values are rounded to its dtype."""
-        with self._device.on(None, (values,)):
+        with self._turn(None, values):
             self._write("values", values, *self._stored(state, table))
 
     def save(self, path: str | os.PathLike[str], *, stream: Any = None) -> None:
         """Writes a checkpoint, which replaces `path` only once it is whole. Waits."""
-        self._need_whole()
-        if self._held is not None:
-            raise ArgumentError("accumulated gradients would be lost; save after the next update")
-        with self._device.on(stream):
+        with self._turn(stream):
+            self._need_whole()
+            if self._held is not None:
+                raise ArgumentError(
+                    "accumulated gradients would be lost; save after the next update"
+                )
             checkpoint.save(path, self._engine, self._parameters)
 
     def load(self, path: str | os.PathLike[str], *, stream: Any = None) -> None:
         """Takes the tables, state, step, seed and parameters of a checkpoint. Waits."""
 
         def begin() -> None:
-            self._half_loaded, self._last, self._held = True, None, None
+            self._half_loaded, self._forwards, self._held = True, Forwards(), None
 
-        with self._device.on(stream):
+        with self._turn(stream):
             self._parameters = checkpoint.load(path, self._engine, begin)
             self._half_loaded = False
 
@@ -285,21 +297,21 @@ class TableGroup:
     ) -> None:
         """Changes parameters for all later work on the stream, replays of graphs included."""
         given = {**(parameters or {}), **more}
-        checked = checked_parameters(self._plan.op, given, self._parameters, stacklevel=3)
-        with self._device.on(stream):
-            for name, value in checked.items():
-                self._memory.set_value(name, value)
-        self._parameters |= checked
+        with self._turn(stream):
+            checked = checked_parameters(self._plan.op, given, self._parameters, stacklevel=3)
+            self._device.submit(
+                [*self._memory.setting(checked), (self._parameters.update, checked)]
+            )
 
     @property
     def step(self) -> int:
         """How many updates have finished. Reading it waits."""
-        with self._device.on():
+        with self._turn():
             return self._memory.read_step()
 
     @step.setter
     def step(self, step: int) -> None:
-        with self._device.on():
+        with self._turn():
             self._memory.set_step(whole_number("step", step, 0, 2**62))
 
     def workspace_bytes(self, id_count: int, batch_size: int | Sequence[Any]) -> int:
@@ -313,10 +325,10 @@ class TableGroup:
             if hasattr(batch_size, "__len__")
             else whole_number("batch_size", batch_size, 0, batches.MOST_IDS)
         )
-        sizes = size_up(self._plan, lay_out(self._plan, [size]), capacity(ids))
-        misses = MISS_BYTES * capacity(ids) * self._plan.cached
-        parts = sizes.forward_bytes + sizes.backward_bytes + sizes.kept_bytes
-        return misses + sum(nbytes for _, nbytes in parts)
+        layout, inputs = lay_out(self._plan, [size]), programs.constants(self._plan)
+        inputs |= {"id_count": ids, "span_count": len(layout.spans), "bag_count": layout.bag_count}
+        kept = self._engine.workspace.kept_bytes(ids, layout.bag_count)
+        return scratch_bytes(programs.training_scratch(self._plan), inputs) + sum(kept)
 
     def _need_whole(self) -> None:
         if self._half_loaded:
@@ -328,18 +340,37 @@ class TableGroup:
         return tuple(HostRows(array, self._settle) if host else array for array, host in arrays)
 
     def _settle(self, changing: bool, stream: Any = None) -> None:
-        with self._device.on(stream):
+        with self._turn(stream):
             self._engine.settle(changing)
 
     @contextmanager
-    def _call(self, stream: Any, *arrays: Any) -> Iterator[Arguments]:
+    def _turn(self, stream: Any = None, *arrays: Any) -> Iterator[int]:
+        """For a call that takes no batch."""
+        with self._lock, self._device.on(stream, arrays) as handle:
+            self._order.wait(handle, True)
+            try:
+                yield handle
+            finally:
+                self._device.submit(self._order.done(handle, True))
+
+    def _begin(self, stream: int, writes: bool = True) -> Arguments:
         self._need_whole()
-        with self._device.on(stream, arrays) as handle:
-            self._engine.faults.raise_any("an earlier call skipped it, and this call did nothing")
-            arguments = Arguments(self._device, handle)
-            yield arguments
-            if arguments.finish() or self._device.gpu is None:
-                self._engine.faults.raise_any()
+        self._engine.faults.raise_any("an earlier call skipped it, and this call did nothing")
+        self._order.wait(stream, writes)
+        return Arguments(self._device, stream)
+
+    def _end(self, arguments: Arguments, commands: list[Command], writes: bool = True) -> None:
+        self._device.submit(commands + self._order.done(arguments.stream, writes))
+        if arguments.finish() or self._device.gpu is None:
+            self._engine.faults.raise_any()
+
+    def _output(
+        self, arguments: Arguments, name: str, out: Any, dtype: DType, shape: tuple[int, ...]
+    ) -> tuple[View, Array]:
+        view, result = arguments.output(name, out, dtype, shape)
+        if out is not None and self._keeps_batches:  # A module makes its own outputs.
+            self._memory.refuse_overlap(name, view_of(name, out, arguments.stream))
+        return view, result
 
     def _batch(self, arguments: Arguments, *given: Any) -> Batch:
         batch = batches.checked_batch(arguments, self._plan, self._engine.workspace, *given)
@@ -348,40 +379,40 @@ class TableGroup:
                 raise ArgumentError(
                     "a strict group waits for each batch, so no graph can record it"
                 )
-            self._engine.inspect(batch)
+            self._device.submit(self._engine.inspect(arguments.stream, batch))
             self._device.wait()
             self._engine.faults.raise_any("nothing was changed")
         return batch
 
-    def _with_grad(self, arguments: Arguments, grad: Any, *given: Any) -> tuple[Batch, View]:
+    def _with_grad(
+        self, arguments: Arguments, grad: Any, *given: Any
+    ) -> tuple[Batch, View, Command]:
+        """And the command that uses up a forward, which only a call that succeeds may do."""
         if any(argument is not None for argument in given):
-            batch = self._batch(arguments, *given)
-        elif self._last is None:
+            waiting = [self._batch(arguments, *given)]
+        elif not (waiting := self._forwards.waiting()):
             raise ArgumentError(
                 "no forward is waiting for its grad; call it, or pass ids and offsets"
             )
-        else:
-            batch = self._last
-        shape = batches.io_shape(self._plan, batch)
-        return batch, arguments.input("grad", grad, (self._plan.op.output,), shape)
+        shape = batches.io_shape(self._plan, waiting[0])
+        view = arguments.input("grad", grad, (self._plan.op.output,), shape)
+        self._memory.refuse_overlap("grad", view)
+        return waiting[0], view, (waiting.clear,)
 
-    def _gathered(self, batch: Batch, grad: View) -> tuple[Batch, int]:
+    def _gathered(self, stream: int, batch: Batch, grad: View) -> tuple[list[Command], Batch, int]:
         """`batch` after those that are held, and where the gradient of them all is."""
         if self._held:
-            return self._engine.joined(self._hold(batch, grad))
+            commands, held = self._hold(stream, batch, grad)
+            return commands, *self._engine.joined(stream, held)
         align = self._engine.align_of(grad.pointer)
         batches.check_reach(self._plan, batch.id_count, grad.nbytes, align)
-        return batch, grad.pointer
+        return [], batch, grad.pointer
 
-    def _hold(self, batch: Batch, grad: View) -> Held:
+    def _hold(self, stream: int, batch: Batch, grad: View) -> tuple[list[Command], Held]:
         held = self._held or Held()
         sizes = held.id_count + batch.id_count, held.gradient_bytes + grad.nbytes
         batches.check_reach(self._plan, *sizes, self._plan.io_align)
-        return self._engine.hold(held, batch, grad)
-
-    def _finish(self, batch: Batch, held: Held | None) -> None:
-        """Only a call that has succeeded uses up its forward, or what was accumulated."""
-        self._held, self._last = held, None if batch is self._last else self._last
+        return self._engine.hold(stream, held, batch, grad)
 
     def _stored(self, state: str | None, table: int) -> tuple[str, int]:
         if state is not None and state not in self.state:

@@ -1,25 +1,23 @@
 """Calling an op that takes arrays and gives arrays: a GEMM or a quantizer."""
 
-import math
 from abc import abstractmethod
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import Any, Self, TypeVar
-
-import numpy as np
 
 from opforge.api.op import Op
 from opforge.api.parameters import check_ranges
-from opforge.api.scratch import Borrowed, Scratch
-from opforge.dsl import ir
+from opforge.dsl import ir, shapes
 from opforge.errors import ArgumentError
+from opforge.lowering.program import Program, input_names
 from opforge.runtime.arguments import Arguments, real_number
+from opforge.runtime.bound import Dispatcher
 from opforge.runtime.device import Device
-from opforge.runtime.views import View, view_of
+from opforge.runtime.programs import Call, program_for
+from opforge.runtime.scratch import Borrowed, Scratch
 
-_LARGEST_SIZE = 2**31 - 2**17  # Kernels count m, n and k in 32 bits, and a block past the end.
-_MOST_ACCEPTED = 4096
+_MOST_PARAMETERS = 4096  # Sets of values that are known to be in range.
 
 IR = TypeVar("IR", ir.Gemm, ir.Quantizer)
 
@@ -33,14 +31,27 @@ class TensorOp(Op[IR]):
         the spec calls `out` or `stream` takes a trailing underscore. `out` is the array to fill, or
         a tuple with an array or None for each output.
         """
+        op = self._ir
         arrays: list[Any]
-        arrays, values = self._bind(inputs, named)
+        arrays, parameters = self._bind(inputs, named)
         given: tuple[Any, ...] = self._outputs(out)
         with self._device.on(stream, (*arrays, *given)) as handle:
-            if out is not None and self._repeat([*arrays, *given], values, handle):
-                results = list(given)
-            else:
-                results = self._check_and_run(arrays, given, values, handle)
+            arguments, results = Arguments(self._device, handle), list[Any]()
+            views = [
+                arguments.input(tensor.name, array, (tensor.dtype,), None)
+                for tensor, array in zip(op.inputs, arrays, strict=True)
+            ]
+            sizes, outputs = self._measure(*[view.shape for view in views])
+            if arguments.from_host:
+                self._refuse_values(arrays, sizes)
+            for tensor, array, shape in zip(op.outputs, given, outputs, strict=True):
+                label = "out" if len(given) == 1 else f"out[{len(results)}] ({tensor.name})"
+                view, result = arguments.output(label, array, tensor.dtype, shape)
+                views.append(view)
+                results.append(result)
+            self._run(handle, sizes, *[view.pointer for view in views], *parameters)
+            if arguments.finish():
+                self._raise_reported()
         return results[0] if len(results) == 1 else tuple(results)
 
     def _placed(self, device: Device) -> Self:
@@ -53,84 +64,37 @@ class TensorOp(Op[IR]):
     def _scratch(self) -> Scratch:
         return Scratch(self._device)
 
-    def _check_and_run(
-        self, arrays: list[Any], given: tuple[Any, ...], values: dict[str, float], stream: int
-    ) -> list[Any]:
-        op, arguments = self._ir, Arguments(self._device, stream)
-        views, sizes = self._views(arguments, arrays)
-        if arguments.from_host:
-            self._refuse_values(arrays, sizes)
-        results: list[Any] = []
-        for tensor, array in zip(op.outputs, given, strict=True):
-            label = "out" if len(given) == 1 else f"out[{len(results)}] ({tensor.name})"
-            view, result = arguments.output(label, array, tensor.dtype, tensor.shape(sizes))
-            if array is not None:
-                _refuse_overlap(label, view, views)
-            views[tensor.name] = view
-            results.append(result)
-        for name, view in views.items():
-            values[name] = view.pointer
-        self._run(sizes, values, stream)
-        if arguments.finish():
-            self._raise_reported()
-        if len(self._accepted) == _MOST_ACCEPTED:
-            self._accepted.clear()
-        if given[0] is not None and (seen := self._look_at([*arrays, *given], stream)):
-            self._accepted[seen[0]] = sizes, [view.nbytes for view in seen[1]]
-        return results
-
-    def _repeat(self, arrays: list[Any], values: dict[str, float], stream: int) -> bool:
-        """Runs a call if its arrays are like those of an accepted one, and tells whether it did.
-
-        Only the addresses are left to check, which saves much of the host's time.
-        """
-        seen = self._look_at(arrays, stream) if self._accepted else None
-        if seen is None or (accepted := self._accepted.get(seen[0])) is None:
-            return False
-        (sizes, lengths), starts = accepted, [view.pointer for view in seen[1]]
-        for at, start in enumerate(starts):
-            if start % seen[1][at].dtype.itemsize:
-                return False
-        for at in range(len(self._ir.inputs), len(starts)):
-            start, end = starts[at], starts[at] + lengths[at]
-            for other in range(at):
-                if starts[other] < end and start < starts[other] + lengths[other]:
-                    return False
-        if self._device.gpu is None:
-            self._refuse_values(arrays, sizes)
-        values.update(zip(self._names, starts, strict=True))
-        self._run(sizes, values, stream)
-        return True
-
-    def _look_at(self, arrays: list[Any], stream: int) -> tuple[Hashable, list[View]] | None:
-        """All that the checks see but addresses, if every array is given and on the op's device."""
-        gpu, views = self._device.gpu, []
-        for name, array in zip(self._names, arrays, strict=True):
-            if array is None or (isinstance(array, np.ndarray) and not array.flags.writeable):
-                return None
-            views.append(view := view_of(name, array, stream))
-            if view.gpu != gpu:
-                return None
-        return tuple([view[1:4] for view in views]), views
+    @cached_property
+    def _measure(self) -> shapes.Measure:
+        return shapes.measure(self._ir)
 
     @cached_property
-    def _accepted(self) -> dict[Hashable, tuple[dict[str, int], list[int]]]:
-        """The sizes of the indices, and the bytes of each array."""
-        return {}
+    def _dispatcher(self) -> Dispatcher:
+        arguments = (*shapes.size_names(self._ir), *input_names(self._ir).values())
+        return Dispatcher(self._device, arguments, self._program, self._constants())
 
-    @cached_property
-    def _names(self) -> list[str]:
-        return [tensor.name for tensor in self._ir.inputs + self._ir.outputs]
+    def _program(self, inputs: Mapping[str, Any]) -> Program:
+        return program_for(self._device, Call(self._ir), partial(self._lower, inputs), inputs)
+
+    def _inputs_at(self, sizes: Sequence[int]) -> dict[str, int]:
+        """Those of a call whose arrays are aligned."""
+        named = dict(zip(shapes.size_names(self._ir), sizes, strict=True))
+        return named | dict.fromkeys(input_names(self._ir).values(), 0)
+
+    def _run(self, stream: int, sizes: tuple[int, ...], *values: float) -> None:
+        """`values` are each tensor's address, and then each parameter that is used."""
+        self._device.submit(self._dispatcher.commands(stream, self._scratch.take, sizes, *values))
 
     @abstractmethod
-    def _run(self, sizes: Mapping[str, int], arguments: Mapping[str, float], stream: int) -> None:
-        """`arguments` holds each tensor's address and each parameter. `stream` is current."""
+    def _lower(self, inputs: Mapping[str, Any]) -> Program:
+        """The program for a call with these sizes and addresses."""
+
+    def _constants(self) -> dict[str, int]:
+        """The inputs of its programs that all calls share."""
+        return {}
 
     def _refuse_values(
-        self,
-        arrays: Sequence[Any],
-        sizes: Mapping[str, int],
-        labels: Mapping[str, str] | None = None,
+        self, arrays: Sequence[Any], sizes: Sequence[int], labels: Mapping[str, str] | None = None
     ) -> None:
         """Checks what the inputs in host memory hold. `labels` are the caller's names for them."""
 
@@ -149,14 +113,10 @@ class TensorOp(Op[IR]):
             keywords[name] = keyword
         return keywords
 
-    @cached_property
-    def _checking_order(self) -> list[tuple[int, ir.Tensor]]:
-        return checking_order(self._ir)
-
     def _bind(
         self, inputs: tuple[Any, ...], named: dict[str, Any]
-    ) -> tuple[list[Any], dict[str, float]]:
-        """The arrays in declared order, and the parameters by name."""
+    ) -> tuple[list[Any], list[float]]:
+        """The arrays, and the parameters that are used, in declared order."""
         op, keywords = self._ir, self._keywords
         if len(inputs) > len(op.inputs):
             raise self._misuse(f"takes {len(op.inputs)} inputs, not {len(inputs)}")
@@ -178,13 +138,13 @@ class TensorOp(Op[IR]):
             raise self._misuse(f"got {next(iter(named))} both by position and by name")
         if op.constraints:
             self._check_ranges(**values)
-        return arrays, values
+        return arrays, [values[param.name] for param in op.params if param.used]
 
     @cached_property
     def _check_ranges(self) -> Callable[..., None]:
         """Takes the parameters by name. Values that it has passed lately cost only a look-up."""
         op = self._ir
-        return lru_cache(_MOST_ACCEPTED)(lambda **values: check_ranges(op, values))
+        return lru_cache(_MOST_PARAMETERS)(lambda **values: check_ranges(op, values))
 
     def _misuse(self, problem: str) -> ArgumentError:
         op, keywords = self._ir, self._keywords
@@ -201,58 +161,3 @@ class TensorOp(Op[IR]):
             names = ", ".join(tensor.name for tensor in outputs)
             raise ArgumentError(f"out has {len(given)} array(s); expected one for each of {names}")
         return given
-
-    def _views(
-        self, arguments: Arguments, arrays: list[Any]
-    ) -> tuple[dict[str, View], dict[str, int]]:
-        """Each input by name, and the size of each index."""
-        sizes: dict[str, int] = {}
-        views = {}
-        for position, tensor in self._checking_order:
-            shape = tuple(
-                [
-                    None if (size := sizes.get(index.name)) is None else -(-size // index.block)
-                    for index in tensor.axes
-                ]
-            )
-            if not shape and tuple(getattr(arrays[position], "shape", ())) == (1,):
-                shape = (1,)
-            view = arguments.input(tensor.name, arrays[position], (tensor.dtype,), shape)
-            views[tensor.name] = view
-            if None in shape:
-                for index, size in zip(tensor.axes, view.shape, strict=True):
-                    if index.block == 1:
-                        sizes[index.name] = size
-        refuse_too_large(self._ir, sizes)
-        return views, sizes
-
-
-def checking_order(op: ir.TensorOp) -> list[tuple[int, ir.Tensor]]:
-    """Operands come first, then other matrices, since they set the sizes."""
-    return sorted(
-        enumerate(op.inputs), key=lambda x: (ir.K not in x[1].indices, not x[1].sets_sizes)
-    )
-
-
-def refuse_too_large(op: ir.TensorOp, sizes: Mapping[str, int]) -> None:
-    for tensor in op.inputs + op.outputs:
-        if tensor.sets_sizes:
-            shape = tensor.shape(sizes)
-            if (side := max(shape)) > _LARGEST_SIZE:
-                raise ArgumentError(
-                    f"{tensor.name} has a side of {side}; the most is {_LARGEST_SIZE}"
-                )
-            if (rows := math.prod(shape[:-1])) > _LARGEST_SIZE:
-                raise ArgumentError(
-                    f"{tensor.name} has {rows} rows in all; the most is {_LARGEST_SIZE}"
-                )
-
-
-def _refuse_overlap(label: str, output: View, others: dict[str, View]) -> None:
-    start = output.pointer
-    end = start + output.nbytes
-    for name, other in others.items():
-        if other.pointer < end and max(start, other.pointer) < min(
-            end, other.pointer + other.nbytes
-        ):
-            raise ArgumentError(f"{label} shares memory with {name}; pass a separate array")

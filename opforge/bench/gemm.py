@@ -50,7 +50,7 @@ def measure(name: str, shape: Sequence[int], mode: str = "row-fast") -> Result:
     ms, times, raced = race(lambda copy: op(a, copy, sa, sw, out=y), rivals, rotated(w))
     flops = 2 * m * n * k
     floor_ms = floor(op, flops, m * k + n * k + 2 * m * n)
-    layout = op._runner.plan(Sizes(m, n, k)).layouts[0]
+    layout = op._planner.plan(Sizes(m, n, k)).layouts[0]
     extra = {"shape": [m, n, k], "mode": mode, "tflops": flops / ms / 1e9, "error": error}
     extra |= {"schedule": asdict(layout.tiling), "dependent_launch": layout.wgmma}
     return Result(name, ms, floor_ms, times, extra | raced)

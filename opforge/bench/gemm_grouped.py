@@ -40,7 +40,7 @@ def measure(name: str, case: GroupedCase) -> Result:
     rivals = gemm_peers.grouped_peers(a, sa, sw, counts)
     ms, times, raced = race(lambda copy: op(a, copy, sa, sw, counts, out=y), rivals, rotated(w))
     flops, nbytes = 2 * m * n * k, m * k + int(np.count_nonzero(sizes)) * n * k + 2 * m * n
-    schedule = asdict(op._runner.plan(shape).layouts[0].tiling)
+    schedule = asdict(op._planner.plan(shape).layouts[0].tiling)
     extra = {"shape": list(shape), "tflops": flops / ms / 1e9, "schedule": schedule}
     return Result(name, ms, floor(op, flops, nbytes), times, extra | raced)
 

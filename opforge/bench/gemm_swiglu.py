@@ -43,7 +43,7 @@ def measure(name: str, shape: Sequence[int]) -> Result:
 
     rivals = gemm_peers.swiglu_peers(a, sa, sw)
     ms, times, refused = race(lambda copy: call(copy, out), rivals, rotated(w))
-    flops, schedule = 4 * m * n * k, asdict(op._runner.plan(Sizes(m, n, k)).layouts[0].tiling)
+    flops, schedule = 4 * m * n * k, asdict(op._planner.plan(Sizes(m, n, k)).layouts[0].tiling)
     extra = {"shape": [m, n, k], "tflops": flops / ms / 1e9, "schedule": schedule}
     return Result(name, ms, floor(op, flops, m * k + 2 * n * k + m * n), times, extra | refused)
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from opforge.api.embedding import _TYPICAL, EmbeddingOp, Table
 from opforge.api.gemm import GemmOp
-from opforge.api.gemm_runner import Runner
+from opforge.api.gemm_planner import Planner
 from opforge.api.parameters import placeholders
 from opforge.api.quantizer import QuantizerOp
 from opforge.api.table_group import TableGroup
@@ -25,7 +25,9 @@ from opforge.lowering.source import Kernel, Source
 from opforge.lowering.targets import Target
 from opforge.lowering.tunable import size_names
 from opforge.runtime.bundle_file import Json
-from opforge.runtime.device import Array, Grid, Launcher
+from opforge.runtime.device import Array, Launcher
+
+Grid = tuple
 from opforge.runtime.emulator.device import Emulator
 from opforge.runtime.views import View
 
@@ -183,7 +185,7 @@ def _calls(group: TableGroup, forward: Callable[[], Array], calls: Sequence[str]
 
 
 def _gemm(op: GemmOp, stage: _Stage, usage: Usage, emulated: bool) -> None:
-    runner, names = Runner(op._ir, stage, emulated, op._tuned), _form(op)
+    runner, names = Planner(op._ir, stage, emulated, op._tuned), _form(op)
     typical = (*TYPICAL[:3], _TYPICAL_GROUPS)[: len(names)]
     for m, *others in _shapes(usage, typical):
         rest = list(map(_one, others))

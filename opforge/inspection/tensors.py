@@ -4,18 +4,20 @@ import math
 from collections.abc import Iterable, Mapping
 
 from opforge.api.gemm import GemmOp
-from opforge.api.gemm_runner import Runner
+from opforge.api.gemm_planner import Planner
 from opforge.api.quantizer import QuantizerOp
 from opforge.dsl import ir
 from opforge.inspection.account import Account, Call, sizes_from
 from opforge.lowering.gemm import emit as gemm_emit
 from opforge.lowering.gemm import plan as gemm_plan
+from opforge.lowering.gemm.program import program as gemm_program
 from opforge.lowering.gemm.sizes import TYPICAL, Sizes
 from opforge.lowering.quantizer import emit as quantizer_emit
 from opforge.lowering.quantizer import plan as quantizer_plan
 from opforge.lowering.quantizer.stages import stages
 from opforge.lowering.tunable import size_names
 from opforge.runtime.device import Device
+from opforge.runtime.expressions import scratch_bytes
 
 _ASSUMPTION = "one call with aligned arrays, each of which is moved once"
 
@@ -25,8 +27,8 @@ def gemm(op: GemmOp, device: Device, call: Call) -> Account:
     named = sizes_from(call.sizes, {name: getattr(TYPICAL, name) for name in size_names(spec)}, {})
     sizes = Sizes(**named)
     if call.real:
-        runner = Runner(spec, device, portable=False, tuned=op._tuned)
-        plan, origin = runner.plan(sizes), runner.origin(sizes)
+        planner = Planner(spec, device, portable=False, tuned=op._tuned)
+        plan, origin = planner.plan(sizes), planner.origin(sizes)
     else:
         plan = gemm_plan.plan(spec, device.target, sizes)
         origin = "tuning entries were not looked at, so the cost model chose"
@@ -43,8 +45,9 @@ def gemm(op: GemmOp, device: Device, call: Call) -> Account:
     matrices = sizes.g if spec.batched else 1
     work = {"operations": 2 * sizes.m * sizes.n * sizes.k * len(spec.products) * matrices}
     work |= _traffic(spec, sizes._asdict())
-    work["scratch bytes"] = _bytes(passes.scratch, sizes._asdict())
-    work["scratch bytes"] += plan.parcel_bytes(sizes, device.target.processors)
+    inputs = op._on(device)._inputs_at(sizes) | {"processors": device.target.processors}
+    program = gemm_program(plan, inputs, gemm_plan.aligned_rows(spec, sizes.n))
+    work["scratch bytes"] = scratch_bytes(program, inputs)
     lines = tuple(str(plan).splitlines())
     return Account(
         named, sources, dict(zip(names, jobs, strict=True)), lines, origin, work, _ASSUMPTION

@@ -1,12 +1,12 @@
 """The kernel that maps each byte of an array through a table."""
 
-from functools import cache
-
+from opforge.lowering.program import Program, one_launch
 from opforge.lowering.records import Field, Record
-from opforge.lowering.source import Kernel, Source, render
+from opforge.lowering.source import Kernel, render
 from opforge.lowering.targets import Target
 
-KERNEL = Kernel(
+_BLOCKS = 8  # For each processor.
+_KERNEL = Kernel(
     "recode",
     Record(
         "Arguments",
@@ -16,6 +16,7 @@ KERNEL = Kernel(
 )
 
 
-@cache
-def source(codes: bytes, target: Target) -> Source:
-    return render("recode.j2", "recode", target, {"recode": KERNEL}, codes=codes)
+def program(codes: bytes, target: Target) -> Program:
+    source = render("recode.j2", "recode", target, {"recode": _KERNEL}, codes=codes)
+    blocks = f"min(ceil(count, {16 * _KERNEL.threads}), {_BLOCKS} * processors)"
+    return one_launch(source, "recode", [blocks], "count", **{"from": "given"})

@@ -1,11 +1,13 @@
 """C structs that Python fills: one definition gives both the declaration and the bytes."""
 
 import struct
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from operator import itemgetter
 from typing import Any
+
+import numpy as np
 
 # C type: (struct code, size, alignment)
 _LAYOUTS = {
@@ -56,6 +58,23 @@ class Record:
     @cached_property
     def _pick(self) -> "itemgetter[Any]":
         return itemgetter(*(field.name for field in self.fields))
+
+    @cached_property
+    def dtype(self) -> np.dtype[Any]:
+        """For an array of them."""
+        return np.dtype(
+            {
+                "names": [field.name for field in self.fields],
+                "formats": [field.layout[0] for field in self.fields],
+                "offsets": [offset for offset, _ in self.places],
+                "itemsize": self.size,
+            }
+        )
+
+    @property
+    def packer(self) -> Callable[..., bytes]:
+        """Takes each field's value, in order."""
+        return self._struct.pack
 
     @property
     def size(self) -> int:

@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from opforge.errors import ArgumentError
 from opforge.runtime.device import Array, Device
 from opforge.runtime.views import View, view_of
 
-Shape = tuple[int | None, ...]  # None takes any size.
+Shape = tuple[int | None, ...] | None  # None takes any size, or any shape.
 
 
 def real_number(name: str, value: Any) -> float:
@@ -43,6 +43,15 @@ def refuse_other_fp8(name: str, given: np.dtype[Any], dtypes: Sequence[DType]) -
             )
 
 
+def refuse_overlap(
+    name: str, start: int, nbytes: int, others: Iterable[tuple[str, int, int]]
+) -> None:
+    """Each of the `others` is a name, an address and bytes too."""
+    for other, first, count in others:
+        if first < start + nbytes and start < first + count and nbytes and count:
+            raise ArgumentError(f"{name} shares memory with {other}; pass a separate array")
+
+
 class Arguments:
     """The arrays of one call. Use it inside `device.on(...)`, which gives `stream`."""
 
@@ -50,10 +59,12 @@ class Arguments:
         self.device, self.stream = device, stream
         self.from_host = False  # Whether any input came in host memory.
         self._returns: list[tuple[View, View]] = []
+        self._seen: list[tuple[str, View]] = []
 
     def input(self, name: str, array: Any, dtypes: Sequence[DType], shape: Shape) -> View:
         """`array` on the device. The view has the dtype that matched, also for FP8 as uint8."""
         view = self.checked(name, array, dtypes, shape)
+        self._seen.append((name, view))
         if view.gpu is not None:
             return view
         self.from_host = True
@@ -66,12 +77,16 @@ class Arguments:
 
         With no `array` given, that is a NumPy array if `from_host`, else a device array.
         """
-        if array is None:
+        if not (given := array is not None):
             host = self.from_host and self.device.gpu is not None
             array = np.empty(shape, dtype.numpy) if host else self.device.empty(shape, dtype.numpy)
         elif isinstance(array, np.ndarray) and not array.flags.writeable:
             raise ArgumentError(f"{name} is read-only")
         view = self.checked(name, array, (dtype,), shape)
+        if given:
+            others = [(other, seen.pointer, seen.nbytes) for other, seen in self._seen]
+            refuse_overlap(name, view.pointer, view.nbytes, others)
+            self._seen.append((name, view))
         if view.gpu == self.device.gpu:
             return view, array
         staged = self.device.scratch(view.nbytes)._replace(shape=shape, dtype=view.dtype)
@@ -96,9 +111,15 @@ class Arguments:
             refuse_other_fp8(name, view.dtype, dtypes)
             expected = " or ".join(dtype.numpy.name for dtype in dtypes)
             raise ArgumentError(f"{name} has dtype {view.dtype}; expected {expected}")
-        if view.shape != shape and (
-            len(view.shape) != len(shape)
-            or any(want not in (None, size) for size, want in zip(view.shape, shape, strict=True))
+        if (
+            shape is not None
+            and view.shape != shape
+            and (
+                len(view.shape) != len(shape)
+                or any(
+                    want not in (None, size) for size, want in zip(view.shape, shape, strict=True)
+                )
+            )
         ):
             expected = str(shape).replace("None", "any")
             raise ArgumentError(f"{name} has shape {view.shape}; expected {expected}")

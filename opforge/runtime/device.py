@@ -1,11 +1,13 @@
 """What an op needs from the place where it runs: a GPU, or the emulator."""
 
-import ctypes
+import operator
+import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager
-from typing import Any, NamedTuple
+from contextlib import AbstractContextManager, nullcontext
+from itertools import starmap
+from typing import Any
 
 import numpy as np
 
@@ -16,30 +18,25 @@ from opforge.runtime.host import available_bytes
 from opforge.runtime.views import View, view_of
 
 Array = Any  # A CuPy array on a GPU, and a NumPy array in the emulator.
-Grid = tuple[int, ...]
-Launcher = Callable[[Grid, bytes], None]  # Takes the grid and the packed arguments.
+# A function that is not written in Python, and its arguments. It gives a status, or None.
+Command = tuple[Any, ...]
+Launcher = Callable[[int, int, int, bytes, int], Command]  # From a grid, arguments and a stream.
+
+PER_THREAD_STREAM = 2
+_COUNTER_BYTES, _COUNTERS_AT_ONCE = 64, 1024
 
 
-class Queued(NamedTuple):
-    """A launch whose packed `arguments` may change between one time and the next."""
-
-    launcher: Launcher
-    kernel: Kernel
-    grid: Grid
-    arguments: "ctypes.Array[ctypes.c_char]"
-
-
-def check_launch(target: Target, kernel: Kernel, grid: Grid) -> None:
+def check_launch(target: Target, kernel: Kernel, blocks: int) -> None:
     """AMD's dispatch packet counts the threads, not the blocks, along each axis in 32 bits."""
-    if target.cdna and grid[0] * kernel.threads >= 2**32:
+    if target.cdna and blocks * kernel.threads >= 2**32:
         raise DeviceError(
-            f"{kernel.name} would need {grid[0]:,} blocks of {kernel.threads} threads, and "
+            f"{kernel.name} would need {blocks:,} blocks of {kernel.threads} threads, and "
             f"{target.name} launches fewer than 2^32 threads; split the call"
         )
 
 
 class Device(ABC):
-    """Everything is queued on the stream that `on` made current, unless it says that it waits."""
+    """What takes no stream is queued on the one that `on` made current, unless it waits."""
 
     target: Target
     name: str
@@ -49,7 +46,11 @@ class Device(ABC):
     has_graphs = False  # Whether work on a stream can be recorded and replayed.
 
     def __init__(self) -> None:
+        self.bound: dict[Hashable, Any] = {}  # For `bound.run`.
         self._modules: dict[Source, dict[str, Launcher]] = {}
+        self._submitting: Any = threading.RLock()
+        self._counters: dict[Hashable, View] = {}
+        self._spare_counters: list[View] = []
 
     def __repr__(self) -> str:
         return f"<{self.name}, {self.target.name}>"
@@ -57,9 +58,9 @@ class Device(ABC):
     def load(self, *sources: Source) -> list[dict[str, Launcher]]:
         """Each source's launchers by role. New sources are compiled side by side."""
         new = [source for source in dict.fromkeys(sources) if source not in self._modules]
-        with ThreadPoolExecutor() as pool:
+        with ThreadPoolExecutor() as pool, self.on():
             for source, binary in zip(new, pool.map(self.compile, new), strict=True):
-                self._modules[source] = self._open(binary, dict(source.kernels))
+                self._modules.setdefault(source, self._open(binary, dict(source.kernels)))
         return [self._modules[source] for source in sources]
 
     def upload(self, host: np.ndarray[Any, Any]) -> View:
@@ -70,15 +71,63 @@ class Device(ABC):
     def scratch(self, nbytes: int) -> View:
         return view_of("scratch", self.empty((nbytes,), np.dtype(np.uint8)))
 
-    def prepared(self, launches: Sequence[Queued], stream: int) -> Callable[[], None]:
-        """What queues them on `stream`. This GPU must be current, but `on` is not needed."""
+    def submit(self, commands: Sequence[Command]) -> None:
+        """Runs them all, or none. No other thread's commands come between them.
 
-        def queue() -> None:
-            with self.on(stream):
-                for launcher, _, grid, arguments in launches:
-                    launcher(grid, arguments.raw)
+        Python handles a signal only between its own instructions, and this loop has none. So a
+        command such as `setattr` changes the host's state in the same instant as the device's.
+        """
+        left = iter(commands)
+        with self._submitting:
+            if status := next(filter(None, starmap(operator.call, left)), 0):
+                self._failed(status, commands[-1 - operator.length_hint(left) :])
 
-        return queue
+    def queue_of(self, stream: int) -> Hashable:
+        """Equal for calls that run one after another. A graph can be replayed at any time."""
+        if not stream:
+            return 0
+        return stream, stream == PER_THREAD_STREAM and threading.get_ident(), self.recording(stream)
+
+    def counters(self, stream: int) -> int:
+        """The address of 64 bytes for this stream's kernels. Every program leaves them at zero."""
+        if (found := self._counters.get(key := self.queue_of(stream))) is None:
+            with self._submitting:
+                if not self._spare_counters:
+                    memory = self._zeros(_COUNTER_BYTES * _COUNTERS_AT_ONCE)
+                    starts = range(memory.pointer, memory.pointer + memory.nbytes, _COUNTER_BYTES)
+                    self._spare_counters += [memory._replace(pointer=start) for start in starts]
+                found = self._counters.setdefault(key, self._spare_counters.pop())
+        return found.pointer
+
+    def recording(self, stream: int) -> int:
+        """A number for the graph that the stream is recording, which will keep our memory; or 0."""
+        return 0
+
+    def capturing(self) -> bool:
+        """Whether the current stream is `recording`."""
+        with self.on() as stream:
+            return bool(self.recording(stream))
+
+    def allocation_allowed(self) -> AbstractContextManager[None]:
+        """Even while a graph is being recorded."""
+        return nullcontext()
+
+    def forked(
+        self, stream: int, work: Callable[[int], list[Command]]
+    ) -> tuple[list[Command], Any]:
+        """The commands that `work` gives for a side stream, after `stream`; and their event."""
+        ready, done, side = self.event(), self.event(), self._side_stream()
+        before = [self.record_command(ready, stream), self.wait_command(ready, side)]
+        return [
+            *before,
+            *work(side),
+            self.record_command(done, side),
+            (operator.not_, (ready,)),
+        ], done
+
+    def zero(self, pointer: int, nbytes: int) -> None:
+        with self.on() as stream:
+            self.submit([self.fill_command(pointer, nbytes, stream)])
 
     def host_memory(self, nbytes: int) -> np.ndarray[Any, Any]:
         """Like `pinned`, for tables: of any size, not zeroed, and given back once it is dropped."""
@@ -120,7 +169,31 @@ class Device(ABC):
         """Zeroed host bytes that kernels can write at the same address."""
 
     @abstractmethod
-    def zero(self, pointer: int, nbytes: int) -> None: ...
+    def _failed(self, status: int, commands: Sequence[Command]) -> None:
+        """The first of these gave `status`, and the others have not run."""
+
+    @abstractmethod
+    def _zeros(self, nbytes: int) -> View:
+        """Ready for any stream."""
+
+    @abstractmethod
+    def _side_stream(self) -> int: ...
+
+    @abstractmethod
+    def fill_command(self, to: int, nbytes: int, stream: int) -> Command: ...
+
+    @abstractmethod
+    def copy_command(self, to: int, source: int, nbytes: int, stream: int) -> Command:
+        """Within this device."""
+
+    @abstractmethod
+    def event(self) -> Any: ...
+
+    @abstractmethod
+    def record_command(self, event: Any, stream: int) -> Command: ...
+
+    @abstractmethod
+    def wait_command(self, event: Any, stream: int) -> Command: ...
 
     @abstractmethod
     def copy(self, pointer: int, source: View) -> None:
@@ -133,14 +206,6 @@ class Device(ABC):
     @abstractmethod
     def wait(self) -> None:
         """Waits for the current stream."""
-
-    @abstractmethod
-    def capturing(self) -> bool:
-        """Whether the current stream is recording a graph, which will keep using our memory."""
-
-    @abstractmethod
-    def fork(self, work: Callable[[], None]) -> Callable[[], None]:
-        """Queues `work` on a side stream. The result makes the then current stream wait for it."""
 
     @abstractmethod
     def free_bytes(self) -> int | None:

@@ -1,70 +1,68 @@
 """The calls of CUDA's driver that CuPy lacks."""
 
 import ctypes
-from collections.abc import Callable, Iterator, Sequence
+import struct
+from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import lru_cache, partial
+from functools import cache
 from typing import Any
 
 from cuda.bindings import driver
 
 from opforge.errors import DeviceError
 from opforge.lowering.source import Kernel
-from opforge.runtime.device import Grid, Launcher, Queued
+from opforge.runtime.device import Command, Launcher
+
+NO_CONTEXT = 201
+# CUlaunchConfig: the grid, the block, shared bytes, the stream, the attributes and their count.
+CONFIGURATION = struct.Struct("<7I4xQQI4x")
+# A CUlaunchAttribute that allows programmatic stream serialization.
+OVERLAP = ctypes.create_string_buffer(struct.pack("<I4xI", 6, 1), 72)
+
+
+def refusal(status: int) -> DeviceError:
+    return DeviceError(f"the CUDA driver reported {driver.CUresult(status).name}")
 
 
 def _checked(result: tuple[Any, ...]) -> tuple[Any, ...]:
-    if result[0] != driver.CUresult.CUDA_SUCCESS:
-        raise DeviceError(f"the CUDA driver reported {result[0].name}")
+    if result[0]:
+        raise refusal(result[0])
     return result[1:]
 
 
-def _configuration(kernel: Kernel, grid: Grid, stream: int) -> Any:
-    config = driver.CUlaunchConfig()
-    config.gridDimX, config.gridDimY, config.gridDimZ = (*grid, 1, 1)[:3]
-    config.blockDimX, config.blockDimY, config.blockDimZ = kernel.threads, 1, 1
-    config.sharedMemBytes, config.hStream = kernel.shared_bytes, driver.CUstream(stream)
-    if kernel.overlaps:
-        overlap, kinds = driver.CUlaunchAttribute(), driver.CUlaunchAttributeID
-        overlap.id = kinds.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-        overlap.value.programmaticStreamSerializationAllowed = 1
-        config.attrs, config.numAttrs = [overlap], 1
-    return config
-
-
-def overlapping_launcher(function: int, kernel: Kernel, stream: Callable[[], int]) -> Launcher:
-    """Launches with programmatic stream serialization, on the stream that `stream` gives."""
-    handle = driver.CUfunction(function)
-    configure = lru_cache(maxsize=256)(partial(_configuration, kernel))
-
-    def launch(grid: Grid, arguments: bytes) -> None:
-        pointers = ctypes.c_char_p(arguments)  # In memory, an array of one pointer.
-        config = configure(grid, stream())
-        _checked(driver.cuLaunchKernelEx(config, handle, ctypes.addressof(pointers), 0))
-
+@cache
+def _launch() -> Any:
+    """Through ctypes, it takes the configuration as bytes, which no two calls share."""
+    launch, text, address = (
+        ctypes.CDLL("libcuda.so.1").cuLaunchKernelEx,
+        ctypes.c_char_p,
+        ctypes.c_void_p,
+    )
+    launch.argtypes = (text, address, ctypes.POINTER(text), address)
     return launch
 
 
-def prepared(
-    functions: Sequence[int], launches: Sequence[Queued], stream: int, bind: Callable[[], None]
-) -> Callable[[], None]:
-    """`bind` gives this thread the GPU's context, which one that has launched nothing may lack."""
-    pointers = [ctypes.c_void_p(ctypes.addressof(each.arguments)) for each in launches]
-    calls = [
-        (_configuration(each.kernel, each.grid, stream), driver.CUfunction(function), address, 0)
-        for function, each, address in zip(
-            functions, launches, map(ctypes.addressof, pointers), strict=True
-        )
-    ]
-    launch, success = driver.cuLaunchKernelEx, driver.CUresult.CUDA_SUCCESS
+def launcher(function: Any, kernel: Kernel) -> Launcher:
+    """`function` is CuPy's, and keeps its module loaded."""
+    launch, pack, pointer = _launch(), CONFIGURATION.pack, ctypes.c_char_p
+    handle, threads, shared = (
+        ctypes.c_void_p(function.kernel.ptr),
+        kernel.threads,
+        kernel.shared_bytes,
+    )
+    attributes, count = ctypes.addressof(OVERLAP), int(kernel.overlaps)
 
-    def queue(_alive: object = (pointers, launches)) -> None:
-        for call in calls:
-            if launch(*call)[0] != success:
-                bind()
-                _checked(launch(*call))
+    def command(
+        x: int, y: int, z: int, arguments: bytes, stream: int, _: Any = function
+    ) -> Command:
+        configuration = pack(x, y, z, threads, 1, 1, shared, stream, attributes, count)
+        return launch, configuration, handle, pointer(arguments), None
 
-    return queue
+    return command
+
+
+def has_context() -> bool:
+    return bool(int(_checked(driver.cuCtxGetCurrent())[0]))
 
 
 def capture_id(stream: int) -> int:

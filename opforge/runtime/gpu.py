@@ -4,7 +4,7 @@ import ctypes
 import sys
 import weakref
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -15,10 +15,13 @@ from cupy.cuda import runtime
 from opforge.errors import ArgumentError, DeviceError
 from opforge.lowering.source import Kernel
 from opforge.lowering.targets import Target
-from opforge.runtime.device import Array, Device, Grid, Launcher
-from opforge.runtime.views import View
+from opforge.runtime.device import Array, Command, Device, Launcher
+from opforge.runtime.views import View, view_of
 
 _PORTABLE, _MAPPED = 1, 2
+_UNREGISTERED = 0  # The type of a pointer to pageable memory.
+_INLINE_BYTES = 2**16  # The most that is copied from pageable memory with no wait for the stream.
+_MOST_INLINE = 2**20
 
 
 class _Handle:
@@ -27,6 +30,10 @@ class _Handle:
 
     def __cuda_stream__(self) -> tuple[int, int]:
         return 0, self.handle
+
+
+def external_stream(handle: int) -> Any:
+    return cupy.cuda.Stream.from_external(_Handle(handle))
 
 
 class _Current(AbstractContextManager[int]):
@@ -42,7 +49,7 @@ class _Current(AbstractContextManager[int]):
         current: int = cupy.cuda.get_current_stream().ptr
         if self.handle is None or self.handle == current:
             return current
-        self.stream = cupy.cuda.Stream.from_external(_Handle(self.handle)).__enter__()
+        self.stream = external_stream(self.handle).__enter__()
         return self.handle
 
     def __exit__(self, *exception: object) -> None:
@@ -78,14 +85,8 @@ class Gpu(Device):
     @abstractmethod
     def _target_of(self, properties: dict[str, Any]) -> Target: ...
 
-    def _launcher(self, function: Any, kernel: Kernel) -> Launcher:
-        block, shared, frombuffer = (kernel.threads,), kernel.shared_bytes, np.frombuffer
-        by_value = np.dtype(f"V{kernel.arguments.size}")  # CuPy passes one element by value.
-
-        def launch(grid: Grid, arguments: bytes) -> None:
-            function(grid, block, (frombuffer(arguments, by_value),), shared_mem=shared)
-
-        return launch
+    @abstractmethod
+    def _launcher(self, function: Any, kernel: Kernel) -> Launcher: ...
 
     def _launchers(self, module: Any, kernels: dict[str, Kernel]) -> dict[str, Launcher]:
         return {
@@ -98,8 +99,14 @@ class Gpu(Device):
             return _Current(self.gpu, _handle_of(stream))
         torch = sys.modules.get("torch")
         if torch and any(isinstance(array, torch.Tensor) and array.is_cuda for array in arrays):
-            return _Current(self.gpu, torch.cuda.current_stream(self.gpu).cuda_stream or None)
+            return _Current(self.gpu, torch._C._cuda_getCurrentRawStream(self.gpu) or None)
         return _Current(self.gpu, None)
+
+    def submit(self, commands: Sequence[Command]) -> None:
+        if runtime.getDevice() == self.gpu:
+            return Device.submit(self, commands)
+        with self.on():
+            return Device.submit(self, commands)
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
         try:
@@ -129,26 +136,58 @@ class Gpu(Device):
             self.wait_all()  # Kernels on any stream may still use it.
             runtime.freeHost(pointer)
 
-    def zero(self, pointer: int, nbytes: int) -> None:
-        if nbytes:
-            runtime.memsetAsync(pointer, 0, nbytes, cupy.cuda.get_current_stream().ptr)
+    def _zeros(self, nbytes: int) -> View:
+        with self.on(), self.allocation_allowed(), cupy.cuda.Stream(non_blocking=True) as stream:
+            memory = view_of("zeros", Gpu.empty(self, (nbytes,), np.dtype(np.uint8)))
+            runtime.memsetAsync(memory.pointer, 0, nbytes, stream.ptr)
+            stream.synchronize()
+        return memory._replace(owner=(memory.owner, stream))
+
+    def _side_stream(self) -> int:
+        if self._side is None:
+            self._side = cupy.cuda.Stream(non_blocking=True, priority=-1)
+        return int(self._side.ptr)
+
+    def fill_command(self, to: int, nbytes: int, stream: int) -> Command:
+        return (runtime.memsetAsync, to, 0, nbytes, stream) if nbytes else (int,)
+
+    def copy_command(self, to: int, source: int, nbytes: int, stream: int) -> Command:
+        kind = runtime.memcpyDefault
+        return (runtime.memcpyAsync, to, source, nbytes, kind, stream) if nbytes else (int,)
+
+    def event(self) -> Any:
+        return cupy.cuda.Event(disable_timing=True)
+
+    def record_command(self, event: Any, stream: int) -> Command:
+        return runtime.eventRecord, event.ptr, stream
+
+    def wait_command(self, event: Any, stream: int) -> Command:
+        return runtime.streamWaitEvent, stream, event.ptr
 
     def copy(self, pointer: int, source: View) -> None:
-        if source.gpu is None and self.capturing():
+        if source.gpu is not None or not (nbytes := source.nbytes):
+            return self._copy(pointer, source.pointer, source.nbytes)
+        if self.capturing():
             raise DeviceError(
                 "a CUDA graph cannot record a copy from the host: pass device arrays, and make "
                 "the same call once before capturing"
             )
-        self._copy(pointer, source)
+        pinned = runtime.pointerGetAttributes(source.pointer).type != _UNREGISTERED
+        each = nbytes if pinned or nbytes > _MOST_INLINE else _INLINE_BYTES
+        for done in range(0, nbytes, each):
+            self._copy(pointer + done, source.pointer + done, min(each, nbytes - done))
+        if pinned:  # The GPU reads it only when the stream gets there.
+            self.wait()
 
-    def _copy(self, pointer: int, source: View) -> None:
-        if nbytes := source.nbytes:
-            stream = cupy.cuda.get_current_stream().ptr
-            runtime.memcpyAsync(pointer, source.pointer, nbytes, runtime.memcpyDefault, stream)
+    def _copy(self, to: int, source: int, nbytes: int) -> None:
+        function, *arguments = self.copy_command(
+            to, source, nbytes, cupy.cuda.get_current_stream().ptr
+        )
+        function(*arguments)  # It may wait, so it keeps no other thread from submitting.
 
     def download(self, source: View) -> np.ndarray[Any, Any]:
         host = np.empty(source.shape, source.dtype)
-        self._copy(host.ctypes.data, source)
+        self._copy(host.ctypes.data, source.pointer, source.nbytes)
         self.wait()
         return host
 
@@ -157,17 +196,6 @@ class Gpu(Device):
 
     def wait_all(self) -> None:
         runtime.deviceSynchronize()
-
-    def fork(self, work: Callable[[], None]) -> Callable[[], None]:
-        if self._side is None:
-            self._side = cupy.cuda.Stream(non_blocking=True, priority=-1)
-        ready, done = (cupy.cuda.Event(disable_timing=True) for _ in range(2))
-        ready.record()
-        self._side.wait_event(ready)
-        with self._side:
-            work()
-            done.record()
-        return lambda: cupy.cuda.get_current_stream().wait_event(done)
 
     def free_bytes(self) -> int:
         return int(runtime.memGetInfo()[0] + cupy.get_default_memory_pool().free_bytes())

@@ -2,9 +2,9 @@
 
 import re
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import cupy
 
@@ -14,11 +14,10 @@ from opforge.lowering.source import Kernel, Source
 from opforge.lowering.targets import TARGETS, Target
 from opforge.runtime import bundles, driver, nvrtc
 from opforge.runtime.cache import Binary
-from opforge.runtime.device import Launcher, Queued
+from opforge.runtime.device import Command, Launcher
 from opforge.runtime.gpu import Gpu
 
 _EVICTING_BYTES = 200 * 2**20  # Four times an H100's L2.
-_FUNCTIONS: WeakKeyDictionary[Launcher, Any] = WeakKeyDictionary()  # CuPy's, by their launchers.
 
 
 class NvidiaGpu(Gpu):
@@ -54,31 +53,31 @@ class NvidiaGpu(Gpu):
     def _launcher(self, function: Any, kernel: Kernel) -> Launcher:
         if kernel.shared_bytes:
             function.max_dynamic_shared_size_bytes = kernel.shared_bytes
-        if kernel.overlaps:
-            return driver.overlapping_launcher(
-                function.kernel.ptr, kernel, lambda: cupy.cuda.get_current_stream().ptr
-            )
-        launcher = super()._launcher(function, kernel)
-        _FUNCTIONS[launcher] = function
-        return launcher
+        return driver.launcher(function, kernel)
 
-    def prepared(self, launches: Sequence[Queued], stream: int) -> Callable[[], None]:
-        if not all(each.launcher in _FUNCTIONS for each in launches):
-            return super().prepared(launches, stream)
-        with self.on():
-            functions = [_FUNCTIONS[each.launcher].kernel.ptr for each in launches]
-        return driver.prepared(
-            functions, launches, stream, lambda: cupy.cuda.runtime.setDevice(self.gpu)
-        )
+    def _failed(self, status: int, commands: Sequence[Command]) -> None:
+        """A thread that has not used this GPU lacks its context."""
+        if status != driver.NO_CONTEXT or driver.has_context():
+            raise driver.refusal(status)
+        cupy.cuda.runtime.setDevice(self.gpu)
+        self.submit(commands)
 
     def evictor(self) -> Callable[[], None]:
         """It reads, since the next kernel would pay for writing back what a fill left."""
         source, read = evict_source(self.target), self.scratch(_EVICTING_BYTES)
         ((role, kernel),) = source.kernels
         launch = self._open(nvrtc.compile_source(source), {role: kernel})[role]  # In no bundle.
-        grid = (read.nbytes // BLOCK_BYTES,)
-        return lambda: launch(grid, kernel.arguments.pack({"bytes": read.pointer}))
+        blocks, packed = read.nbytes // BLOCK_BYTES, kernel.arguments.packer(read.pointer)
 
-    def capturing(self) -> bool:
-        stream = cupy.cuda.get_current_stream()
-        return bool(stream.ptr and stream.is_capturing())
+        def evict(_alive: object = read) -> None:
+            with self.on() as stream:
+                self.submit([launch(blocks, 1, 1, packed, stream)])
+
+        return evict
+
+    def recording(self, stream: int) -> int:
+        capturing = stream and cupy.cuda.runtime.streamIsCapturing(stream)
+        return driver.capture_id(stream) if capturing else 0
+
+    def allocation_allowed(self) -> AbstractContextManager[None]:
+        return driver.allocation_allowed()

@@ -1,17 +1,20 @@
 """An AMD GPU, through CuPy's build for ROCm."""
 
 import os
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import cupy
+import numpy as np
 
 from opforge.errors import ArgumentError, CompileError, DeviceError
 from opforge.lowering.source import Kernel, Source
 from opforge.lowering.targets import TARGETS, Target
 from opforge.runtime import bundles, clang
 from opforge.runtime.cache import Binary
-from opforge.runtime.device import Grid, Launcher, check_launch
-from opforge.runtime.gpu import Gpu
+from opforge.runtime.device import Command, Launcher, check_launch
+from opforge.runtime.gpu import Gpu, external_stream
 from opforge.runtime.line_info import Located
 
 VARIABLE = "OPFORGE_HIP_COMPILER"
@@ -72,13 +75,15 @@ class RocmGpu(Gpu):
 
     def _launcher(self, function: Any, kernel: Kernel) -> Launcher:
         """Dynamic LDS needs no attribute, and CuPy raises if one is set."""
-        plain = super()._launcher(function, kernel)
+        block, shared = (kernel.threads,), kernel.shared_bytes
+        by_value = np.dtype(f"V{kernel.arguments.size}")  # CuPy passes one element by value.
 
-        def launch(grid: Grid, arguments: bytes) -> None:
-            check_launch(self.target, kernel, grid)
-            plain(grid, arguments)
+        def command(x: int, y: int, z: int, arguments: bytes, stream: int) -> Command:
+            check_launch(self.target, kernel, x)
+            launch = partial(function, shared_mem=shared, stream=external_stream(stream))
+            return launch, (x, y, z), block, (np.frombuffer(arguments, by_value),)
 
-        return launch
+        return command
 
-    def capturing(self) -> bool:
-        return False  # CuPy supports no capture on ROCm.
+    def _failed(self, status: int, commands: Sequence[Command]) -> None:
+        raise DeviceError(f"HIP reported error {status}")

@@ -17,6 +17,7 @@ from opforge.runtime.views import View
 
 TORCH_DTYPES = {dtype: getattr(torch, dtype.numpy.name) for dtype in DTYPES.values()}
 _NUMPY_DTYPES = {theirs: ours.numpy for ours, theirs in TORCH_DTYPES.items()}
+_BYTE = np.dtype(np.uint8)
 
 
 def torch_view(tensor: torch.Tensor) -> View:
@@ -31,14 +32,8 @@ def torch_view(tensor: torch.Tensor) -> View:
     )
 
 
-def free_stream(tensor: torch.Tensor) -> int | None:
-    """The current stream, unless it is recording a graph, or the tensor's GPU is not current."""
-    if (index := tensor.get_device()) < 0:
-        return 0
-    if index != torch._C._cuda_getDevice():
-        return None
-    stream: int = torch._C._cuda_getCurrentRawStream(index)
-    return None if stream and torch._C._cuda_isCurrentStreamCapturing() else stream
+def current_stream(where: torch.device) -> int:
+    return torch._C._cuda_getCurrentRawStream(where.index) if where.type == "cuda" else 0
 
 
 def torch_device(where: torch.device, target: str | None = None) -> Device:
@@ -59,11 +54,12 @@ def _gpu(index: int, target: str | None) -> Device:
     with cupy.cuda.Device(index):
         plain = choose_device(target, emulate=False)
     vendor: Any = type(plain)
-    current_stream = torch._C._cuda_getCurrentRawStream  # Far cheaper than making a Stream.
+    where = torch.device("cuda", index)
+    raw_stream = torch._C._cuda_getCurrentRawStream  # Far cheaper than making a Stream.
 
     class TorchGpu(vendor):  # type: ignore[misc]
         def on(self, stream: Any = None, arrays: Sequence[Any] = ()) -> AbstractContextManager[int]:
-            return plain.on(current_stream(index) if stream is None else stream)
+            return plain.on(raw_stream(index) if stream is None else stream)
 
         def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
             nbytes = math.prod(shape) * dtype.itemsize
@@ -72,10 +68,14 @@ def _gpu(index: int, target: str | None) -> Device:
             stored = np.uint8 if dtype.name.startswith("float8") else dtype
             return cupy.ndarray(shape, stored, cupy.cuda.MemoryPointer(memory, 0))
 
+        def scratch(self, nbytes: int) -> View:
+            owner = torch.empty(nbytes or 1, dtype=torch.uint8, device=where)
+            return View(owner.data_ptr(), (nbytes,), _BYTE, True, index, owner)
+
         def free_bytes(self) -> int:
             idle = torch.cuda.memory_reserved(index) - torch.cuda.memory_allocated(index)
             return int(torch.cuda.mem_get_info(index)[0] + idle)
 
-    device: Device = TorchGpu(index)
-    device._modules = plain._modules
+    device: Device = object.__new__(TorchGpu)
+    vars(device).update(vars(plain))  # They share modules, counters and the order of calls.
     return device

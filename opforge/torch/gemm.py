@@ -17,6 +17,7 @@ from opforge.torch.inference_op import inference_op
 from opforge.torch.tensor_call import TensorCall
 
 _REGISTERING = threading.Lock()
+_REGISTERED: dict[str, Any] = {}
 
 
 def function(op: TensorOp[Any]) -> Callable[..., Any]:
@@ -55,7 +56,7 @@ def function(op: TensorOp[Any]) -> Callable[..., Any]:
         return registered(*values)
 
     call.__name__, call.__doc__ = title, f"{spec.variant.of(title)}: {usage}."
-    vars(call)["op"] = registered
+    vars(call)["op"] = registered.default
     return call
 
 
@@ -72,9 +73,9 @@ def _registered(op: TensorOp[Any]) -> Any:
     takes = [f"Tensor {tensor.name}_" for tensor in spec.inputs] + [f"float {p}_" for p in params]
     gives = ", ".join(["Tensor"] * len(spec.outputs))
     with _REGISTERING:
-        if not hasattr(torch.ops.opforge, name):
-            inference_op(f"{name}({', '.join(takes)}) -> ({gives})")(body)
-    return getattr(torch.ops.opforge, name).default
+        if name not in _REGISTERED:
+            _REGISTERED[name] = inference_op(f"{name}({', '.join(takes)}) -> ({gives})")(body)
+    return _REGISTERED[name]
 
 
 def _digest(op: TensorOp[Any]) -> str:

@@ -1,9 +1,11 @@
 """Registers custom ops that have no gradient."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._ops import OpOverloadPacket
 from torch.autograd import forward_ad
 from torch.utils._pytree import tree_leaves, tree_map
 
@@ -11,6 +13,15 @@ from opforge.errors import OpforgeError
 
 _LIBRARY = torch.library.Library("opforge", "FRAGMENT")
 _BACKENDS = ("CPU", "CUDA")
+_TENSORS = (torch.Tensor, torch.nn.Parameter)
+_TYPES: dict[str, tuple[type, ...]] = {"Tensor": _TENSORS, "ScalarType": (torch.dtype,)}
+_TYPES |= {kind.__name__: (kind,) for kind in (bool, int, float, str)}
+_TYPES |= {f"Optional[{name}]": (*kinds, type(None)) for name, kinds in _TYPES.items()}
+_modes, _function_mode = (
+    torch._C._len_torch_dispatch_stack,
+    torch._C._is_torch_function_mode_enabled,
+)
+_transforms, _tracing = torch._C._are_functorch_transforms_active, torch._C._is_tracing
 
 
 def inference_op(schema: str) -> Callable[[Callable[..., Any]], Any]:
@@ -42,9 +53,52 @@ def inference_op(schema: str) -> Callable[[Callable[..., Any]], Any]:
             torch.library.register_autograd(op.default, backward, setup_context=note, lib=_LIBRARY)
         for backend in _BACKENDS:
             _before_autograd(op.default, body, backend)
-        return op
+        return _direct(op, body)
 
     return register
+
+
+def _direct(op: Any, body: Callable[..., Any]) -> Any:
+    """The same op. While nothing traces or records, plain tensors skip the dispatcher."""
+    declared, named = op.default._schema.arguments, inspect.signature(body).parameters
+    types = [_TYPES.get(str(argument.real_type), ()) for argument in declared]
+    by_name = {a.name: kinds for a, kinds in zip(declared, types, strict=True) if a.name in named}
+    counts = range(sum(not argument.has_default_value() for argument in declared), len(types) + 1)
+
+    class Direct(OpOverloadPacket):
+        def __call__(self, /, *given: Any, **more: Any) -> Any:
+            if len(given) not in counts or _watched():
+                return op(*given, **more)
+            recording = torch.is_grad_enabled()
+            pairs: Any = zip(given, types, strict=False)
+            for value, kinds in (
+                [*pairs, *[(v, by_name.get(n, ())) for n, v in more.items()]] if more else pairs
+            ):
+                if (kind := type(value)) not in kinds or (
+                    kind in _TENSORS
+                    and (
+                        (recording and value.requires_grad)
+                        or value.is_neg()
+                        or value._is_zerotensor()
+                    )
+                ):
+                    return op(*given, **more)
+            return body(*given, **more)
+
+    direct: Any = object.__new__(Direct)
+    vars(direct).update(vars(op))
+    return direct
+
+
+def _watched() -> bool:
+    return bool(
+        _modes()
+        or _function_mode()
+        or _transforms()
+        or _tracing()
+        or forward_ad._current_level >= 0
+        or torch.compiler.is_compiling()
+    )
 
 
 def _before_autograd(op: Any, body: Callable[..., Any], backend: str) -> None:

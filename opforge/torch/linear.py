@@ -1,6 +1,7 @@
 """A linear layer in FP8, for inference."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any, Self
 
 import torch
@@ -9,14 +10,22 @@ from torch import Tensor, nn
 from opforge.errors import ArgumentError
 from opforge.torch.fp8_buffers import REMEDY, Buffers
 from opforge.torch.inference_op import inference_op
-from opforge.torch.tensor_call import FLOATS, call_of, format_of, rows_of, shaped
+from opforge.torch.tensor_call import FLOATS, TensorCall, call_of, format_of, rows_of, shaped
 
 _AS_BITS = {"weight": torch.uint8, "weight_scale": torch.int32}
 
 
-def _quantize(name: str, matrix: Tensor) -> list[Tensor]:
-    x_format = format_of(name, matrix.dtype, FLOATS)
-    return call_of("std.quantize_row", x_format=x_format)(matrix)
+@cache
+def _quantizer(name: str, dtype: torch.dtype) -> TensorCall:
+    return call_of("std.quantize_row", x_format=format_of(name, dtype, FLOATS))
+
+
+@cache
+def _gemm(accumulation: str, dtype: torch.dtype, biased: bool) -> TensorCall:
+    y_format, labels = format_of("the output", dtype, FLOATS), "a=input w=weight sw=weight_scale"
+    return call_of(
+        "std.gemm", None, labels, accumulation=accumulation, y_format=y_format, biased=biased
+    )
 
 
 @inference_op(
@@ -35,14 +44,8 @@ def _fp8_linear(
         raise ArgumentError(
             f"input has shape {tuple(input.shape)}; expected (..., {weight.shape[-1]})"
         )
-    a, sa = _quantize("input", rows_of("input", input))
-    gemm = call_of(
-        "std.gemm",
-        labels="a=input w=weight sw=weight_scale",
-        accumulation=accumulation,
-        y_format=format_of("the output", dtype, FLOATS),
-        biased=bias is not None,
-    )
+    a, sa = _quantizer("input", input.dtype)(rows_of("input", input))
+    gemm = _gemm(accumulation, dtype, bias is not None)
     (y,) = gemm(a, weight, sa, weight_scale, *([] if bias is None else [bias.to(dtype)]))
     return shaped(y, *input.shape[:-1], weight.shape[0])
 
@@ -104,7 +107,7 @@ class FP8Linear(nn.Module):
         plain, bias = _in_eval(linear)
         self.out_features, self.in_features = plain.shape
         self.accumulation, self._buffers = accumulation, Buffers()
-        weight, scale = _quantize("linear.weight", plain)
+        weight, scale = _quantizer("linear.weight", plain.dtype)(plain)
         self.register_buffer("weight", weight)
         self.register_buffer("weight_scale", scale)
         self.register_buffer("bias", bias)

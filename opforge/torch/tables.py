@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -16,18 +17,10 @@ from opforge.errors import ArgumentError, DeviceError
 from opforge.lowering.embedding import hooks, records
 from opforge.runtime.embedding.batch import Batch
 from opforge.runtime.embedding.cache import CacheStats
-from opforge.runtime.embedding.workspace import capacity
-from opforge.runtime.tape import Launch, Tape
-from opforge.runtime.torch_device import TORCH_DTYPES, free_stream, torch_device, torch_view
+from opforge.runtime.torch_device import TORCH_DTYPES, torch_device, torch_view
 from opforge.runtime.views import View
-from opforge.torch.replays import Replays
 
 _HANDLES = (f"tables{number}" for number in itertools.count())
-# The fields of the kernels' arguments that differ between calls that are alike.
-_VARYING = (
-    *("ids", "offsets", "sample_weights"),
-    *("id_count", "io", "gradient", "weight_grad", "step", "values"),
-)
 
 BatchSizes = Sequence[Sequence[int]] | None  # By feature and rank.
 
@@ -78,43 +71,51 @@ class Tables:
         self.on_host: dict[str, Tensor] = {}
         self.current: TableGroup | None = None  # No other group has rows in its cache.
         self._groups: dict[tuple[int, ...], TableGroup] = {}
-        self._replays = Replays()
+        self._lock = threading.RLock()
         self._flushed: list[int] | None = None  # The host tensors' versions, if the cache has rows.
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), tuple(getattr(self, name) for name in self.__match_args__)
 
     def forward(self, stored: Sequence[Tensor], lookups: Lookups, out: Tensor) -> Tensor:
-        self._run(Tables._forward, stored, lookups, out, None)
+        with self._lock:
+            group, views = (
+                self.group(stored, lookups.sample_weights is not None),
+                _views(lookups, out),
+            )
+            group.forward(*views, batch_sizes=lookups.batch_sizes, out=torch_view(out))
         return out
 
     def update(self, stored: Sequence[Tensor], lookups: Lookups, grad: Tensor) -> None:
-        self._run(Tables._update, stored, lookups, grad.contiguous(), None)
+        self._with_grad(TableGroup.backward, stored, lookups, grad)
 
     def update_once(
         self, stored: Sequence[Tensor], parts: Sequence[tuple[Lookups, Tensor]]
     ) -> None:
         """With several batches and their gradients. They are taken all, or not at all."""
         weighted = any(lookups.sample_weights is not None for lookups, _ in parts)
-        group, where = self.group(stored, weighted), stored[0].device
-        try:
-            for number, ((ids, offsets, weights, sizes), grad) in enumerate(parts, 1):
-                if weighted and weights is None:
-                    weights = torch.ones_like(ids, dtype=torch.float32)
-                arrays = [None if t is None else t.to(where) for t in (ids, offsets, weights)]
-                views = _views(Lookups._make((*arrays, sizes)), stored[0])
-                upstream, more = torch_view(grad.to(where).contiguous()), number < len(parts)
-                group._backward(upstream, (*views, sizes), more, None, reports=False)
-        finally:
-            group._held = None
+        with self._lock:
+            group, where = self.group(stored, weighted), stored[0].device
+            try:
+                for number, ((ids, offsets, weights, sizes), grad) in enumerate(parts, 1):
+                    if weighted and weights is None:
+                        weights = torch.ones_like(ids, dtype=torch.float32)
+                    arrays = [None if t is None else t.to(where) for t in (ids, offsets, weights)]
+                    views = _views(Lookups._make((*arrays, sizes)), stored[0])
+                    upstream, more = torch_view(grad.to(where).contiguous()), number < len(parts)
+                    group._backward(upstream, (*views, sizes), more, None, reports=False)
+            finally:
+                group._held = None
 
     def unscale_by(self, stored: Sequence[Tensor], factor: Tensor) -> None:
         """Sets the last of the values."""
         stored[1].data[-1:] = factor
 
     def weight_gradient(self, stored: Sequence[Tensor], lookups: Lookups, grad: Tensor) -> Tensor:
-        out = grad.new_zeros(lookups.ids.shape, dtype=torch.float32)
-        self._run(Tables._weight_gradient, stored, lookups, grad.contiguous(), out)
+        out = torch.empty(lookups.ids.shape, dtype=torch.float32, device=grad.device)
+        self._with_grad(
+            TableGroup.sample_weight_gradient, stored, lookups, grad, out=torch_view(out)
+        )
         return out
 
     def dense_gradients(
@@ -152,7 +153,7 @@ class Tables:
         if group is None or group is not self.current:
             self.flush()
             group = self.current = group or self._bind(stored, key)
-        group._engine._constant.update(step=step, values=values)
+        group._memory.pointers = values, step
         if self.cache_bytes is not None:  # It keys the rounding of rows that are written back.
             group._memory.step = torch_view(stored[0])
             self._refuse_lost_writes()
@@ -165,9 +166,10 @@ class Tables:
 
     def flush(self) -> None:
         if self.cache_bytes is not None and self.current is not None:
-            self.current.flush()
-            self._refuse_lost_writes()
-            self._flushed = None
+            with self._lock:
+                self.current.flush()
+                self._refuse_lost_writes()
+                self._flushed = None
 
     def _refuse_lost_writes(self) -> None:
         if self._flushed is not None and self._flushed != versions(self.on_host.values()):
@@ -182,8 +184,9 @@ class Tables:
     def prefetch(self, stored: Sequence[Tensor], lookups: Lookups) -> None:
         if self.cache_bytes is not None:
             weighted = any(key[0] for key, known in self._groups.items() if known is self.current)
-            group = self.group(stored, weighted)
-            group.prefetch(*_views(lookups, stored[0])[:2], batch_sizes=lookups.batch_sizes)
+            with self._lock:
+                group = self.group(stored, weighted)
+                group.prefetch(*_views(lookups, stored[0])[:2], batch_sizes=lookups.batch_sizes)
 
     def cache_stats(self, reset: bool) -> CacheStats:
         each = [group.cache_stats(reset=reset) for group in self._groups.values()]
@@ -192,11 +195,9 @@ class Tables:
     def release(self) -> None:
         """Lets go of the tensors, with whatever is in the cache."""
         self.current, self._groups, self._flushed = None, {}, None
-        self._replays.clear()
 
     def reseed(self, seed: int) -> None:
         self.seed = seed
-        self._replays.clear()
         for group in self._groups.values():
             group._engine.seed = seed
 
@@ -204,73 +205,6 @@ class Tables:
     def recorded(self) -> bool:
         """Whether a CUDA graph may be using them."""
         return any(map(_recorded, self._groups.values()))
-
-    def _run(
-        self, job: Any, stored: Sequence[Tensor], lookups: Lookups, io: Tensor, out: Tensor | None
-    ) -> None:
-        """`io` is the output or its gradient. The key has all that the checks and plans look at."""
-        ids, offsets, weights, sizes = lookups
-        step, values, *pointers = map(Tensor.data_ptr, stored)
-        count, at, shape, stream = ids.numel(), io.data_ptr(), io.shape, free_stream(io)
-        key = (
-            *(job, stream, sizes, capacity(count), *pointers),
-            *(ids.dtype, ids.device, ids.stride()),
-            *(offsets.dtype, offsets.device, offsets.stride(), offsets.numel()),
-            *(io.dtype, io.device, at % 16, shape if self.pooled else (shape[0] - count, shape[1])),
-            weights is None
-            or (weights.dtype, weights.device, weights.stride(), weights.numel() - count),
-        )
-        replay = self._replays.get(key)
-        if replay is None or replay[1].arrived:
-            return self._planned(key, stream, job, stored, lookups, io, out)
-        replay[0].play(
-            *(ids.data_ptr(), offsets.data_ptr(), 0 if weights is None else weights.data_ptr()),
-            *(count, at, at, 0 if out is None else out.data_ptr(), step, values),
-        )
-        if io.is_cpu:
-            replay[1].raise_any()
-
-    def _planned(
-        self, key: Any, stream: int | None, job: Any, stored: Any, lookups: Lookups, *more: Any
-    ) -> None:
-        group = self.group(stored, lookups.sample_weights is not None)
-        engine, launches = group._engine, list[Launch]()
-        scratch, sizes = dict(engine.workspace.pointers), lookups.batch_sizes
-        # Otherwise a call does more than launch kernels, or more than the key can tell.
-        alike = (
-            stream is not None
-            and not (engine.cache or self.strict)
-            and 0 < more[0].numel() < 2**31
-            and lookups.offsets.numel() > 1
-            and all(tensor is None or tensor.is_contiguous() for tensor in lookups[:3])
-        )
-        engine._modules.noted = launches if alike else None
-        try:
-            job(self, stored, lookups, *more)
-        finally:
-            engine._modules.noted = None
-        if engine.workspace.pointers != scratch:
-            self._replays.clear()
-        if alike and stream is not None:
-            bags = (lookups.offsets.numel() - 1) // len(self.features)
-            shape = engine.workspace.shaped((bags if sizes is None else sizes,))
-            used = group, shape, [*map(engine.workspace.view, engine.workspace.pointers)]
-            self._replays.note(
-                key, lambda: (Tape(engine.device, stream, launches, _VARYING, used), engine.faults)
-            )
-
-    def _forward(self, stored: Sequence[Tensor], lookups: Lookups, out: Tensor, _: None) -> None:
-        group = self.group(stored, lookups.sample_weights is not None)
-        group.forward(*_views(lookups, out), batch_sizes=lookups.batch_sizes, out=torch_view(out))
-
-    def _update(self, stored: Sequence[Tensor], lookups: Lookups, grad: Tensor, _: None) -> None:
-        self._with_grad(TableGroup.backward, stored, lookups, grad)
-
-    def _weight_gradient(
-        self, stored: Sequence[Tensor], lookups: Lookups, grad: Tensor, out: Tensor
-    ) -> None:
-        call = TableGroup.sample_weight_gradient
-        self._with_grad(call, stored, lookups, grad, out=torch_view(out))
 
     def _with_grad(
         self,
@@ -280,12 +214,14 @@ class Tables:
         grad: Tensor,
         **more: Any,
     ) -> Any:
-        group = self.group(stored, lookups.sample_weights is not None)
-        views, upstream = _views(lookups, grad), torch_view(grad.contiguous())
-        # Only the batch of the last forward lets a prefetch overlap, and reports nothing again.
-        if group._last and _same(group._last, views, lookups.batch_sizes):
-            return call(group, upstream, **more)
-        return call(group, upstream, *views, batch_sizes=lookups.batch_sizes, **more)
+        with self._lock:
+            group = self.group(stored, lookups.sample_weights is not None)
+            upstream, last = torch_view(grad.contiguous()), group._forwards.waiting()
+            # Only the batch of the last forward lets a prefetch overlap, and reports nothing again.
+            if last and _same(last[0], lookups):
+                return call(group, upstream, **more)
+            views = _views(lookups, grad)
+            return call(group, upstream, *views, batch_sizes=lookups.batch_sizes, **more)
 
     def _trained(self) -> list[tuple[int, Place]]:
         places = enumerate(self.places["w"])
@@ -310,7 +246,6 @@ class Tables:
             return view if place.tensor in given else view.host_array()
 
         adopted = {s.name: [array(s, p) for p in self.places[s.name]] for s in storages(op._ir)}
-        self._replays.clear()
         # The other variant over the same tensors is worth keeping, unless it has a second cache.
         kept = (not key[0], *key[1:]) if self.cache_bytes is None else None
         self.current, self._groups = (
@@ -320,7 +255,7 @@ class Tables:
         settings = self.seed, self.strict, self.parameters, self.cache_bytes
         group = op._group(self.tables, self.features, *settings, adopted, self.unscales)
         if self.quiet:
-            group._engine.faults.arguments = dict.fromkeys(group._engine.faults.arguments, 0)
+            group._engine.faults.pointers = (0, 0)
         self._groups[key] = group
         return group
 
@@ -366,19 +301,27 @@ def _views(lookups: Lookups, beside: Tensor) -> list[Any]:
     ]
 
 
-def checked_view(name: str, tensor: Tensor, where: torch.device) -> View:
+def check_device(name: str, tensor: Tensor, where: torch.device) -> None:
     if tensor.device != where:
         raise ArgumentError(f"{name} is on {tensor.device}, but the tables are on {where}")
+
+
+def checked_view(name: str, tensor: Tensor, where: torch.device) -> View:
+    check_device(name, tensor, where)
     try:
         return torch_view(tensor.contiguous())
     except KeyError:
         raise ArgumentError(f"{name} has dtype {tensor.dtype}; expected int64 or int32") from None
 
 
-def _same(batch: Batch, views: Sequence[View | None], batch_sizes: BatchSizes) -> bool:
-    (sizes,) = batch.sizes
-    alike = (None if isinstance(sizes, int) else sizes) == batch_sizes
-    return alike and [v and v[:3] for v in batch.owners] == [v and v[:3] for v in views]
+def _same(batch: Batch, lookups: Lookups) -> bool:
+    (sizes,), given = batch.sizes, lookups.batch_sizes
+    if (None if isinstance(sizes, int) else sizes) is not given and sizes != given:
+        return False
+    return all(
+        view is tensor or (view and tensor is not None and view.owner.is_set_to(tensor))
+        for view, tensor in zip(batch.owners, lookups, strict=False)
+    )
 
 
 def _sparse(like: Tensor, rows: Tensor, values: Tensor) -> Tensor:

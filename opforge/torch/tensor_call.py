@@ -2,31 +2,26 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import cache, lru_cache
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
 
 from opforge.api.spec import load
-from opforge.api.tensor_op import TensorOp, checking_order, refuse_too_large
+from opforge.api.tensor_op import TensorOp
 from opforge.dsl import ir
 from opforge.dsl.dtypes import DTYPES, DType
+from opforge.dsl.shapes import Measure, measure
 from opforge.errors import ArgumentError, DeviceError
-from opforge.runtime.arguments import refuse_other_fp8
+from opforge.runtime.arguments import refuse_other_fp8, refuse_overlap
 from opforge.runtime.torch_device import TORCH_DTYPES, torch_device
 
 _OURS = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
 FLOATS = ("bf16", "f16", "f32")
 FP8 = ("e4m3", "e5m2")
 _unsafe_view = torch.ops.aten._unsafe_view.default
-
-Kind = tuple[Sequence[int], torch.dtype, torch.device]  # What the checks see of a tensor.
-
-
-class _Checked(NamedTuple):
-    sizes: dict[str, int]
-    outputs: list[tuple[tuple[int, ...], torch.dtype]]
+_empty, _address = torch.empty, torch.Tensor.data_ptr
 
 
 def format_of(name: str, dtype: torch.dtype, formats: Sequence[str]) -> str:
@@ -42,14 +37,24 @@ def has_values(tensor: torch.Tensor) -> bool:
     return not (isinstance(tensor, FakeTensor) or tensor.is_meta)
 
 
+class _Placed(NamedTuple):
+    """What calls on one device need. Fake and meta tensors have no `op`."""
+
+    op: TensorOp[Any] | None
+    signature: ir.TensorOp
+    measure: Measure
+    dtypes: list[torch.dtype]
+    outputs: list[torch.dtype]
+    gpu: int | None
+
+
 class TensorCall:
     """`labels` are the caller's names for the inputs, where those differ from the spec's."""
 
     def __init__(self, op: TensorOp[Any], labels: Mapping[str, str] | None = None) -> None:
         self._op, self._labels = op, labels or {}
-        self._defaults = {name: v for name, v in op.parameters.items() if v is not None}
-        self._ready = lru_cache(maxsize=4096)(self._prepare)
-        self._placed = cache(lambda where: op._placed(torch_device(where, op._target)))
+        self._defaults = dict(op.parameters)
+        self._placed = cache(self._place)
 
     def __call__(
         self,
@@ -57,77 +62,66 @@ class TensorCall:
         params: Mapping[str, float] | None = None,
         out: torch.Tensor | None = None,
     ) -> list[torch.Tensor]:
-        """`out` takes the place of the only output."""
-        first, kinds = tensors[0], tuple([(t.shape, t.dtype, t.device) for t in tensors])
-        if not has_values(first):
-            op, checked = None, self._check(kinds)
-        else:
-            op, checked = self._ready(kinds)
+        """`out` takes the place of the only output. `params` has all of them, in order."""
+        first = tensors[0]
+        where = first.device
+        op, signature, measure, dtypes, outputs, gpu = self._placed(
+            where, type(first) is FakeTensor
+        )
+        given: list[Any] = []
+        for tensor, dtype in zip(tensors, dtypes, strict=True):
+            if tensor.dtype is not dtype or tensor.device != where:
+                self._check(signature, len(given), tensor, where)
+            given.append(tensor.shape)
+        sizes, shapes = measure(*given)
         if out is None:
-            results = [first.new_empty(shape, dtype=dtype) for shape, dtype in checked.outputs]
+            results = [
+                _empty(s, dtype=d, device=where) for s, d in zip(shapes, outputs, strict=True)
+            ]
         else:
-            results = [_fit(out, *checked.outputs[0], first.device)]
-        if op is not None:
-            values = {**self._defaults, **(params or {})}
-            if op._ir.constraints:
-                op._check_ranges(**values)
-            arrays = [tensor.contiguous() for tensor in tensors]
-            if first.is_cpu:
-                op._refuse_values(arrays, checked.sizes, self._labels)
-            if out is not None:
-                _refuse_overlap(out, arrays)
-                torch.autograd.graph.increment_version(out)
-            values.update(zip(op._names, [a.data_ptr() for a in arrays + results], strict=True))
-            with op._device.on() as stream:
-                op._run(checked.sizes, values, stream)
+            results = [_fit(out, shapes[0], outputs[0], where)]
+        if op is None:
+            return results
+        if params and signature.constraints:
+            op._check_ranges(**params)
+        arrays = [tensor.contiguous() for tensor in tensors]
+        if out is not None:
+            others = [("an input", array.data_ptr(), array.nbytes) for array in arrays]
+            refuse_overlap("output", out.data_ptr(), out.nbytes, others)
+            torch.autograd.graph.increment_version(out)
+        if gpu is None:
+            op._refuse_values(arrays, sizes, self._labels)
+        op._run(
+            0 if gpu is None else torch._C._cuda_getCurrentRawStream(gpu),
+            sizes,
+            *map(_address, arrays + results),
+            *(params or self._defaults).values(),
+        )
         return results
 
-    def _prepare(self, kinds: tuple[Kind, ...]) -> tuple[TensorOp[Any], _Checked]:
-        checked = self._check(kinds)
-        op = self._placed(kinds[0][2])
-        refuse_too_large(op._ir, checked.sizes)
-        return op, checked
-
-    def _signature(self, where: torch.device) -> ir.TensorOp:
-        """Its FP8 formats depend on the device, but none is needed to learn them."""
+    def _place(self, where: torch.device, fake: bool) -> _Placed:
+        """FP8 formats depend on the device, but none is needed to learn them."""
         emulate = self._op._emulate if where.type == "meta" else where.type == "cpu"
         if self._op._emulate not in (None, emulate):
             raise DeviceError(
                 f"{self._op.name} was loaded with emulate={self._op._emulate}, and cannot take "
                 f"tensors on {where}; leave emulate out, and the tensors decide"
             )
-        signature: ir.TensorOp = replace(self._op, _emulate=emulate)._expected
-        return signature
+        real = not fake and where.type != "meta"
+        op = self._op._placed(torch_device(where, self._op._target)) if real else None
+        signature = op._ir if op else replace(self._op, _emulate=emulate)._expected
+        dtypes, outputs = (
+            [TORCH_DTYPES[tensor.dtype] for tensor in side]
+            for side in (signature.inputs, signature.outputs)
+        )
+        checked = measure(signature, self._labels, limit=real)
+        return _Placed(op, signature, checked, dtypes, outputs, op._device.gpu if op else None)
 
-    def _check(self, kinds: Sequence[Kind]) -> _Checked:
-        """Sizes may be symbolic."""
-        where = kinds[0][2]
-        op, sizes = self._signature(where), dict[str, int]()
-        for position, tensor in checking_order(op):
-            name, (shape, dtype, device) = self._label(tensor), kinds[position]
-            if device != where:
-                first = self._label(op.inputs[0])
-                raise ArgumentError(f"{name} is on device {device}, but {first} is on {where}")
-            _check_dtype(name, dtype, tensor.dtype)
-            if not tensor.axes and tuple(shape) == (1,):
-                continue
-            wanted = [_blocks(sizes[i.name], i) if i.name in sizes else None for i in tensor.axes]
-            if len(shape) != len(wanted) or any(
-                want is not None and want != size for want, size in zip(wanted, shape, strict=True)
-            ):
-                expected = str(tuple(wanted)).replace("None", "any")
-                raise ArgumentError(f"{name} has shape {tuple(shape)}; expected {expected}")
-            for index, size in zip(tensor.axes, shape, strict=True):
-                if index.block == 1:
-                    sizes.setdefault(index.name, size)
-        outputs = [
-            (tuple(_blocks(sizes[index.name], index) for index in t.axes), TORCH_DTYPES[t.dtype])
-            for t in op.outputs
-        ]
-        return _Checked(sizes, outputs)
-
-    def _label(self, tensor: ir.Tensor) -> str:
-        return self._labels.get(tensor.name, tensor.name)
+    def _check(self, op: ir.TensorOp, at: int, given: torch.Tensor, where: torch.device) -> None:
+        first, name = (self._labels.get(t.name, t.name) for t in (op.inputs[0], op.inputs[at]))
+        if given.device != where:
+            raise ArgumentError(f"{name} is on device {given.device}, but {first} is on {where}")
+        _check_dtype(name, given.dtype, op.inputs[at].dtype)
 
 
 @cache
@@ -149,10 +143,6 @@ def shaped(result: torch.Tensor, *shape: int) -> torch.Tensor:
     return result if result.dim() == len(shape) else _unsafe_view(result, shape)
 
 
-def _blocks(size: int, index: ir.Index) -> int:
-    return (size + index.block - 1) // index.block
-
-
 def _check_dtype(name: str, given: torch.dtype, wanted: DType) -> None:
     if given != TORCH_DTYPES[wanted] and not (wanted.is_fp8 and given == torch.uint8):
         if given in _OURS:
@@ -171,10 +161,3 @@ def _fit(
     if not out.is_contiguous():
         raise ArgumentError("output has the strides of a view; pass a contiguous tensor")
     return out
-
-
-def _refuse_overlap(out: torch.Tensor, inputs: Sequence[torch.Tensor]) -> None:
-    start = out.data_ptr()
-    for other in inputs:
-        if max(start, other.data_ptr()) < min(start + out.nbytes, other.data_ptr() + other.nbytes):
-            raise ArgumentError("output shares memory with an input; pass a separate tensor")

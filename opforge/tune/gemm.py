@@ -71,16 +71,14 @@ class _GemmTrials(Trials):
         return [asdict(tiling) for tiling in sorted(weighted, key=weighted.__getitem__)]
 
     def prepare(self, knobs: Knobs) -> Trial:
-        runner, device = self._pin(knobs)._runner, self._device
-        calls = [
-            self._parameters | {name: view.pointer for name, view in views.items()}
-            for views in self._arrays
-        ]
+        candidate, device, op = self._pin(knobs), self._device, self._op
+        parameters = [self._parameters[param.name] for param in op.params if param.used]
+        calls = [[view.pointer for view in views.values()] + parameters for views in self._arrays]
 
         def work(count: int = len(calls)) -> None:
             with device.on() as stream:
-                for arguments in calls[:count]:
-                    runner.run(self._sizes, arguments, stream)
+                for values in calls[:count]:
+                    candidate._run(stream, self._sizes, *values)
 
         outputs = [self._arrays[0][tensor.name] for tensor in self._op.outputs]
         with device.on():

@@ -42,20 +42,24 @@ def slow_fork(memory):
     hosts = [array for arrays in memory.arrays.values() for array in arrays]
     stores = [array.reshape(-1).view(np.uint8) for array in hosts + [v.host_array() for v in lines]]
 
-    def fork(work):
-        before = [store.copy() for store in stores]
-        work()
-        late = [(s, s != old, s[s != old]) for s, old in zip(stores, before, strict=True)]
-        for store, changed, _ in late:
-            store[changed] = 0x7F
+    def forked(stream, work):
+        before, late = [], []
+
+        def look():
+            before.extend(store.copy() for store in stores)
+
+        def hide():
+            late.extend((s, s != old, s[s != old]) for s, old in zip(stores, before, strict=True))
+            for store, changed, _ in late:
+                store[changed] = 0x7F
 
         def join():
             for store, changed, values in late:
                 store[changed] = values
 
-        return join
+        return [(look,), *work(stream), (hide,)], join
 
-    return fork
+    return forked
 
 
 def machine(emulate, path, monkeypatch, totals):
@@ -74,7 +78,9 @@ def machine(emulate, path, monkeypatch, totals):
             self.open = self.saved = None
             self.announced = []
             if emulate:
-                monkeypatch.setattr(self.group._device, "fork", slow_fork(self.group._memory))
+                device = self.group._device
+                monkeypatch.setattr(device, "forked", slow_fork(self.group._memory))
+                monkeypatch.setattr(device, "wait_command", lambda join, _: (join,))
 
         def bags(self, batch):
             ids, offsets = batch

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import tracemalloc
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -226,7 +227,8 @@ def test_a_reworded_spec_with_a_new_parameter_loads(saved):
 def test_a_graph_keeps_its_seed_so_another_is_refused(saved, monkeypatch):
     group = group_of(seed=4)
     with monkeypatch.context() as recording:
-        recording.setattr(group._device, "capturing", lambda: True)
+        recording.setattr(group._device, "on", lambda *_: nullcontext(7))
+        recording.setattr(group._device, "recording", lambda stream: stream)
         advance(group, 0)
     refused(group, saved, "its seed is 3, and this group's CUDA graphs would keep 4")
 

@@ -14,7 +14,8 @@ import numpy as np
 from tests.embedding.helpers import make
 group = make(True, [(500, 16), (90, 16)])
 group.forward(np.arange(2), np.arange(3))
-group._last = group._last._replace(id_count=2000, offsets=(o := np.array([0, 9, 2000])).ctypes.data)
+last = group._forwards.waiting()
+last[0] = last[0]._replace(id_count=2000, offsets=(o := np.array([0, 9, 2000])).ctypes.data)
 group.backward(np.ones((1, 32), np.float32))
 """
 

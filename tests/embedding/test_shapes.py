@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from opforge import Table
+from opforge.lowering.embedding.records import SEGMENT
 from opforge.verify.embedding import Checker
 from tests.embedding.helpers import arrays, draw, everything, make, ragged, train
 
@@ -104,8 +105,12 @@ def test_frozen_tables_are_read_but_neither_sorted_nor_changed(emulate):
     group = make(emulate, tables, "std.adam")
     train(group, [[50, 50], [2, 1]])
     assert group.state["m"][0].size == 0
-    segments = group._device.download(group._engine.workspace.view("segments"))
-    assert segments.view(np.int32).reshape(3, -1)[:2, 3].tolist() == [0, 3]  # Live lookups.
+    first, second = (np.repeat(np.arange(23), 4)[:50], np.arange(3))
+    found = group.gradient(np.ones((1, 28), "f"), np.r_[first, second], np.array([0, 50, 53]))
+    assert found[0] is None and found[1].rows.tolist() == [0, 1, 2]
+    (memory,) = group._engine.sorts._buffers.values()
+    segments = group._device.download(memory)[3 * 256 :][: 3 * SEGMENT.size]  # The fourth buffer.
+    assert segments.view(SEGMENT.dtype)["live"][:2].tolist() == [0, 3]
 
 
 def test_same_bits_every_time_and_with_presort(emulate):
@@ -133,7 +138,8 @@ def test_workspace_is_as_large_as_promised_and_grows_linearly(emulate):
     group = make(emulate, [(500, 16), (90, 16)])
     batch, grad = draw(np.random.default_rng(0), group, ragged(2, 300))
     assert all(result.ok for result in Checker(group).step(batch, grad))
-    held = sum(view.nbytes for view in group._engine.workspace._buffers.values())
+    engine = group._engine
+    held = engine.lookups.nbytes + engine.sorts.nbytes + engine.workspace._threads.scratch.nbytes
     assert held == group.workspace_bytes(len(batch.ids), 300)
     small, large = (group.workspace_bytes(n * 5_000_000, n * 8192) for n in (1, 10))
     assert 9 < large / small < 11

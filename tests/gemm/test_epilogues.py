@@ -228,7 +228,7 @@ def test_verify_passes_a_right_kernel_and_fails_a_wrong_one(where):
     op = loads(SWIGLU, **where).op()
     assert [(c.name, c.ok) for c in verify(op, None, {}, 0)] == [("y", True), ("sy", True)]
     wrong = loads(SWIGLU.replace("+ bu[n]", "+ 1.1 * bu[n]"), **where).op()
-    vars(op)["_runner"] = wrong._runner
+    vars(op)["_dispatcher"] = wrong._dispatcher
     assert not any(comparison.ok for comparison in verify(op, None, {}, 0))
 
 

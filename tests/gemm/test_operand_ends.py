@@ -5,7 +5,7 @@ from dataclasses import asdict
 import numpy as np
 import pytest
 
-from opforge.api import gemm_runner
+from opforge.api import gemm_planner
 from opforge.lowering.gemm.layout import EDITION
 from opforge.lowering.gemm.plan import plan
 from opforge.lowering.gemm.sizes import Sizes
@@ -32,9 +32,9 @@ def ends(size):
 @pytest.mark.parametrize("knobs", SCHEDULES, ids=str)
 @pytest.mark.parametrize("edition", [2, EDITION])
 def test_an_end_anywhere_in_a_cluster(processors, monkeypatch, knobs, edition):
-    monkeypatch.setattr(gemm_runner, "plan", lambda *a, **k: plan(*a, **k, edition=edition))
+    monkeypatch.setattr(gemm_planner, "plan", lambda *a, **k: plan(*a, **k, edition=edition))
     op = gemm(PLAIN, False, **ALONE | knobs)
-    (layout,) = op._runner.plan(Sizes(1, 1, 1)).layouts
+    (layout,) = op._planner.plan(Sizes(1, 1, 1)).layouts
     assert layout.trimmed == (edition > 2) and knobs.items() <= asdict(layout.tiling).items()
     for m in ends(knobs["tile_m"]):
         for n in ends(knobs["tile_n"]):

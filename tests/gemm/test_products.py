@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from opforge.api.gemm_runner import Runner
+from opforge.api.gemm_planner import Planner
 from opforge.api.spec import load
 
 from .support import (
@@ -185,7 +185,7 @@ def test_nan_stays_in_its_row_and_column(where):
 def test_portable_kernel_on_the_gpu(m):
     row, block = load("std.gemm", emulate=False).op(), load("std.gemm_block", emulate=False).op()
     for op in (row, block):
-        vars(op)["_runner"] = Runner(op._ir, op._device, portable=True)
+        vars(op)["_planner"] = Planner(op._ir, op._device, portable=True)
     check_rows(row, m, 1000, 1368)
     check_blocks(block, m, 1000, 1368)
 

@@ -7,7 +7,7 @@ from unittest.mock import patch
 import pytest
 
 from opforge import GemmOp, load, loads
-from opforge.api.gemm_runner import Runner
+from opforge.api.gemm import GemmOp
 from opforge.lowering.gemm.choices import legal_layouts
 from opforge.lowering.tunable import narrowed
 from opforge.verify import gemm as verify
@@ -67,5 +67,5 @@ def test_a_kernel_that_writes_nothing_is_wrong_whatever_memory_held(monkeypatch)
         op._device, "empty", lambda *form: reused.setdefault(form, empty(*form))
     )  # As a GPU's memory pool may.
     assert all(result.ok for result in check(op))
-    monkeypatch.setattr(Runner, "run", lambda *_: None)
+    monkeypatch.setattr(GemmOp, "_run", lambda *_: None)
     assert not any(result.ok for result in check(op))

@@ -5,7 +5,7 @@ import pytest
 
 from opforge import ArgumentError, BatchError, SpecError, load, loads
 from opforge.api.gemm import GemmOp
-from opforge.api.gemm_runner import Runner
+from opforge.api.gemm_planner import Planner
 from opforge.cli import main
 from opforge.lowering.gemm.plan import plan
 from opforge.lowering.gemm.sizes import Sizes
@@ -224,7 +224,7 @@ def test_hopper_schedules(way, tile_m, tile_n):
 def test_portable_kernel_on_the_gpu():
     ops = [load(f"std.gemm_{name}", emulate=False).op() for name in ("batched", "grouped_block")]
     for op in ops:
-        vars(op)["_runner"] = Runner(op._ir, op._device, portable=True)
+        vars(op)["_planner"] = Planner(op._ir, op._device, portable=True)
     check_batch(ops[0], 3, 150, 200, 400)
     check_groups(ops[1], [0, 300, 1, 77], 400, 200, 400)
 

@@ -13,7 +13,6 @@ from hypothesis import strategies as st
 from opforge import load, loads
 from opforge.errors import VariantError
 from opforge.lowering.gemm.choices import legal_layouts
-from opforge.lowering.gemm.last_wave import last_wave
 from opforge.lowering.gemm.plan import plan
 from opforge.lowering.gemm.sizes import Sizes
 from opforge.lowering.targets import TARGETS
@@ -66,7 +65,7 @@ def test_a_split_last_wave_of_any_fullness(processors, cluster, body):
     slots, pieces = processors * 128 * 32 // (high * wide), set()
     for tiles in (1, slots, *(slots + slots * tenths // 10 for tenths in (1, 3, 4, 7))):
         sizes = Sizes(high - 3, wide * tiles - 8, 9008)
-        pieces.add(last_wave(op._runner.plan(sizes).layouts[0], sizes, processors).pieces)
+        pieces.add(op._planner.plan(sizes).layouts[0].last_wave(sizes, processors).pieces)
         check_exact(op, *sizes[:3])
     assert pieces == {0, 1, 2, 3}
     for sizes in ((0, 8, 16), (8, 8, 0), (300, 40, 130)):
@@ -111,7 +110,7 @@ def test_passes_of_different_sizes_share_the_parcels(processors):
 )
 def test_a_split_too_large_for_one_block(processors, body, tile_m, tile_n, split_k):
     op = gemm(body, False, tile_m=tile_m, tile_n=tile_n, split_k=split_k, split_last=0)
-    assert op._runner.plan(Sizes(300, 520, 2200)).layouts[0].scattered
+    assert op._planner.plan(Sizes(300, 520, 2200)).layouts[0].scattered
     check_exact(op, 300, 520, 2200)
 
 
@@ -132,7 +131,7 @@ def test_prefetched_weights_are_those_that_the_kernel_ahead_wrote(processors, st
 @given(st.integers(0, 9000), st.integers(0, 9000), st.integers(0, 20000), st.integers(1, 150))
 def test_a_last_wave_covers_k_once_and_its_helpers_end_first(m, n, k, processors):
     layout = plan(gemm(FAST, **LAST, cluster_m=1, cluster_n=1)._ir, HOPPER).layouts[0]
-    wave, steps = last_wave(layout, Sizes(m, n, k), processors), max(1, -(-k // 128))
+    wave, steps = layout.last_wave(Sizes(m, n, k), processors), max(1, -(-k // 128))
     assert wave.whole + wave.shared == -(-m // 128) * -(-n // 32)
     assert wave.whole % processors == 0 and wave.shared < processors
     assert wave.owner_steps + wave.pieces * wave.piece_steps == steps

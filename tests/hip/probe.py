@@ -2,9 +2,11 @@
 
 import numpy as np
 
+from opforge.lowering.program import one_launch
 from opforge.lowering.records import Field, Record
 from opforge.lowering.source import Kernel, Source, render
 from opforge.lowering.targets import TARGETS
+from opforge.runtime.bound import run
 
 AMD = ("gfx90a", "gfx942", "gfx950")
 THREADS = 128
@@ -31,8 +33,8 @@ def launch(device, source, name, x, dtype, rows=1):
     """`y`, as `rows` rows that are as long as the last axis of `x`."""
     n = x.shape[-1]
     assert n % THREADS == 0
-    with device.on():
-        (kernels,) = device.load(source)
+    with device.on() as stream:
         given, y = device.upload(x), device.upload(np.zeros((rows, n), dtype))
-        kernels[name]((n // THREADS,), ARGUMENTS.pack({"x": given.pointer, "y": y.pointer, "n": n}))
+        program = one_launch(source, name, [f"n // {THREADS}"])
+        run(device, program, stream, x=given.pointer, y=y.pointer, n=n)
         return device.download(y)

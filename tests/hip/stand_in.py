@@ -117,7 +117,7 @@ class Function:
         self._cupy, self._source, self._metadata = cupy, source, metadata
         self._kernel = next(kernel for _, kernel in source.kernels if kernel.name == name)
 
-    def __call__(self, grid, block, arguments, shared_mem=0):
+    def __call__(self, grid, block, arguments, shared_mem=0, stream=None):
         said, arch = self._metadata, self._cupy.arch
         (wanted,) = (a for a in said["args"] if not a[".value_kind"].startswith("hidden"))
         (given,) = arguments
@@ -128,7 +128,7 @@ class Function:
         assert len(block) == 1 and block[0] <= said["max_flat_workgroup_size"], "threads"
         assert said["group_segment_fixed_size"] + shared_mem <= _LDS[arch], "LDS"
         assert 1 <= len(grid) <= 3 and min(grid) >= 1 and grid[0] * block[0] < 2**32, "grid"
-        self._cupy.log.append((said["name"], self._cupy.cuda.get_current_stream().ptr))
+        self._cupy.log.append((said["name"], (stream or self._cupy.cuda.get_current_stream()).ptr))
         if self._cupy.timing:
             return
         emulator = Emulator(TARGETS[arch])
@@ -136,7 +136,7 @@ class Function:
             self._cupy.libraries[self._source] = emulator.compile(self._source)
         kernel = replace(self._kernel, threads=block[0], shared_bytes=shared_mem)
         launchers = emulator._open(self._cupy.libraries[self._source], {"it": kernel})
-        launchers["it"](grid, given.tobytes())
+        emulator.submit([launchers["it"](*(*grid, 1, 1)[:3], given.tobytes(), 0)])
 
 
 class RawModule:
@@ -182,9 +182,6 @@ def _streams(cupy):
         def synchronize(self):
             pass
 
-        def wait_event(self, event):
-            assert event.time is not None
-
         def is_capturing(self):
             raise RuntimeError("stream capture is not supported on ROCm")
 
@@ -192,10 +189,10 @@ def _streams(cupy):
 
     class Event:
         def __init__(self, disable_timing=False):
-            self.time = None
+            self.ptr, self.time = self, None
 
-        def record(self):
-            cupy.log.append(("event", current().ptr))
+        def record(self, stream=None):
+            cupy.log.append(("event", current().ptr if stream is None else stream))
             self.time = len(cupy.log)
 
     def current():
@@ -223,6 +220,13 @@ def _cupy(arch):
         cupy.log.append(("fill", stream))
         ctypes.memset(pointer, value, nbytes)
 
+    def copy(to, source, nbytes, kind, stream):
+        ctypes.memmove(to, source, nbytes)
+
+    def wait(stream, event):
+        assert event.time is not None
+        cupy.log.append(("wait", stream))
+
     def host_alloc(nbytes, flags):
         memory = _empty(nbytes, np.uint8)
         cupy.host_memory[memory.data.ptr] = memory
@@ -241,7 +245,10 @@ def _cupy(arch):
         memset=fill,
         memsetAsync=fill,
         memcpyDefault=4,
-        memcpyAsync=lambda to, source, nbytes, kind, stream: ctypes.memmove(to, source, nbytes),
+        memcpyAsync=copy,
+        eventRecord=lambda event, stream: event.record(stream),
+        streamWaitEvent=wait,
+        pointerGetAttributes=lambda pointer: SimpleNamespace(type=0),
     )
     cupy.cuda = SimpleNamespace(
         runtime=runtime,

@@ -143,6 +143,6 @@ def test_what_cannot_run_is_refused():
 @pytest.mark.parametrize("m", [4096, 7200, 8192])
 def test_shipped_entries_for_the_shapes_that_fbgemm_retuned(m):
     op = load("std.gemm", target="gfx942", emulate=True).op(accumulation="fast")
-    tiling = op._runner.plan(Sizes(m, 3584, 9728)).layouts[0].tiling
+    tiling = op._planner.plan(Sizes(m, 3584, 9728)).layouts[0].tiling
     assert (tiling.tile_m, tiling.tile_n) == (224, 256)
     assert "not measured: taken from FBGEMM's" in op.schedule(m, 3584, 9728)

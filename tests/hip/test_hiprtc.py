@@ -7,6 +7,7 @@ from functools import cache
 from pathlib import Path
 
 import pytest
+from opforge.runtime.embedding.modules import _JOBS
 
 import opforge
 from opforge.dsl.dtypes import E4M3, E4M3FNUZ
@@ -17,7 +18,6 @@ from opforge.lowering.embedding.sources import BatchTypes, fill_source
 from opforge.lowering.targets import TARGETS
 from opforge.runtime.binaries import Elf, amd_kernels
 from opforge.runtime.clang import HIPRTC_OPTIONS, LINE_OPTIONS
-from opforge.runtime.embedding.modules import _JOBS
 from opforge.runtime.line_info import Located
 from tests.hip.test_formats import conversions
 from tests.hip.test_functions import functions

@@ -385,7 +385,7 @@ def test_ids_may_not_change_before_backward():
         ({"wt": "f16", "rounding": "stochastic"}, TABLES),
     ],
 )
-def test_replayed_calls_give_the_bits_of_planned_ones(device, variant, tables):
+def test_warm_calls_give_the_bits_of_first_ones(device, variant, tables):
     module, planned = (make(device, tables=tables, variant=variant) for _ in range(2))
     rng, kept = torch.Generator().manual_seed(0), []
     for number, count in enumerate((67, 65, 68, 66, 67, 3, 200, 200, 66, 65, 68)):
@@ -396,7 +396,7 @@ def test_replayed_calls_give_the_bits_of_planned_ones(device, variant, tables):
             each.set(lr=1 / (number + 2))
             if number == 10:
                 each.load_state_dict(each.state_dict() | {"seed": torch.tensor(9)})
-            planned._tables._replays.clear()
+            planned._tables.release()
             weights = [torch.linspace(1, 2, count, device=device).requires_grad_()]
             output = each(ids, offsets, *weights[: "weighted" in variant])
             output.backward(output.detach().sin())
@@ -404,7 +404,6 @@ def test_replayed_calls_give_the_bits_of_planned_ones(device, variant, tables):
         same(*found)
         kept.append((ids, offsets, found))  # So that each call has new addresses.
         if number == 4:
-            assert sum(map(bool, module._tables._replays.values())) == 2 + ("weighted" in variant)
             with pytest.raises(opforge.BatchError):
                 module(ids + 100, offsets, *weights[: "weighted" in variant])
                 module.check()

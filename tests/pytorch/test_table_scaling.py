@@ -130,7 +130,7 @@ def test_f16_autocast_needs_a_word_about_the_scaler(device, kind):
 @for_each_module
 def test_copies_follow_the_scaler_or_ask_for_it(device, kind):
     module, scaler = module_of(kind, device), torch.amp.GradScaler(device)
-    for _ in range(3):  # So that its launches are being replayed when it gets the scaler.
+    for _ in range(3):  # So that it is warm when it gets the scaler.
         train(module, [0], device)
     plain, module.scaler = copy.deepcopy(module), scaler
     twin, its_scaler = copy.deepcopy((module, scaler))

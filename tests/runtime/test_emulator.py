@@ -7,9 +7,11 @@ from opforge import CompileError, DeviceError, Table
 from opforge.dsl.builtins import BUILTINS
 from opforge.dsl.dtypes import DTYPES
 from opforge.dsl.platforms import native
+from opforge.lowering.program import one_launch
 from opforge.lowering.records import Field, Record
 from opforge.lowering.source import Kernel, Source
 from opforge.lowering.targets import DEFAULT_TARGET
+from opforge.runtime.bound import run
 from opforge.runtime.choose import choose_device
 from tests.embedding.helpers import make, ragged, train
 
@@ -19,9 +21,8 @@ ARGUMENTS = Record("A", (Field("int*", "out"),))
 def launch(body, blocks=1):
     text = f'{ARGUMENTS.declaration}\nextern "C" __global__ void k(A a) {{ {body} }}'
     source = Source("k", DEFAULT_TARGET, (("k", Kernel("k", ARGUMENTS, 64)),), text)
-    (kernels,) = choose_device(emulate=True).load(source)
     out = np.zeros((blocks, 64), np.int32)
-    kernels["k"]((blocks,), ARGUMENTS.pack({"out": out.ctypes.data}))
+    run(choose_device(emulate=True), one_launch(source, "k", [blocks]), 0, out=out.ctypes.data)
     return out
 
 

@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 
 from opforge import ArgumentError, DeviceError, OpforgeWarning, autotune, load, loads
-from opforge.api.gemm_runner import Runner
+from opforge.api.gemm import GemmOp
+from opforge.api.gemm_planner import Planner
 from opforge.api.tuned import SHIPPED
 from opforge.cli import main
 from opforge.lowering.gemm.sizes import Sizes
@@ -60,7 +61,7 @@ def narrow_wins(tile_n, **_):
 
 
 def width(op, sizes=SHAPE):
-    return op._runner.plan(Sizes(*sizes)).layouts[0].tiling.tile_n
+    return op._planner.plan(Sizes(*sizes)).layouts[0].tiling.tile_n
 
 
 def edit(path, **changes):
@@ -236,11 +237,11 @@ def test_a_rewrite_that_would_lose_a_repeated_key_is_refused(path):
 
 @pytest.mark.parametrize(("m", "reason"), [(150, "match the reference"), (40, "at full size")])
 def test_a_wrong_candidate_cannot_win(path, monkeypatch, m, reason):
-    def run(self, sizes, *rest, run=Runner.run):
-        if sizes.m != m or self.plan(sizes).layouts[0].tiling.tile_n != 32:
-            run(self, sizes, *rest)
+    def run(self, stream, sizes, *rest, run=GemmOp._run):
+        if sizes[0] != m or self._planner.plan(Sizes(*sizes)).layouts[0].tiling.tile_n != 32:
+            run(self, stream, sizes, *rest)
 
-    monkeypatch.setattr(Runner, "run", run)
+    monkeypatch.setattr(GemmOp, "_run", run)
     (result,) = tune(path, wide_wins)
     assert result.schedule["tile_n"] == 16 and reason in result.notes[0]
 
@@ -287,7 +288,7 @@ def test_amds_knobs_are_tuned(path):
 def test_the_first_candidate_is_the_untuned_schedule():
     grouped, sizes = load("std.gemm_grouped", emulate=True).op(), Sizes(3000, 4096, 1024, 8)
     first = gemm.gemm_trials(grouped)(sizes._asdict()).candidates()[0]
-    untuned = Runner(grouped._ir, grouped._device, portable=False).plan(sizes)
+    untuned = Planner(grouped._ir, grouped._device, portable=False).plan(sizes)
     assert first == vars(untuned.layouts[0].tiling)
 
 

@@ -8,17 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opforge.api.batches import MOST_IDS
+from opforge.api.batches import MOST_IDS, checked_sizes
 from opforge.compat.fbgemm.options import BoundsCheckMode
 from opforge.errors import ArgumentError, BatchError, OpforgeWarning
 from opforge.lowering.embedding.plan import TableShape, plan_group
 from opforge.runtime.embedding.repair import Repairer
-from opforge.runtime.embedding.workspace import capacity
-from opforge.runtime.torch_device import free_stream, torch_device
+from opforge.runtime.torch_device import current_stream, torch_device
 from opforge.torch.embedding_ops import define, flat, live, nested, traced
-from opforge.torch.replays import Replays
 from opforge.torch.table_module import resolved
-from opforge.torch.tables import BatchSizes, Tables, checked_view
+from opforge.torch.tables import BatchSizes, Tables, check_device
 
 _INDEX_TYPES = (torch.int64, torch.int32)
 _CONTIGUOUS = torch.contiguous_format
@@ -32,7 +30,7 @@ class CheckedTables(Tables):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._repairers: dict[torch.device, Repairer] = {}
-        self._repairs, self._counts = Replays(), self.mode is BoundsCheckMode.WARNING
+        self._counts = self.mode is BoundsCheckMode.WARNING
         self._tells = self._counts or self.mode is BoundsCheckMode.FATAL  # A warning comes once.
 
     def repair(
@@ -40,29 +38,15 @@ class CheckedTables(Tables):
     ) -> tuple[Tensor, Tensor]:
         """Gives new indices and offsets."""
         indices, offsets, where = indices.contiguous(), offsets.contiguous(), repairs.device
-        count, stream = indices.numel(), free_stream(repairs)
-        key = (
-            *(stream, sizes, capacity(count), where),
-            *(indices.dtype, indices.device, indices.dim()),
-            *(offsets.dtype, offsets.device, offsets.shape),
-        )
+        bags = self._checked_bags(indices, offsets, sizes, where)
+        repairer = self._repairers.get(where) or self._prepare(where)
+        self._report(repairer, "an earlier forward skipped it, and this one did nothing")
         results = new_ids, new_offsets = _results(repairs, indices, offsets)
-        given = (
+        repairer.repair(
+            *(current_stream(where), indices.itemsize, offsets.itemsize, bags, offsets.numel() - 1),
             *(indices.data_ptr(), offsets.data_ptr(), new_ids.data_ptr(), new_offsets.data_ptr()),
-            *(repairs.data_ptr() * self._counts, count),
+            *(repairs.data_ptr() * self._counts, indices.numel()),
         )
-        replay: Any = self._repairs.get(key) or (None, None)
-        tape, repairer = replay
-        if tape is None or (self._tells and repairer.faults.arrived):
-            bags = self._checked_bags(indices, offsets, sizes, where)
-            repairer = self._repairers.get(where) or self._prepare(where)
-            with repairer.device.on():
-                self._report(repairer, "an earlier forward skipped it, and this one did nothing")
-                record = repairer.repair(indices.itemsize, offsets.itemsize, bags, given)
-            if stream is not None and capacity(count) <= MOST_IDS:
-                self._repairs.note(key, lambda: (record(stream), repairer))
-        else:
-            tape.play(*given)
         if repairs.is_cpu:
             self._report(repairer, "no table was changed")
         return results
@@ -76,9 +60,13 @@ class CheckedTables(Tables):
                     f"{name} is {tensor.dtype} {list(tensor.shape)}; expected one dimension of "
                     f"int64 or int32, with at most {MOST_IDS:,} entries"
                 )
-            checked_view(name, tensor, where)
+            check_device(name, tensor, where)
         entries, features = offsets.numel(), len(self.features)
-        bags = (entries - 1) // features if sizes is None else tuple(map(sum, sizes))
+        bags = (
+            (entries - 1) // features
+            if sizes is None
+            else checked_sizes(sizes, features).by_feature
+        )
         total = bags * features if isinstance(bags, int) else sum(bags)
         if total + 1 != entries or not entries:
             expected = f"{features} features x batch size + 1" if sizes is None else total + 1
@@ -104,6 +92,7 @@ class CheckedTables(Tables):
         rows = [self.tables[t].rows if self.places["w"][t] else 0 for t in self.features]
         with device.on():
             made = Repairer(device, plan, rows, self.names)
+            device.wait()  # So that the next call may come on any stream.
         return self._repairers.setdefault(where, made)
 
 

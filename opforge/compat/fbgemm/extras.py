@@ -1,6 +1,7 @@
 """The rarer options of FBGEMM's forward, in PyTorch's own ops."""
 
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -19,17 +20,40 @@ def with_scaled_gradient(
     wanted: Tensor | None,
 ) -> Tensor:
     """FBGEMM's gradient of a weight lacks the 1 / length of a mean, and can be turned off."""
-    factors = offsets.diff().float() if mean else weights.new_ones(len(offsets) - 1)
+    count, bounds = len(offsets) - 1, offsets
+    factors = offsets.diff().float() if mean else None
     if wanted is not None:
         if wanted.shape != (features,):
             raise ArgumentError(f"feature_requires_grad must have the shape ({features},)")
-        bags = [len(factors) // features] * features if sizes is None else [*map(sum, sizes)]
-        each = zip(factors.split(bags), wanted.to(factors.device) != 0, strict=True)
-        factors = torch.cat([some * counts for some, counts in each])
-    positions = torch.arange(len(weights), dtype=offsets.dtype, device=offsets.device)
-    owners = torch.searchsorted(offsets, positions, right=True)
-    fixed = weights.detach()
-    return fixed + (weights - fixed) * nn.functional.pad(factors, (1, 1))[owners]
+        on = wanted.to(offsets.device) != 0
+        if sizes is None:
+            bags = count // features
+            firsts = torch.arange(features + 1, device=offsets.device) * bags
+        else:
+            firsts = torch.tensor([0, *accumulate(map(sum, sizes))]).to(
+                offsets.device, non_blocking=True
+            )
+        if factors is None:  # One for each feature will do.
+            factors, bounds = on, offsets[firsts]
+        else:
+            factors = factors * on.repeat_interleave(firsts.diff(), output_size=count)
+    return _ScaledGradient.apply(weights, bounds, factors)
+
+
+class _ScaledGradient(torch.autograd.Function):
+    """The weights from each bound to the next get one factor, and those outside them 0."""
+
+    @staticmethod
+    def forward(ctx: Any, weights: Tensor, bounds: Tensor, factors: Tensor) -> Tensor:
+        ctx.save_for_backward(bounds, factors)
+        return weights.view_as(weights)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        bounds, factors = ctx.saved_tensors
+        positions = torch.arange(len(grad), dtype=bounds.dtype, device=bounds.device)
+        owners = torch.searchsorted(bounds, positions, right=True, out_int32=True)
+        return grad * nn.functional.pad(factors, (1, 1)).index_select(0, owners), None, None
 
 
 def check_buffer(buffer: Any, starts: Any, sizes: BatchSizes, dtype: torch.dtype) -> None:

@@ -1,6 +1,7 @@
 """FBGEMM's FP8 GEMMs and its row quantizer, as custom ops with its signatures."""
 
 import math
+from functools import cache
 from pathlib import Path
 
 import torch
@@ -31,12 +32,15 @@ _OPTIONS = "Tensor? bias=None, bool use_fast_accum=True"
 _BLOCK = 128
 
 
-def _gemm(spec: str, XQ: Tensor, WQ: Tensor, name: str | None = None, **rest: object) -> TensorCall:
-    return call_of(spec, name, _LABELS, a_format=_fp8("XQ", XQ), w_format=_fp8("WQ", WQ), **rest)
+@cache
+def _gemm(
+    spec: str, a: torch.dtype, w: torch.dtype, name: str | None = None, **rest: object
+) -> TensorCall:
+    return call_of(spec, name, _LABELS, a_format=_fp8("XQ", a), w_format=_fp8("WQ", w), **rest)
 
 
-def _fp8(name: str, operand: Tensor) -> str:
-    return "e4m3" if operand.dtype == torch.uint8 else format_of(name, operand.dtype, FP8)
+def _fp8(name: str, dtype: torch.dtype) -> str:
+    return "e4m3" if dtype == torch.uint8 else format_of(name, dtype, FP8)
 
 
 def _as(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
@@ -61,16 +65,27 @@ def _scaled_by_row(
     fast: bool = True,
     output: Tensor | None = None,
 ) -> Tensor:
-    spec, name = "std.gemm_batched" if batched else "std.gemm", None
-    variant: dict[str, object] = {"accumulation": "fast" if fast else "precise"}
-    tensors = [XQ, WQ, _as(x_scale, XQ.shape[:-1]), _as(w_scale, WQ.shape[:-1])]
-    if bias is not None and 0 not in XQ.shape[-1:]:  # With no K, FBGEMM gives zeros.
-        tensors.append(_as(bias, WQ.shape[:-1]))
-        if format_of("bias", bias.dtype, ("bf16", "f32")) == "bf16":
-            variant["biased"] = True
-        else:
-            spec, name = _SPECS, "batched_f32_bias" if batched else "rowwise_f32_bias"
-    return _gemm(spec, XQ, WQ, name, **variant)(*tensors, out=output)[0]
+    if batched or x_scale.dim() != 1 or w_scale.dim() != 1:
+        x_scale, w_scale = _as(x_scale, XQ.shape[:-1]), _as(w_scale, WQ.shape[:-1])
+    if bias is None or 0 in XQ.shape[-1:]:  # With no K, FBGEMM gives zeros.
+        gemm = _by_rows(batched, XQ.dtype, WQ.dtype, None, fast)
+        return gemm(XQ, WQ, x_scale, w_scale, out=output)[0]
+    gemm = _by_rows(batched, XQ.dtype, WQ.dtype, bias.dtype, fast)
+    return gemm(XQ, WQ, x_scale, w_scale, _as(bias, WQ.shape[:-1]), out=output)[0]
+
+
+@cache
+def _by_rows(
+    batched: bool, a: torch.dtype, w: torch.dtype, bias: torch.dtype | None, fast: bool
+) -> TensorCall:
+    spec, accumulation = (
+        "std.gemm_batched" if batched else "std.gemm",
+        "fast" if fast else "precise",
+    )
+    if bias is None or format_of("bias", bias, ("bf16", "f32")) == "bf16":
+        return _gemm(spec, a, w, accumulation=accumulation, biased=bias is not None)
+    name = "batched_f32_bias" if batched else "rowwise_f32_bias"
+    return _gemm(_SPECS, a, w, name, accumulation=accumulation)
 
 
 @inference_op(f"f8f8bf16_rowwise({_OPERANDS}, {_OPTIONS}) -> Tensor")
@@ -82,8 +97,9 @@ def f8f8bf16_rowwise(
     bias: Tensor | None = None,
     use_fast_accum: bool = True,
 ) -> Tensor:
-    y = _scaled_by_row(False, rows_of("XQ", XQ), WQ, x_scale, w_scale, bias, use_fast_accum)
-    return shaped(y, *XQ.shape[:-1], WQ.shape[0])
+    rows = rows_of("XQ", XQ)
+    y = _scaled_by_row(False, rows, WQ, x_scale, w_scale, bias, use_fast_accum)
+    return y if rows is XQ else shaped(y, *XQ.shape[:-1], WQ.shape[0])
 
 
 @inference_op(f"f8f8bf16_rowwise_out({_OPERANDS}, Tensor(a!) output, {_OPTIONS}) -> ()")
@@ -163,7 +179,9 @@ def f8f8bf16_rowwise_grouped_stacked(
     XQ: Tensor, WQ: Tensor, x_scale: Tensor, w_scale: Tensor, M_sizes: Tensor
 ) -> Tensor:
     sizes_format = format_of("M_sizes", M_sizes.dtype, ("i64", "i32"))
-    gemm = _gemm("std.gemm_grouped", XQ, WQ, accumulation="fast", sizes_format=sizes_format)
+    gemm = _gemm(
+        "std.gemm_grouped", XQ.dtype, WQ.dtype, accumulation="fast", sizes_format=sizes_format
+    )
     return gemm(XQ, WQ, _as(x_scale, XQ.shape[:-1]), _as(w_scale, WQ.shape[:-1]), M_sizes)[0]
 
 
@@ -198,10 +216,10 @@ def f8f8bf16_rowwise_grouped_dynamic(
     device, sizes = torch_device(WQ.device), zero_start_index_M.contiguous()
     if sizes.is_cpu:
         refuse_bad_sizes("zero_start_index_M", sizes.tolist(), XQ.shape[1], shared=False)
-    with device.on():
+    with device.on() as stream:
         size_faults(device).raise_any(device)
         y = _scaled_by_row(True, XQ, WQ, x_scale, w_scale)
-        clear_batch(device, torch_view(y), sizes.data_ptr(), sizes_dtype)
+        clear_batch(device, torch_view(y), sizes.data_ptr(), sizes_dtype, stream)
     return y
 
 
@@ -214,7 +232,7 @@ def f8f8bf16_blockwise(
     for name, size in zip(("block_m", "block_n", "block_k"), blocks, strict=False):
         if size != _BLOCK:
             raise ArgumentError(f"{name} is {size}; only blocks of {_BLOCK} are supported")
-    (y,) = _gemm("std.gemm_128x128", XQ, WQ)(rows_of("XQ", XQ), WQ, x_scale, w_scale)
+    (y,) = _gemm("std.gemm_128x128", XQ.dtype, WQ.dtype)(rows_of("XQ", XQ), WQ, x_scale, w_scale)
     return shaped(y, *XQ.shape[:-1], WQ.shape[0])
 
 
@@ -237,7 +255,9 @@ def f8f8bf16_groupwise(XQ: Tensor, WQ: Tensor, x_scale: Tensor, w_scale: Tensor)
     a, (n, k) = rows_of("XQ", XQ), WQ.shape
     _need_k_first("x_scale", x_scale, _blocks(k), a.shape[0])
     _need_k_first("w_scale", w_scale, _blocks(k), _blocks(n))
-    (y,) = _gemm("std.gemm_block", XQ, WQ, transposed_scales=True)(a, WQ, x_scale, w_scale.mT)
+    (y,) = _gemm("std.gemm_block", XQ.dtype, WQ.dtype, transposed_scales=True)(
+        a, WQ, x_scale, w_scale.mT
+    )
     return shaped(y, *XQ.shape[:-1], n)
 
 
@@ -255,7 +275,7 @@ def f8f8bf16_groupwise_grouped(
         )
     sa = _by_row(x_scale, M_sizes, m, _blocks(k)) if g else x_scale.reshape(m, _blocks(k))
     _need_k_first("w_scale", w_scale, g, _blocks(k), _blocks(n))
-    gemm = _gemm("std.gemm_grouped_block", XQ, WQ, sizes_format=sizes_format)
+    gemm = _gemm("std.gemm_grouped_block", XQ.dtype, WQ.dtype, sizes_format=sizes_format)
     return gemm(XQ, WQ, sa, w_scale.mT, M_sizes)[0]
 
 
@@ -288,15 +308,20 @@ def quantize_fp8_per_row(
         for bound in scale_ub.flatten()[:1].tolist():
             if not bound > 0:
                 raise ArgumentError(f"scale_ub is {bound}; expected a bound above 0")
-    quantize = call_of(
-        _SPECS,
-        "per_row",
-        "x=input",
-        x_format=format_of("input", input.dtype, FLOATS),
-        a_format="e4m3" if output_dtype is None else format_of("output_dtype", output_dtype, FP8),
-        bounded=scale_ub is not None,
+    quantize, rows = (
+        _per_row(input.dtype, output_dtype, scale_ub is not None),
+        rows_of("input", input),
     )
-    q, s = quantize(rows_of("input", input), *([] if scale_ub is None else [scale_ub]))
-    if output_dtype not in (None, q.dtype):
+    q, s = quantize(rows) if scale_ub is None else quantize(rows, scale_ub)
+    if output_dtype is not None and output_dtype != q.dtype:
         raise ArgumentError(f"output_dtype is {output_dtype}, but {q.device} has {q.dtype}")
-    return [shaped(q, *input.shape), s]  # The scales are flat, as FBGEMM's are.
+    return [q if rows is input else shaped(q, *input.shape), s]  # FBGEMM's scales are flat too.
+
+
+@cache
+def _per_row(given: torch.dtype, wanted: torch.dtype | None, bounded: bool) -> TensorCall:
+    x_format = format_of("input", given, FLOATS)
+    a_format = "e4m3" if wanted is None else format_of("output_dtype", wanted, FP8)
+    return call_of(
+        _SPECS, "per_row", "x=input", x_format=x_format, a_format=a_format, bounded=bounded
+    )

@@ -6,6 +6,7 @@ import numpy as np
 
 from opforge.dsl import ir
 from opforge.dsl.reference.evaluator import Array
+from opforge.dsl.shapes import measure, size_names
 from opforge.errors import ArgumentError
 
 
@@ -16,19 +17,8 @@ def read_inputs(
     if missing := [tensor.name for tensor in op.inputs if tensor.name not in inputs]:
         raise ArgumentError(f"{op.name} needs the input `{missing[0]}`")
     arrays = {t.name: np.asarray(inputs[t.name]).astype(np.float64) for t in op.inputs}
-    sizes: dict[str, int] = {}
-    for tensor in sorted(op.inputs, key=lambda tensor: not tensor.sets_sizes):
-        found = arrays[tensor.name].shape
-        if tensor.sets_sizes and len(found) != len(tensor.axes):
-            raise ArgumentError(f"`{tensor.name}` must be {len(tensor.axes)}-D")
-        for index, size in zip(tensor.axes, found, strict=False):
-            if index.block == 1:
-                sizes.setdefault(index.name, size)
-    for tensor in op.inputs:
-        shape, found = tensor.shape(sizes), arrays[tensor.name].shape
-        if found != shape and (shape, found) != ((), (1,)):
-            raise ArgumentError(f"`{tensor.name}` has shape {found}, expected {shape}")
-    return arrays, sizes
+    sizes, _ = measure(op)(*(array.shape for array in arrays.values()))
+    return arrays, dict(zip(size_names(op), sizes, strict=True))
 
 
 def spread(tensor: ir.Tensor, array: Array, sizes: Mapping[str, int], k: int = 0) -> Array:

@@ -1,8 +1,14 @@
-"""Where a batch's bags lie in its arrays, and how much scratch memory its kernels need."""
+"""Where a batch's bags lie in its arrays.
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from itertools import accumulate
+A span is the bags of one feature that are adjacent in the output: all of them, or one rank's.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import chain
+from typing import Any
+
+import numpy as np
 
 from opforge.lowering.embedding import records
 from opforge.lowering.embedding.plan import GroupPlan
@@ -11,146 +17,72 @@ LONG_BAG = 256  # Longer bags are cut into chunks, which spread over the chip.
 CHUNK = 512
 LEAST_UPDATE_TILE = 32
 CHECKERS = 32  # Blocks that look for bad offsets.
-AGGREGATE_BLOCKS = 512
 
 # The same number of bags for every feature, or a number for each feature and rank.
 BatchSizes = int | tuple[tuple[int, ...], ...]
+Array = np.ndarray[Any, Any]
 
 
-@dataclass(frozen=True)
-class Span:
-    """Bags of one feature that are adjacent in the output; the fields of the kernels' Span."""
-
-    table: int
-    first_bag: int
-    bags: int
-    feature: int
-    io_offset: int
-    io_stride: int
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Layout:
-    """Of one batch, or of several that are held end to end. `spans` are ordered by table."""
+    """Of one batch, or of several that are held end to end."""
 
-    spans: tuple[Span, ...]
-    first_spans: tuple[int, ...]  # Of each table, and one past the last.
-    first_blocks: tuple[int, ...]  # Of each span in the forward kernels, and one past the last.
+    spans: Array = field(repr=False)  # Of `records.SPAN`, ordered by table.
+    first_spans: Array = field(repr=False)  # Of each table, and one past the last.
+    class_spans: tuple[int, ...]  # The same for each class of rows.
+    class_blocks: tuple[int, ...]  # The same, of the blocks of the forward kernels.
     bag_count: int
     io_size: int  # Elements in a pooled output.
 
 
-@dataclass(frozen=True)
-class Sizes:
-    """What follows from a layout and a number of ids."""
-
-    chunk_capacity: int
-    chunk_stride: int
-    tile_capacity: int
-    team_share: int
-    update_tiles: int
-    forward_bytes: tuple[tuple[str, int], ...]
-    backward_bytes: tuple[tuple[str, int], ...]
-    kept_bytes: tuple[tuple[str, int], ...]  # Of a copy of the batch.
+def capacity(id_count: int) -> int:
+    """Rounded up by at most a sixteenth, so that batches of about one size share their memory."""
+    step = 1 << max(id_count.bit_length() - 5, 0)
+    return -(-id_count // step) * step
 
 
 def lay_out(plan: GroupPlan, batches: Sequence[BatchSizes]) -> Layout:
-    spans: list[Span] = []
-    first_bag = io_size = 0
+    parts, first_bag, io_size = [], 0, 0
     for sizes in batches:
-        new = list(_spans(plan, sizes, first_bag, io_size))
-        spans += new
-        first_bag += sum(span.bags for span in new) + 1
-        io_size += sum(span.bags * plan.tables[span.table].dim for span in new)
-    spans.sort(key=lambda span: span.table)
-    per_table = [0] * len(plan.tables)
-    for span in spans:
-        per_table[span.table] += 1
-    blocks = [-(-span.bags // plan.tables[span.table].lookup_teams) for span in spans]
-    first_spans, first_blocks = (tuple(accumulate(n, initial=0)) for n in (per_table, blocks))
-    return Layout(tuple(spans), first_spans, first_blocks, first_bag - 1, io_size)
+        part, bag_count, elements = _spans(plan.features["dim"], sizes, first_bag, io_size)
+        parts.append(part)
+        first_bag, io_size = first_bag + bag_count + 1, io_size + elements
+    columns = np.concatenate(parts, axis=1)
+    tables = plan.features["slot"][columns[0]]
+    order = tables.argsort(kind="stable")
+    features, first_bags, bags, io_offsets, io_strides = columns.take(order, axis=1)
+    spans = np.zeros(len(order), records.SPAN.dtype)
+    spans["feature"], spans["first_bag"], spans["bags"] = features, first_bags, bags
+    spans["io_offset"], spans["io_stride"], spans["table"] = io_offsets, io_strides, tables[order]
+    spans["trained"] = plan.features["trained"][features]
+    first_blocks = _starts(-(-bags // plan.features["lookup_teams"][features]))
+    spans["first_block"] = first_blocks[:-1]
+    first_spans = _starts(np.bincount(tables, minlength=len(plan.tables)))
+    edges = first_spans[list(plan.class_slots)]
+    by_class = tuple(edges.tolist()), tuple(first_blocks[edges].tolist())
+    return Layout(spans, first_spans.astype(np.int32), *by_class, first_bag - 1, io_size)
 
 
-def _spans(plan: GroupPlan, sizes: BatchSizes, bag: int, io_offset: int) -> Iterator[Span]:
-    slots = plan.feature_slots
-    dims = [plan.tables[slot].dim for slot in slots]
+def _spans(dims: Array, sizes: BatchSizes, bag: int, io_offset: int) -> tuple[Array, int, int]:
+    """Rows of features, first bags, bags, offsets and strides; and the bags and elements in all."""
+    count, features = len(dims), np.arange(len(dims))
     if isinstance(sizes, int):
-        width = sum(dims)
-        for feature, column in enumerate(accumulate(dims[:-1], initial=io_offset)):
-            yield Span(slots[feature], bag + feature * sizes, sizes, feature, column, width)
-        return
+        columns = _starts(dims)
+        rows = features, bag + features * sizes, sizes, io_offset + columns[:-1], columns[-1]
+        return np.array(np.broadcast_arrays(*rows)), count * sizes, int(columns[-1]) * sizes
     # Offsets go by feature and then rank; the output goes by rank and then feature.
-    first_bags = list(accumulate((sum(row) for row in sizes), initial=bag))
-    for rank in range(len(sizes[0])):
-        for feature, dim in enumerate(dims):
-            bags = sizes[feature][rank]
-            yield Span(slots[feature], first_bags[feature], bags, feature, io_offset, dim)
-            first_bags[feature] += bags
-            io_offset += bags * dim
+    ranks = len(sizes[0])
+    bags = np.fromiter(chain.from_iterable(sizes), np.int64, count * ranks)
+    first_bags, found = _starts(bags), np.empty((5, ranks, count), np.int64)
+    found[0], found[4] = features, dims
+    found[1], found[2] = (bag + first_bags[:-1]).reshape(count, -1).T, bags.reshape(count, -1).T
+    offsets = _starts((found[2] * dims).ravel())
+    found[3] = (io_offset + offsets[:-1]).reshape(ranks, -1)
+    return found.reshape(5, -1), int(first_bags[-1]), int(offsets[-1])
 
 
-def packed_spans(plan: GroupPlan, layout: Layout) -> bytes:
-    return b"".join(
-        records.SPAN.pack(
-            vars(span) | {"first_block": block, "trained": plan.tables[span.table].trained}
-        )
-        for span, block in zip(layout.spans, layout.first_blocks, strict=False)
-    )
-
-
-def update_tile(teams: int, most_tile: int, team_share: int) -> int:
-    """As the sort's survey kernel computes it."""
-    return min(max(teams * team_share, LEAST_UPDATE_TILE), most_tile)
-
-
-def size_up(plan: GroupPlan, layout: Layout, id_count: int) -> Sizes:
-    tuning, tables, spans = plan.tuning, len(plan.tables), len(layout.spans)
-    kinds = {(table.dim, table.teams, table.most_tile) for table in plan.tables}
-    chunk_capacity = id_count // LONG_BAG + 1
-    chunk_stride = -(-max(dim for dim, _, _ in kinds) // 4) * 4
-    tile_capacity = id_count // (tuning.sort_threads * tuning.sort_items) + spans
-
-    # A kernel ends with some blocks idle for about half a tile, and heavy rows make that longer.
-    share = tuning.team_share // (1 if plan.element_bytes <= 2 else 2)
-    fewest_teams = min(teams for _, teams, _ in kinds)
-    while share > 4 and id_count < tuning.least_tiles * fewest_teams * share:
-        share //= 2
-    tiles = {dim: update_tile(teams, most, share) for dim, teams, most in kinds}
-    update_tiles = id_count // min(tiles.values()) + tables
-    partials = max(2 * dim * (id_count // tile + 1) for dim, tile in tiles.items())
-    partials += sum(2 * table.dim + 4 for table in plan.tables)
-
-    bags = layout.bag_count
-    forward = {
-        "lengths": 4 * bags * plan.counts_lengths,
-        "chunks": records.CHUNK.size * chunk_capacity,
-        "chunk_sums": 4 * chunk_stride * chunk_capacity * plan.op.pooled,
-    }
-    backward = {
-        "bad_offsets": 4 * CHECKERS,
-        "extents": records.EXTENT.size * (spans + 1),
-        "tiles": records.TILE.size * tile_capacity,
-        "segments": records.SEGMENT.size * (tables + 1),
-        "counts": 4 * plan.bins * tile_capacity,
-        "totals": 4 * plan.bins * tables,
-        "pairs": 8 * id_count,
-        "spare_pairs": 8 * id_count,
-        "scaled": 8 * (bags if plan.scaled_by_bag else id_count) * plan.scaled,
-        "partials": max(4 * partials, 8 * AGGREGATE_BLOCKS),
-        "crossings": 8 * update_tiles,
-    }
-    kept = {
-        "kept_ids": 8 * max(id_count, 1),
-        "kept_offsets": 8 * (bags + 1),
-        "kept_weights": 4 * id_count * plan.weighted,
-    }
-    return Sizes(
-        chunk_capacity,
-        chunk_stride,
-        tile_capacity,
-        share,
-        update_tiles,
-        tuple(forward.items()),
-        tuple(backward.items()),
-        tuple(kept.items()),
-    )
+def _starts(counts: Array) -> Array:
+    """Of runs of these lengths, and one past the last."""
+    starts = np.zeros(len(counts) + 1, np.int64)
+    counts.cumsum(out=starts[1:])
+    return starts

@@ -4,6 +4,9 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby
+from typing import Any
+
+import numpy as np
 
 from opforge.dsl import ir
 from opforge.lowering.embedding.tuning import Tuning, tuning_for
@@ -117,6 +120,28 @@ class GroupPlan:
     @cached_property
     def bins(self) -> int:
         return max(1 << self.digit_bits, self.tuning.sort_threads)
+
+    @cached_property
+    def scan_threads(self) -> int:
+        return 1024 if len(self.tables) <= 4 else 256 if len(self.tables) <= 128 else 64
+
+    @cached_property
+    def class_slots(self) -> tuple[int, ...]:
+        """The first of each class, and one past the last."""
+        return (*(row_class.slots.start for row_class in self.classes), len(self.tables))
+
+    @cached_property
+    def features(self) -> dict[str, np.ndarray[Any, Any]]:
+        """The slot, and some fields, of each one's table."""
+        tables = [self.tables[slot] for slot in self.feature_slots]
+        names = ("dim", "trained", "lookup_teams")
+        fields = {name: np.array([getattr(table, name) for table in tables]) for name in names}
+        return fields | {"slot": np.array(self.feature_slots, np.min_scalar_type(len(self.tables)))}
+
+    @cached_property
+    def width(self) -> int:
+        """Of a pooled output."""
+        return int(self.features["dim"].sum())
 
     @cached_property
     def io_align(self) -> int:

@@ -29,6 +29,9 @@ class BatchTypes:
     ids: DType = I64
     offsets: DType = I64
 
+    def __str__(self) -> str:
+        return f"ids={self.ids} offsets={self.offsets} align={self.io_align}"
+
 
 @dataclass(frozen=True)
 class CacheForm:
@@ -88,15 +91,14 @@ def _lookup(
 
 
 def sort_source(plan: GroupPlan, types: BatchTypes) -> Source:
-    threads, items, tables = plan.tuning.sort_threads, plan.tuning.sort_items, len(plan.tables)
+    threads, items = plan.tuning.sort_threads, plan.tuning.sort_items
     counters = threads // plan.target.wave * plan.bins * 2
     shared = max(8 * threads * items, counters + 4 * threads * items)
-    scan_threads = 1024 if tables <= 4 else 256 if tables <= 128 else 64
     shapes = {
         "survey": (_SURVEY_THREADS, 0),
         "count_batch": (threads, 0),
         "count": (threads, 0),
-        "scan": (scan_threads, 0),
+        "scan": (plan.scan_threads, 0),
         "scatter_batch": (threads, shared),
         "scatter": (threads, shared),
     }
@@ -108,7 +110,7 @@ def sort_source(plan: GroupPlan, types: BatchTypes) -> Source:
         "ITEMS": items,
         "DIGIT_BITS": plan.digit_bits,
         "BINS": plan.bins,
-        "SCAN_THREADS": scan_threads,
+        "SCAN_THREADS": plan.scan_threads,
         "SURVEY_THREADS": _SURVEY_THREADS,
         "CHECKERS": layout.CHECKERS,
         "LEAST_UPDATE_TILE": layout.LEAST_UPDATE_TILE,

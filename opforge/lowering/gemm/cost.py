@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-from opforge.lowering.gemm.last_wave import last_wave
 from opforge.lowering.gemm.layout import Layout
 from opforge.lowering.gemm.sizes import Sizes
 from opforge.lowering.gemm.tiling import TILE_K
@@ -69,7 +68,7 @@ def cycles(layout: Layout, sizes: Sizes, processors: int, costs: Costs = H100) -
     steps, step, epilogue = layout.steps(sizes.k), _step(layout, costs), _epilogue(layout, costs)
     busy = _waves(layout, costs, _ceil(blocks, usable), costs.tile + steps * step, epilogue, steps)
     if tiling.split_last:
-        last = last_wave(layout, sizes, processors)
+        last = layout.last_wave(sizes, processors)
         busy += costs.jobs + last.pieces * costs.piece
         busy -= (steps - last.steps) * step if last.pieces else 0
     apart = down > g and tiling.cluster > tiling.cluster_m

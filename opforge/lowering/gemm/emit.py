@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cache
 
 from opforge.dsl import ir
 from opforge.lowering.gemm import spare_rows, statements
@@ -69,6 +70,7 @@ def tiles_name(op: ir.Gemm) -> str:
     return f"{identifier(op.name)}_tiles"
 
 
+@cache
 def pad_source(target: Target) -> Source:
     pointers = (Field("const of_u8*", "from"), Field("of_u8*", "to"))
     sizes = (Field("of_i64", "rows"), Field("int", "k"), Field("int", "pitch", "A multiple of 16."))

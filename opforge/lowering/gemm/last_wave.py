@@ -1,9 +1,7 @@
 """Shares out the k of the tiles that do not fill a last wave."""
 
+from functools import lru_cache
 from typing import NamedTuple
-
-from opforge.lowering.gemm.layout import Layout
-from opforge.lowering.gemm.sizes import Sizes
 
 # In blocks of k: what it costs a helper to leave one piece's sums, and the owner to add them.
 _LEAVING, _ADDING = 5, 2
@@ -28,16 +26,13 @@ class LastWave(NamedTuple):
         return self.owner_steps + _ADDING * self.pieces if self.shared else 0
 
 
-def last_wave(layout: Layout, sizes: Sizes, processors: int) -> LastWave:
+@lru_cache(1024)
+def last_wave(tiles: int, clusters: int, steps: int, split_k: int) -> LastWave:
     """The helpers end no later than the owners. With too little k to gain by, no tile is split."""
-    tiling = layout.tiling
-    tiles = -(-sizes.m // (tiling.tile_m * tiling.cluster_m))
-    tiles *= -(-sizes.n // (tiling.tile_n * tiling.cluster_n))
-    clusters, steps = processors // tiling.cluster, layout.steps(sizes.k)
     shared = tiles % clusters
     helpers = clusters - shared
     options = [LastWave(tiles - shared, shared, 0, 0, steps)]
-    for pieces in range(1, tiling.split_k):
+    for pieces in range(1, split_k):
         each = -(-shared * pieces // helpers)
         length = (steps - each * _LEAVING) // (each + pieces)
         if shared and length > 0 and (pieces == 1 or each == 1):

@@ -6,7 +6,9 @@ from functools import cached_property
 
 from opforge.dsl import ir
 from opforge.lowering.gemm.holding import Edges, Holding, block_along, cuda_holding
+from opforge.lowering.gemm.last_wave import LastWave, last_wave
 from opforge.lowering.gemm.passes import M, N, TilePass
+from opforge.lowering.gemm.sizes import Sizes
 from opforge.lowering.gemm.tiling import TILE_K, Tiling
 from opforge.lowering.targets import TARGETS
 
@@ -83,9 +85,20 @@ class Layout(Edges):
     def column_axis(self) -> str:
         return self.tiling.axes[1]
 
+    @property
+    def step_k(self) -> int:
+        """How much of k a cluster takes in one step."""
+        return TILE_K * self.tiling.cluster_k
+
     def steps(self, k: int) -> int:
         """A block's share of k. Fast sums start by multiplying, so with no k they take zeros."""
-        return max(-(-k // (TILE_K * self.tiling.cluster_k)), int(not self.precise))
+        return max(-(-k // self.step_k), int(not self.precise))
+
+    def last_wave(self, sizes: Sizes, processors: int) -> LastWave:
+        tiling = self.tiling
+        tiles = -(-sizes.m // (tiling.tile_m * tiling.cluster_m))
+        tiles *= -(-sizes.n // (tiling.tile_n * tiling.cluster_n))
+        return last_wave(tiles, processors // tiling.cluster, self.steps(sizes.k), tiling.split_k)
 
     def stage_rows(self, rows: int) -> int:
         return rows

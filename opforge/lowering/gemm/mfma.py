@@ -107,9 +107,13 @@ class MfmaLayout(Edges):
             block_waves=block_waves,
         )
 
+    @property
+    def step_k(self) -> int:
+        return TILE_K * self.tiling.split_k
+
     def steps(self, k: int) -> int:
         """A team's share of k."""
-        return -(-k // (TILE_K * self.tiling.split_k))
+        return -(-k // self.step_k)
 
     def scale_counts(self, tensor: ir.Tensor) -> tuple[int, int]:
         """How many values of a block scale a lane holds, along m and along n."""

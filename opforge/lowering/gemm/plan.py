@@ -7,7 +7,6 @@ from functools import cached_property
 from opforge.dsl import ir
 from opforge.lowering.gemm import cost, mfma_cost
 from opforge.lowering.gemm.choices import PLAIN, AnyLayout, legal_layouts
-from opforge.lowering.gemm.last_wave import last_wave
 from opforge.lowering.gemm.layout import EDITION, Layout
 from opforge.lowering.gemm.mfma import MfmaLayout
 from opforge.lowering.gemm.passes import Passes, split
@@ -30,13 +29,6 @@ class Plan:
         values = [v.name for work in self.passes.tiles for v in work.products + work.equations]
         scratch = self.passes.scratch
         return Spelling(self.op, values + [tensor.name for tensor in scratch], scratch)
-
-    def parcel_bytes(self, sizes: Sizes, processors: int) -> int:
-        """The scratch that splitting a last wave takes. The passes use it in turn."""
-        shared = [x for x in self.layouts if isinstance(x, Layout) and x.tiling.split_last]
-        return max(
-            (last_wave(x, sizes, processors).parcels * x.parcel_bytes for x in shared), default=0
-        )
 
     def __str__(self) -> str:
         lines = []

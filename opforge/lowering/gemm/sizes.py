@@ -39,11 +39,15 @@ def bucket(size: int) -> int:
     return -(-size // step) * step
 
 
+def key_of(schedule: ir.Schedule, g: int) -> dict[str, bool]:
+    """The sizes that a plan depends on, and whether each is bucketed."""
+    return dict(schedule.key or _DEFAULT_KEY) | {"g": g > 128}
+
+
 def size_class(schedule: ir.Schedule, sizes: Sizes) -> Sizes:
     """The sizes that the planner sees. One that the schedule's `key` leaves out is typical."""
-    key = dict(schedule.key or _DEFAULT_KEY)
-    m, n, k = (
+    key = key_of(schedule, sizes.g)
+    return Sizes._make(
         typical if name not in key else bucket(size) if key[name] else max(size, 1)
-        for name, size, typical in zip("mnk", sizes, TYPICAL, strict=False)
+        for name, size, typical in zip(Sizes._fields, sizes, TYPICAL, strict=True)
     )
-    return Sizes(m, n, k, max(sizes.g, 1) if sizes.g <= 128 else bucket(sizes.g))

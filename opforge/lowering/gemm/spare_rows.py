@@ -3,8 +3,9 @@
 from opforge.dsl import ir
 from opforge.dsl.dtypes import DType
 from opforge.lowering.printer import c_type
+from opforge.lowering.program import Program, one_launch
 from opforge.lowering.records import Field, Record
-from opforge.lowering.source import Kernel, Source, render
+from opforge.lowering.source import Kernel, render
 from opforge.lowering.targets import Target
 
 SIZE_FAULT = Record(
@@ -18,6 +19,8 @@ SIZE_FAULT = Record(
 )
 FAULT_FIELD = Field("SizeFault*", "fault", "In host memory, or null.")
 _THREADS = 256
+_BLOCK_BYTES = 2**16  # Of a matrix, for each block.
+_MOST_BLOCKS = 1024  # Along each axis of the grid.
 
 
 def columns(output: ir.Tensor) -> str:
@@ -26,7 +29,7 @@ def columns(output: ir.Tensor) -> str:
     return "1" if last == ir.M else f"of_ceil_div(p.n, {last.block})" if last.block > 1 else "p.n"
 
 
-def batch_source(sizes: DType, target: Target) -> Source:
+def clear_batch(sizes: DType, target: Target) -> Program:
     """For a batch whose matrices each have spare rows of their own."""
     fields = (
         Field("of_u8*", "matrices"),
@@ -37,6 +40,8 @@ def batch_source(sizes: DType, target: Target) -> Source:
         Field("int", "g"),
     )
     kernel = Kernel("clear_batch", Record("Arguments", fields), _THREADS)
-    return render(
+    source = render(
         "gemm/clear_batch.j2", kernel.name, target, {"batch": kernel}, size_fault=SIZE_FAULT
     )
+    grid = (f"min(1 + m * pitch // {_BLOCK_BYTES}, {_MOST_BLOCKS})", f"min(g, {_MOST_BLOCKS})")
+    return one_launch(source, "batch", grid, "g")

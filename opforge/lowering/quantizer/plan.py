@@ -7,9 +7,10 @@ from opforge.dsl import ir
 from opforge.lowering.targets import Target
 
 TYPICAL_COLUMNS = 4096
-_VECTOR = 8  # Elements: 16 bytes of a 16-bit format.
+VECTOR = 8  # Elements: 16 bytes of a 16-bit format.
 _BLOCK, _LARGEST_TEAM = 256, 512
 _SMALLEST_TEAM = 8  # Its loads cover a line of the cache.
+_RAGGED_TEAM = 32  # The next size after that, for rows that are not whole vectors.
 _USUAL_BYTES, _MOST_BYTES = 64, 128  # That a thread holds in registers.
 
 
@@ -51,7 +52,7 @@ def plan(
     """`aligned` tells whether every tensor that runs along n starts at a multiple of 16 bytes."""
     indices = [*op.region, *(index for tensor in op.inputs for index in tensor.indices)]
     blocks = [index.block for index in indices if index.name == "n" and index.block > 1]
-    vec = math.gcd(_VECTOR if aligned else 1, columns, *blocks)
+    vec = math.gcd(VECTOR if aligned else 1, columns, *blocks)
     piece = sum(max(4, vec * t.dtype.size) for t in op.inputs if t.indices == (ir.M, ir.N))
     usual, most = (max(1, limit // piece) for limit in (_USUAL_BYTES, _MOST_BYTES))
     high, wide = extents(op)
@@ -59,7 +60,13 @@ def plan(
         return Plan(op, target, vec, _BLOCK, usual, streamed=True)
     team = max(_power_of_two(vectors / usual), min(_SMALLEST_TEAM, _power_of_two(vectors)))
     team = min(team, _BLOCK if vectors <= _BLOCK * most else _LARGEST_TEAM)
-    return Plan(op, target, vec, team, -(-vectors // team), streamed=False)
+    pieces = -(-vectors // team)
+    if wide is None:  # Rows come in any length, and few kernels should serve them all.
+        team = max(
+            team, _SMALLEST_TEAM if vec == VECTOR or team <= _SMALLEST_TEAM else _RAGGED_TEAM
+        )
+        pieces = usual if pieces <= usual else pieces if vec == VECTOR else most
+    return Plan(op, target, vec, team, pieces, streamed=False)
 
 
 def _power_of_two(least: float) -> int:

@@ -1,8 +1,8 @@
 """A checked batch on the device."""
 
+import threading
 from typing import Any, NamedTuple
 
-from opforge.dsl.dtypes import DType
 from opforge.lowering.embedding.layout import BatchSizes
 from opforge.runtime.embedding.workspace import Shaped
 
@@ -14,12 +14,13 @@ class Batch(NamedTuple):
     offsets: int
     sample_weights: int
     id_count: int
-    id_type: DType
-    offset_type: DType
+    id_size: int
+    offset_size: int
     sizes: tuple[BatchSizes, ...]
     shape: Shaped
     owners: Any  # Keep the arrays alive.
     reports: bool = True  # False once kernels have had the chance to report its faults.
+    copy: Any = None  # The memory of its arrays, if they are a copy of `owners`.
 
 
 class Held(NamedTuple):
@@ -29,6 +30,7 @@ class Held(NamedTuple):
     id_count: int = 0
     offset_count: int = 0
     gradient_bytes: int = 0
+    buffers: tuple[int, ...] = ()  # Where the ids, offsets, weights and gradients are.
 
     def each_size(self) -> tuple[BatchSizes, ...]:
         chain, found = self.sizes, []
@@ -36,3 +38,19 @@ class Held(NamedTuple):
             chain, last = chain
             found.append(last)
         return tuple(reversed(found))
+
+
+class Forwards:
+    """The batches that wait for their gradients. Each is in a list, which its use empties."""
+
+    def __init__(self) -> None:
+        self._threads, self._latest = threading.local(), list[Batch]()
+
+    def begin(self) -> list[Batch]:
+        """The list for a new forward. If that is refused, no gradient is for an earlier batch."""
+        self._threads.own = self._latest = []
+        return self._latest
+
+    def waiting(self) -> list[Batch]:
+        """This thread's, or else the latest of any."""
+        return getattr(self._threads, "own", None) or self._latest

@@ -1,21 +1,20 @@
 """The device cache of a group's host tables: when rows move, and on which stream."""
 
 import sys
-from collections import deque
-from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 from opforge.errors import ArgumentError
-from opforge.lowering.embedding import records, sources
-from opforge.lowering.embedding.pools import COUNTS_BYTES, MISS_BYTES, MOVE_BYTES, WAYS
-from opforge.runtime.device import Launcher
+from opforge.lowering.embedding import records
+from opforge.lowering.embedding.pools import COUNTS_BYTES, WAYS
+from opforge.runtime.device import Command
 from opforge.runtime.embedding.batch import Batch
+from opforge.runtime.embedding.jobs import Jobs, Types
 from opforge.runtime.embedding.memory import GroupMemory
-from opforge.runtime.embedding.modules import Modules
-from opforge.runtime.embedding.workspace import Workspace, capacity
+from opforge.runtime.embedding.workspace import Workspace
+from opforge.runtime.scratch import Scratch, Shared
 
 _MOST_WAITING = 16
-_BLOCKS = 8  # For each processor.
 _COUNTED = ("lookups", "misses", "bypassed", "bytes_filled", "bytes_written_back")
 
 
@@ -36,134 +35,91 @@ class CacheStats(NamedTuple):
 class Cache:
     """Kernels find each row through the directory, so any order of calls is right.
 
-    Only the batch of the last forward may be used while a prefetch runs; see cache.j2.
+    Only the batch of the last forward may be used while a prefetch runs; see cache.j2. As in the
+    engine, a method gives commands, and changes nothing until they are submitted.
     """
 
-    _join: Callable[[], None] | None = None  # Of the prefetch that is under way.
+    _event: Any = None  # Of the prefetch that is under way.
 
-    def __init__(self, memory: GroupMemory, workspace: Workspace, modules: Modules) -> None:
-        self._memory, self._workspace, self._modules = memory, workspace, modules
-        self._device, self._plan = memory.device, memory.plan
-        self._tally = memory.zeros(records.TALLY.size)
-        self._counts = memory.zeros(COUNTS_BYTES)
-        self._classes = [(i, c) for i, c in enumerate(self._plan.classes) if c.cached]
-        self._kernels: list[dict[str, Launcher]] = []  # Empty while nothing has been admitted.
+    def __init__(self, memory: GroupMemory, workspace: Workspace, jobs: Jobs) -> None:
+        self._memory, self._workspace, self._jobs = memory, workspace, jobs
+        self._device, self.misses = memory.device, Scratch(memory.device)
+        self._tally, self._counts = memory.zeros(records.TALLY.size), memory.zeros(COUNTS_BYTES)
+        jobs.constants |= {"tally": self._tally.pointer, "cache_counts": self._counts.pointer}
+        self._types: Types | None = None  # Of the last batch that was admitted.
         self._current: Batch | None = None
         self._ahead: Batch | None = None  # Prefetched since then.
-        self._waiting: deque[Batch] = deque(maxlen=_MOST_WAITING)
+        self._waiting: tuple[Batch, ...] = ()
 
     def __del__(self) -> None:
         """The allocator knows nothing of the side stream, and would hand out what that writes."""
-        if self._join and not sys.is_finalizing():
+        if self._event and not sys.is_finalizing():
             with self._device.on():
                 self._device.wait_all()
 
-    def admit(self, batch: Batch, seed: int) -> None:
-        """Starts an epoch, in which the batch's rows stay where this leaves them."""
-        self.join()
-        self._current, self._ahead = batch, None
-        self._admission(batch, seed, ahead=False)()
-        while any(waiting.ids == batch.ids for waiting in self._waiting):
-            self._waiting.popleft()  # Its turn has passed.
+    def admit(self, stream: int, batch: Batch, seed: int) -> tuple[list[Command], list[Command]]:
+        """Starts an epoch, in which the batch's rows stay where this leaves them.
 
-    def prefetch(self, batch: Batch, seed: int) -> None:
+        The second list starts the prefetch whose turn has come.
+        """
+        passed = [at + 1 for at, other in enumerate(self._waiting) if other.ids == batch.ids]
+        waiting = self._waiting[max(passed, default=0) :]
+        commands = self.join(stream) + self._admission(self.misses, batch, seed, False, stream)
+        commands.append(self._change(_current=batch, _ahead=None, _waiting=waiting))
+        return commands, self._started(stream, waiting, seed)
+
+    def prefetch(self, stream: int, batch: Batch, seed: int) -> list[Command]:
         """An epoch has one prefetch. Others wait for the forwards that follow, in turn."""
         if self._device.capturing() or self._workspace.recorded:
             raise ArgumentError(
                 "a prefetch would race with this group's CUDA graphs; their forward fills the cache"
             )
-        self._waiting.append(batch)
-        self.start_waiting(seed)
+        waiting = (*self._waiting, batch)[-_MOST_WAITING:]
+        if self._ahead:
+            return [self._change(_waiting=waiting)]
+        return self._started(stream, waiting, seed)
 
-    def start_waiting(self, seed: int) -> None:
-        if self._waiting and self._ahead is None and not self._workspace.recorded:
-            self._ahead = self._waiting.popleft()
-            self._join = self._device.fork(self._admission(self._ahead, seed, ahead=True))
-
-    def join(self, unless: Batch | None = None) -> None:
+    def join(self, stream: int, unless: Batch | None = None) -> list[Command]:
         """Orders the stream after the prefetch, unless the given batch is safe from it."""
-        if self._join is None or (
-            unless and self._current and unless.owners is self._current.owners
-        ):
-            return
+        current = self._current
+        if self._event is None or (unless and current and unless.owners is current.owners):
+            return []
         if self._device.capturing():
             raise ArgumentError("a graph cannot wait for an earlier prefetch; call flush() first")
-        self._join()
-        self._join = None
+        return [self._device.wait_command(self._event, stream), self._change(_event=None)]
 
-    def flush(self, seed: int, drop: bool) -> None:
+    def flush(self, stream: int, seed: int, drop: bool) -> list[Command]:
         """Brings the host's rows up to date. With `drop`, they may then be changed."""
-        self.join()
-        if drop:
-            self._current = self._ahead = None
-            self._waiting.clear()
-        for (index, row_class), kernels in zip(self._classes, self._kernels, strict=False):
+        commands, state = self.join(stream), (*self._memory.pointers, seed)
+        if self._types:
+            flush = self._jobs.get("flush", self._types)
             for pool in self._memory.pools:
-                if pool.slots[0] in row_class.slots:
-                    values = self._arguments(seed, index) | {
-                        "pool_table": pool.slots[0],
-                        "drop": drop,
-                    }
-                    blocks = self._blocks(pool.sets * WAYS, _BLOCKS)
-                    kernels["flush"]((blocks,), records.CACHE.pack(values))
+                commands += flush(stream, None, *state, pool.slots[0], pool.sets * WAYS, drop)
+        return commands + [self._change(_current=None, _ahead=None, _waiting=())] * drop
 
-    def stats(self, reset: bool) -> CacheStats:
-        self.join()
+    def stats(self, stream: int, reset: bool) -> CacheStats:
+        """Waits."""
+        self._device.submit(self.join(stream))
         tally = records.TALLY.unpack(self._device.download(self._tally).tobytes())
         if reset:
             self._device.zero(self._tally.pointer, 8 * len(_COUNTED))
         lookups, misses, *others = (tally[name] for name in _COUNTED)
         return CacheStats(lookups, lookups - misses, *others)
 
-    def _admission(self, batch: Batch, seed: int, ahead: bool) -> Callable[[], None]:
-        """Compiles and allocates now, and gives the launches."""
-        self._kernels = modules = self._modules.get("cache", batch, self._plan.io_align)
-        room, first_spans = capacity(batch.id_count), batch.shape.layout.first_spans
-        self._workspace.reserve((("misses", MISS_BYTES * room),), batch.shape)
-        given = {
-            "ids": batch.ids,
-            "offsets": batch.offsets,
-            "id_count": batch.id_count,
-            "spans": batch.shape.spans.pointer,
-            "moves": self._workspace.pointers["misses"],
-            "ordered": self._workspace.pointers["misses"] + MOVE_BYTES * room,
-            "ahead": ahead,
-        }
-        many, few = (self._blocks(batch.id_count, each) for each in (_BLOCKS, 1))
-        # Few blocks fill the bus, so a prefetch leaves most of the chip to the step.
-        movers = max(1, min(batch.id_count, self._device.processors // (1 + ahead)))
+    def _started(self, stream: int, waiting: tuple[Batch, ...], seed: int) -> list[Command]:
+        if not waiting or self._workspace.recorded:
+            return []
+        work = partial(self._admission, Shared(self.misses, stream), waiting[0], seed, True)
+        commands, event = self._device.forked(stream, work)
+        return [*commands, self._change(_ahead=waiting[0], _waiting=waiting[1:], _event=event)]
 
-        def launch() -> None:
-            for (index, row_class), kernels in zip(self._classes, modules, strict=True):
-                first, end = first_spans[row_class.slots.start], first_spans[row_class.slots.stop]
-                starts = not ahead and index == self._classes[0][0]
-                own = {"first_span": first, "starts_epoch": starts}
-                packed = records.CACHE.pack(self._arguments(seed, index) | given | own)
-                kernels["begin"]((1,), packed)
-                # One feature may have most of the ids, so each gets more than an even share.
-                kernels["probe"]((end - first, -(-many // min(end - first, 8))), packed)
-                kernels["claim"]((many,), packed)
-                kernels["order"]((few, 2), packed)
-                kernels["evict"]((many,), packed)
-                kernels["exchange"]((movers,), packed)
+    def _admission(
+        self, scratch: Scratch | Shared, batch: Batch, seed: int, ahead: bool, stream: int
+    ) -> list[Command]:
+        types = (self._memory.plan.io_align, batch.id_size, batch.offset_size)
+        given = (*batch[:4], *batch.shape.inputs, 0, 0, *self._memory.pointers, seed, ahead)
+        commands = self._jobs.get("admit", types)(stream, scratch.take, *given)
+        return [*batch.shape.uploaded.ready(stream), *commands, self._change(_types=types)]
 
-        return launch
-
-    def _blocks(self, items: int, each: int) -> int:
-        return max(1, min(-(-items // sources.THREADS), each * self._device.processors))
-
-    def _arguments(self, seed: int, index: int) -> dict[str, Any]:
-        memory, slots = self._memory, self._plan.classes[index].slots
-        return _UNUSED | {
-            "tables": memory.tables.pointer,
-            "storage": memory.storage.pointer,
-            "step": memory.step.pointer,
-            "tally": self._tally.pointer,
-            "counts": self._counts.pointer,
-            "seed": seed,
-            "first_table": slots.start,
-            "table_count": len(slots),
-        }
-
-
-_UNUSED = dict.fromkeys((field.name for field in records.CACHE.fields), 0)
+    def _change(self, **attributes: Any) -> Command:
+        return vars(self).update, attributes

@@ -1,39 +1,42 @@
-"""The launches that make up a table group's calls."""
+"""The programs that make up a table group's calls.
+
+A method gives a call's commands, and changes nothing until they are submitted.
+"""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from opforge.dsl.dtypes import I64
-from opforge.lowering.embedding import records, sources
-from opforge.lowering.embedding.layout import AGGREGATE_BLOCKS, CHECKERS
 from opforge.lowering.embedding.plan import GroupPlan
 from opforge.lowering.embedding.pools import CachePlan
-from opforge.runtime.device import Device
+from opforge.runtime.device import Command, Device
 from opforge.runtime.embedding.batch import Batch, Held
 from opforge.runtime.embedding.cache import Cache
 from opforge.runtime.embedding.faults import Faults
+from opforge.runtime.embedding.jobs import Jobs
 from opforge.runtime.embedding.memory import Adopted, GroupMemory
-from opforge.runtime.embedding.modules import Modules
 from opforge.runtime.embedding.workspace import Workspace
+from opforge.runtime.scratch import Borrowed, Scratch, Shared
 from opforge.runtime.views import View, view_of
 
-_RESIDENT_THREADS = 2048  # On a processor, at most.
-_OPTIONAL_POINTERS = dict.fromkeys(("weight_grad", "held_ids", "held_offsets"), 0)
-_NOT_KEPT = dict.fromkeys(("kept_ids", "kept_offsets", "kept_weights"), 0)
-_KEPT_BY_A_BLOCK = 8192  # Ids at most, where bags are few.
+_UNREPORTED = (0, 0)
+_NOT_KEPT = (0, 0, 0)
 
 
-class _EarlySort(NamedTuple):
+class Sorted(NamedTuple):
+    """A batch whose sort is in `memory`, once `event` has happened."""
+
     batch: Batch
-    join: Callable[[], None]
+    memory: Shared
+    event: Any = None
 
 
 class Engine:
-    """Gradients and outputs are passed as pointers, already checked."""
+    """Gradients and outputs are already checked. The stream that is given is current."""
 
     def __init__(
         self,
@@ -45,154 +48,133 @@ class Engine:
         initials: Mapping[str, float],
     ) -> None:
         self.device, self.plan, self.seed = device, plan, seed
-        self.memory = GroupMemory(device, plan, cache, adopted, initials)
-        self.faults = Faults(device, plan)
-        self.workspace, self._modules = Workspace(device, plan), Modules(device, plan)
-        self.cache = Cache(self.memory, self.workspace, self._modules) if cache else None
-        self._counters = device.upload(np.zeros(4, np.int32))  # Kernels leave them at zero.
-        self._constant = _OPTIONAL_POINTERS | {
-            "tables": self.memory.tables.pointer,
-            "storage": self.memory.storage.pointer,
-            "values": self.memory.values.pointer,
-            "step": self.memory.step.pointer,
-            "chunk_count": self._counters.pointer,
-            "ticket": self._counters.pointer + 8,
-        }
-        self._trained_classes = [
-            index
-            for index, row_class in enumerate(plan.classes)
-            if any(plan.tables[slot].trained for slot in row_class.slots)
-        ]
-        self._early: _EarlySort | None = None
+        self._jobs = Jobs(device, plan)
+        self.memory = GroupMemory(device, plan, cache, adopted, initials, self._jobs)
+        self.faults, self.workspace = Faults(device, plan), Workspace(device, plan)
+        self.cache = Cache(self.memory, self.workspace, self._jobs) if cache else None
+        scratch = Borrowed if adopted else Scratch  # A module's memory is PyTorch's.
+        self.lookups, self.sorts = scratch(device), scratch(device)
+        self._trains = any(table.trained for table in plan.tables)
+        self._soon = ("update",) * bool(plan.op.optimizer and self._trains) + ("admit",) * bool(
+            cache
+        )
+        self._early: Sorted | None = None
         # A sink's Storage is one pointer. Dense gradients mostly go to the same arrays each time.
-        self._sink_storage = lru_cache(4)(lambda to: device.upload(np.array(to, np.uint64)))
+        self._targets = lru_cache(4)(lambda to: device.upload(np.array(to, np.uint64)))
+
+    @property
+    def sorting(self) -> bool:
+        """Whether a forward has started a sort that no call has waited for."""
+        return self._early is not None
 
     def align_of(self, pointer: int) -> int:
         """In elements, of every row of an output or a gradient that starts at `pointer`."""
         return math.gcd(self.plan.io_align, pointer // self.plan.op.output.size)
 
-    def inspect(self, batch: Batch) -> None:
-        """Reports the batch's faults, and counts its bags' lengths if padding makes that needed."""
-        self._join()
-        values = self._arguments(batch, backward=False)
-        spans = len(batch.shape.layout.spans)
-        (kernels,) = self._modules.get("inspect", batch, 1)
-        blocks = -(
-            -batch.shape.layout.bag_count // (spans * sources.THREADS // self.plan.target.wave)
-        )
-        most = -(-8 * self.device.processors // spans)
-        kernels["inspect"]((spans, max(1, min(blocks, most))), records.INSPECT.pack(values))
+    def inspect(self, stream: int, batch: Batch) -> list[Command]:
+        """Reports the batch's faults."""
+        return self._commands("inspect", stream, self.lookups, batch, 1)
 
-    def forward(self, batch: Batch, out: View, presort: bool, keep: bool) -> Batch:
-        """Gives the batch for backward. With `keep` it is a copy, so the caller's may change."""
-        self._join()
-        self._early = None
-        trains = ("sort", "update") if self.plan.op.optimizer and self._trained_classes else ()
-        if self.cache:
-            self._modules.get("cache", batch, self.plan.io_align, "forward", *trains)
-            self.cache.admit(batch, self.seed)
-        if self.plan.counts_lengths:
-            self.inspect(batch)
-        later = self._room_for(batch) if keep else batch._replace(reports=False)
+    def forward(
+        self, stream: int, batch: Batch, out: View, presort: bool, keep: bool
+    ) -> tuple[list[Command], Batch]:
+        """And the batch for backward. With `keep` that is a copy, so the caller's may change."""
+        commands, later, kept = self._unsorted(stream), batch._replace(reports=False), _NOT_KEPT
+        if keep:
+            memory, kept = self.workspace.kept(batch.id_count, batch.shape.layout.bag_count, stream)
+            later = Batch._make((*kept, *later[3:]))._replace(copy=memory)
+            self.workspace.note_use(stream, memory)
+        given = out.pointer, out.nbytes, *(_NOT_KEPT if presort else kept)
+        align = self.align_of(out.pointer)
+        lookup = self._commands("forward", stream, self.lookups, batch, align, *given)
+        admission, prefetch = self.cache.admit(stream, batch, self.seed) if self.cache else ((), ())
+        commands += admission
         if presort:
-            if keep:  # The sort cannot wait for the lookup's copy.
-                for pointer, view in zip(later[:3], batch.owners, strict=True):
-                    if view:
-                        self.device.copy(pointer, view)
-            self._arguments(later, backward=True)  # Allocates on the caller's stream.
-            join = self.device.fork(lambda: self._sort(later, self.plan.io_align))
-            self._early = _EarlySort(later, join)
-        if self.cache:
-            self.cache.start_waiting(self.seed)
-        if not batch.shape.layout.bag_count:
-            self.device.zero(out.pointer, out.nbytes)
-        kept = later if keep and not presort else None
-        self._lookup("forward", batch, out.pointer, 0, trains, kept)
-        return later
+            commands += self._presort(stream, batch, later)
+        return [*commands, *prefetch, *lookup], later
 
-    def _room_for(self, batch: Batch) -> Batch:
-        """A batch like this one, in the workspace, that is yet to be filled."""
-        sizes = self.workspace.sizes(batch.shape, batch.id_count)
-        self.workspace.reserve(sizes.kept_bytes)
-        ids, offsets, weights = (self.workspace.pointers[name] for name in _NOT_KEPT)
-        return batch._replace(ids=ids, offsets=offsets, sample_weights=weights, reports=False)
+    def _presort(self, stream: int, batch: Batch, later: Batch) -> list[Command]:
+        """The sort cannot wait for the lookup's copy of the batch, so it makes its own."""
+        device, memory = self.device, Shared(self.sorts, stream)
+        parts = zip(later[:3], batch.owners, strict=True) if later.copy else ()
+        copies = [device.copy_command(to, v.pointer, v.nbytes, stream) for to, v in parts if v]
+        commands, event = device.forked(
+            stream, lambda side: self._commands("sort", side, memory, later, self.plan.io_align)
+        )
+        return [*copies, *commands, (setattr, self, "_early", Sorted(later, memory, event))]
 
-    def weight_grad(self, batch: Batch, gradient: int, out: View) -> None:
-        if self.cache:
-            self.cache.join(unless=batch)
-        if self.plan.counts_lengths:
-            self.inspect(batch)
-        self.device.zero(out.pointer, out.nbytes)
-        self._lookup("weight_grad", batch, gradient, out.pointer, (), None)
+    def weight_grad(self, stream: int, batch: Batch, gradient: int, out: int) -> list[Command]:
+        joins, align = self.cache.join(stream, batch) if self.cache else [], self.align_of(gradient)
+        return joins + self._commands(
+            "weight_grad", stream, self.lookups, batch, align, gradient, out
+        )
 
-    def _lookup(
-        self,
-        job: str,
-        batch: Batch,
-        io: int,
-        weight_grad: int,
-        soon: Sequence[str],
-        kept: Batch | None,
-    ) -> None:
-        """The first launch copies `batch` to `kept`."""
-        layout = batch.shape.layout
-        modules = self._modules.get(job, batch, self.align_of(io), *soon)
-        values = self._arguments(batch, backward=False)
-        values["io"], values["weight_grad"] = io, weight_grad
-        for row_class, kernels in zip(self.plan.classes, modules, strict=True):
-            first, end = (
-                layout.first_spans[s] for s in (row_class.slots.start, row_class.slots.stop)
-            )
-            if blocks := layout.first_blocks[end] - layout.first_blocks[first]:
-                values["first_span"], values["span_count"] = first, end - first
-                values["first_block"] = layout.first_blocks[first]
-                if kept:
-                    blocks, kept = max(blocks, batch.id_count // _KEPT_BY_A_BLOCK), None
-                else:
-                    values |= _NOT_KEPT
-                packed = records.LOOKUP.pack(values)
-                kernels["bags"]((blocks,), packed)
-                resident = self._resident(row_class.lookup_threads) // 2
-                kernels["chunks"]((min(resident, values["chunk_capacity"]),), packed)
-
-    def sort(self, batch: Batch, gradient: int, job: str) -> dict[str, Any]:
-        """Sorts the batch unless `forward` did, and gives the arguments for what follows."""
-        align = self.align_of(gradient)
-        self._modules.get(job, batch, align, "sort")
-        self._join()
-        early, self._early = self._early, None
-        if early is None or early.batch.owners is not batch.owners or align != self.plan.io_align:
-            if self.plan.counts_lengths:
-                self.inspect(batch)
-            self._sort(batch, align)
-        return self._arguments(batch, backward=True) | {"gradient": gradient}
-
-    def _sort(self, batch: Batch, io_align: int) -> None:
-        (kernels,) = self._modules.get("sort", batch, io_align)
-        values = self._arguments(batch, backward=True)
-        tiles = (values["tile_capacity"],)
-        columns = (len(self.plan.tables), self.plan.bins // self.plan.target.wave)
-        for number in range(self.plan.passes):
-            values["pass"] = number
-            packed = records.SORT.pack(values)
-            if number == 0:
-                kernels["survey"]((1 + CHECKERS,), packed)
-            kernels["count" if number else "count_batch"](tiles, packed)
-            kernels["scan"](columns, packed)
-            kernels["scatter" if number else "scatter_batch"](tiles, packed)
-
-    def update(self, batch: Batch, gradient: int) -> None:
-        if not self._trained_classes:
-            return self._join()
-        values = self.sort(batch, gradient, "update")
-        modules = self._modules.get("update", batch, self.align_of(gradient))
+    def update(self, stream: int, batch: Batch, gradient: int) -> list[Command]:
+        commands = self._unsorted(stream)
+        if not self._trains:
+            return commands
         if self.cache:  # A table-wide value reads every row's state.
-            self.cache.join(unless=None if "aggregate0" in modules[0] else batch)
-        for role, launch in modules[0].items():
-            if role.startswith("aggregate"):
-                packed = records.UPDATE.pack(values | {"first_table": 0, "advance": False})
-                launch((min(AGGREGATE_BLOCKS, 4 * self.device.processors),), packed)
-        self._apply(modules, values, advance=True)
+            whole = self.plan.op.optimizer and self.plan.op.optimizer.aggregates
+            commands += self.cache.join(stream, None if whole else batch)
+        align = self.align_of(gradient)
+        memory = self._presorted(batch, align)
+        given = bool(memory), gradient
+        return commands + self._commands(
+            "update", stream, memory or self.sorts, batch, align, *given
+        )
+
+    def distinct_rows(self, stream: int, batch: Batch, gradient: int) -> tuple[list[Any], Shared]:
+        """Each slot's, and the sort for `gradient`. This one is submitted here, and waits."""
+        device, align = self.device, self.align_of(gradient)
+        early = self._presorted(batch, align)
+        memory, tables = early or Shared(self.sorts, stream), len(self.plan.tables)
+        counted = device.scratch(4 * tables)
+        given = bool(early), counted.pointer
+        device.submit(
+            self._unsorted(stream)
+            + self._commands("count_rows", stream, memory, batch, align, *given)
+        )
+        rows = [device.empty((int(n),), I64.numpy) for n in device.download(counted).view(np.int32)]
+        table = device.upload(np.array([view_of("rows", r).pointer for r in rows], np.uint64))
+        device.submit(self._commands("number_rows", stream, memory, batch, align, table.pointer))
+        return rows, memory
+
+    def gradient(
+        self, stream: int, batch: Batch, gradient: int, to: Sequence[int], numbered: Shared | None
+    ) -> list[Command]:
+        """Stores each row's gradient at its row, or its number, of its slot's array."""
+        align, targets = self.align_of(gradient), self._targets(tuple(to))
+        self.workspace.note_use(stream, targets)
+        memory = numbered or self._presorted(batch, align)
+        given = bool(memory), gradient, targets.pointer, bool(numbered)
+        return self._unsorted(stream) + self._commands(
+            "gradient", stream, memory or self.sorts, batch, align, *given
+        )
+
+    def hold(
+        self, stream: int, held: Held, batch: Batch, gradient: View
+    ) -> tuple[list[Command], Held]:
+        """`batch` copied to the end of `held`, and their gradients likewise."""
+        extend, (_, ids, bags, kept, _) = self.workspace.extend, held
+        more_ids, more_bags = ids + batch.id_count, bags + batch.shape.layout.bag_count + 1
+        weight_size = 4 * self.plan.weighted
+        buffers = (
+            extend("ids", 8 * ids, 8 * more_ids).pointer,
+            extend("offsets", 8 * bags, 8 * more_bags).pointer,
+            extend("weights", weight_size * ids, weight_size * more_ids).pointer,
+            extend("gradient", kept, kept + gradient.nbytes).pointer,
+        )
+        given = gradient.pointer, gradient.nbytes, ids, bags, *buffers[:3], buffers[3] + kept
+        longer = Held(
+            (held.sizes, *batch.sizes), more_ids, more_bags, kept + gradient.nbytes, buffers
+        )
+        return self._commands("hold", stream, self.lookups, batch, 1, *given), longer
+
+    def joined(self, stream: int, held: Held) -> tuple[Batch, int]:
+        """As one batch, and where its gradient is."""
+        ids, offsets, weights, gradient = held.buffers
+        shape = self.workspace.shaped(sizes := held.each_size(), stream)
+        return Batch(ids, offsets, weights, held.id_count, 8, 8, sizes, shape, [], False), gradient
 
     def settle(self, changing: bool) -> None:
         """Waits until the host's rows are up to date, whichever stream the last step is on.
@@ -201,110 +183,33 @@ class Engine:
         """
         self.device.wait_all()
         if self.cache:
-            self.cache.flush(self.seed, changing)
+            with self.device.on() as stream:
+                self.device.submit(self.cache.flush(stream, self.seed, changing))
         self.device.wait()
 
-    def write_gradient(self, batch: Batch, values: dict[str, Any], targets: Sequence[int]) -> None:
-        """Stores each sorted row's gradient at that row of its table's target; both by slot."""
-        storage = self._sink_storage(tuple(targets))
-        self.workspace.reserve((), storage)
-        modules = self._modules.get("gradient", batch, self.align_of(values["gradient"]))
-        self._apply(modules, values | {"storage": storage.pointer}, advance=False)
-
-    def number_rows(self, batch: Batch, values: dict[str, Any]) -> list[Any]:
-        """Each slot's distinct rows, which the sorted pairs in `values` now index. Waits."""
-        (kernels,) = self._modules.get("unique", batch, 1)
-        tables, tiles = len(self.plan.tables), (values["tile_capacity"],)
-        self.device.zero(values["totals"], 4 * tables)
-        kernels["count"](tiles, records.UNIQUE.pack(values | {"rows": 0}))
-        totals = self.workspace.view("totals")._replace(shape=(tables,), dtype=np.dtype(np.int32))
-        rows = [self.device.empty((int(n),), I64.numpy) for n in self.device.download(totals)]
-        pointers = self.device.upload(
-            np.array([view_of("rows", r).pointer for r in rows], np.uint64)
+    def _commands(
+        self, job: str, stream: int, scratch: Scratch | Shared, batch: Batch, align: int, *more: int
+    ) -> list[Command]:
+        soon, shape = self._soon if job == "forward" else (), batch.shape
+        bound = self._jobs.get(job, (align, batch.id_size, batch.offset_size), soon)
+        self.workspace.note_use(stream, shape)
+        commands: list[Command] = bound(
+            *(stream, scratch.take, *batch[:4], *shape.inputs),
+            *(self.faults.pointers if batch.reports else _UNREPORTED),
+            *(*self.memory.pointers, self.seed, *more),
         )
-        kernels["number"](tiles, records.UNIQUE.pack(values | {"rows": pointers.pointer}))
-        values["pairs"] = values["spare_pairs"]
-        return rows
+        return shape.uploaded.ready(stream) + commands
 
-    def hold(self, held: Held, batch: Batch, gradient: View) -> Held:
-        """`batch` copied to the end of `held`, and their gradients likewise."""
-        workspace, (_, ids, bags, kept) = self.workspace, held
-        longer = Held(
-            (held.sizes, *batch.sizes),
-            ids + batch.id_count,
-            bags + batch.shape.layout.bag_count + 1,
-            kept + gradient.nbytes,
-        )
-        weight_size = 4 * self.plan.weighted
-        to_gradient = workspace.extend("held_gradient", kept, longer.gradient_bytes)
-        workspace.extend("held_ids", 8 * ids, 8 * longer.id_count)
-        workspace.extend("held_offsets", 8 * bags, 8 * longer.offset_count)
-        to_weights = workspace.extend(
-            "held_weights", weight_size * ids, weight_size * longer.id_count
-        )
-        self.device.copy(to_gradient + kept, gradient)
-        if self.plan.weighted:
-            weights = batch.owners[2]._replace(pointer=batch.sample_weights)
-            self.device.copy(to_weights + 4 * ids, weights)
-        if batch.reports:
-            self.inspect(batch)
-        values = self._arguments(batch, backward=False) | {"first_id": ids, "first_bag": bags}
-        (kernels,) = self._modules.get("inspect", batch, 1)
-        kernels["append"]((self._resident(sources.THREADS),), records.INSPECT.pack(values))
-        return longer
+    def _presorted(self, batch: Batch, align: int) -> Shared | None:
+        early = self._early
+        fits = early and early.batch.owners is batch.owners and align == self.plan.io_align
+        return early.memory if early and fits else None
 
-    def joined(self, held: Held) -> tuple[Batch, int]:
-        """As one batch, and where its gradient is."""
-        names = ("held_ids", "held_offsets", "held_weights", "held_gradient")
-        ids, offsets, weights, gradient = (self.workspace.pointers[name] for name in names)
-        shape = self.workspace.shaped(sizes := held.each_size())
-        return Batch(
-            ids, offsets, weights, held.id_count, I64, I64, sizes, shape, [], False
-        ), gradient
-
-    def _apply(self, modules: list[dict[str, Any]], values: dict[str, Any], advance: bool) -> None:
-        for index in self._trained_classes:
-            row_class = self.plan.classes[index]
-            values["first_table"], values["table_count"] = (
-                row_class.slots.start,
-                len(row_class.slots),
-            )
-            values["advance"] = advance and index == self._trained_classes[-1]
-            packed = records.UPDATE.pack(values)
-            grid = (min(self._resident(row_class.update_threads), values["update_tiles"]),)
-            modules[index]["tiles"](grid, packed)
-            modules[index]["crossings"](grid, packed)
-
-    def _arguments(self, batch: Batch, backward: bool) -> dict[str, Any]:
-        """Reserves the batch's scratch memory, and gives what the kernels' records take."""
-        shape = batch.shape
-        sizes = self.workspace.sizes(shape, batch.id_count)
-        wanted = sizes.forward_bytes + sizes.backward_bytes if backward else sizes.forward_bytes
-        self.workspace.reserve(wanted, shape)
-        return {
-            **self._constant,
-            **self.workspace.pointers,
-            **vars(sizes),
-            **(self.faults.arguments if batch.reports else {"claimed": 0, "fault": 0}),
-            "seed": self.seed,
-            "ids": batch.ids,
-            "offsets": batch.offsets,
-            "sample_weights": batch.sample_weights,
-            "id_count": batch.id_count,
-            "bag_count": shape.layout.bag_count,
-            "spans": shape.spans.pointer,
-            "first_spans": shape.first_spans.pointer,
-            "span_count": len(shape.layout.spans),
-            "table_count": len(self.plan.tables),
-            "first_id": 0,
-            "first_bag": 0,
-        }
-
-    def _resident(self, threads: int) -> int:
-        return self.device.processors * _RESIDENT_THREADS // threads
-
-    def _join(self) -> None:
-        """Orders the current stream after a sort on the side stream."""
-        if self._early is not None:
-            self._early.join()
-            self._early = self._early._replace(join=lambda: None)
+    def _unsorted(self, stream: int) -> list[Command]:
+        """Orders the stream after a sort on the side stream, whose memory may then be reused."""
+        if self._early is None:
+            return []
+        return [
+            self.device.wait_command(self._early.event, stream),
+            (setattr, self, "_early", None),
+        ]

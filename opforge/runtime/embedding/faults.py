@@ -17,19 +17,16 @@ class Faults:
         self._ready = self._record[-4:].view(np.int32).data
         self._claimed = device.scratch(4)
         device.zero(self._claimed.pointer, 4)
-        self.arguments = {"claimed": self._claimed.pointer, "fault": self._record.ctypes.data}
-
-    @property
-    def arrived(self) -> bool:
-        return bool(self._ready[0])
+        self.pointers = self._claimed.pointer, self._record.ctypes.data  # `claimed` and `fault`
 
     def raise_any(self, outcome: str = "it was skipped") -> None:
         """Raises the fault that has arrived, if any. It stands for all up to now."""
         if not self._ready[0] or self._device.capturing():
             return
         fault = FAULT.unpack(self._record.tobytes())
-        self._ready[0] = 0
-        self._device.zero(self._claimed.pointer, 4)
+        with self._device.on() as stream:
+            release = self._device.fill_command(self._claimed.pointer, 4, stream)
+            self._device.submit([(self._ready.__setitem__, 0, 0), release])
         feature, position, value = fault["feature"], fault["position"], fault["value"]
         if fault["is_id"]:
             table = self._plan.tables[self._plan.feature_slots[feature]]

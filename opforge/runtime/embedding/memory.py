@@ -1,17 +1,21 @@
 """What a table group keeps: tables, optimizer state, cache lines, parameters and the step."""
 
 import math
+from bisect import bisect
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 
 import numpy as np
 
 from opforge.dsl import ir
 from opforge.dsl.dtypes import F32, I64, DType
 from opforge.errors import DeviceError
-from opforge.lowering.embedding import hooks, records, sources
+from opforge.lowering.embedding import hooks, records
 from opforge.lowering.embedding.plan import GroupPlan, PlacedTable
 from opforge.lowering.embedding.pools import CachePlan
-from opforge.runtime.device import Array, Device
+from opforge.runtime.arguments import refuse_overlap
+from opforge.runtime.device import Array, Command, Device
+from opforge.runtime.embedding.jobs import Jobs
 from opforge.runtime.views import View, view_of
 
 # The caller's own arrays, by "w" or a state's name and then by table. They are used as they are.
@@ -30,6 +34,7 @@ class GroupMemory:
         cache: CachePlan | None,
         adopted: Adopted,
         initials: Mapping[str, float],
+        jobs: Jobs,
     ) -> None:
         self.device, self.plan, self._adopted = device, plan, adopted
         self.slots, self.pools = hooks.value_slots(plan.op), cache.pools if cache else ()
@@ -43,7 +48,7 @@ class GroupMemory:
             if not self.is_adopted(storage.name, t.number)
         }
         self._check_room(own, cache.nbytes if cache else 0)
-        (self._kernels,) = device.load(sources.fill_source(plan))
+        self._jobs = jobs
         # By the name in the spec, then by the table's number.
         self.arrays: dict[str, tuple[Array, ...]] = {
             storage.name: tuple(
@@ -60,6 +65,7 @@ class GroupMemory:
                 pointer = self.view(state.name, number).pointer
                 self._fill(pointer, math.prod(shape), state.dtype, initials[state.name])
         self.values, self.step = self.zeros(4 * len(self.slots)), self.zeros(16)
+        self.pointers = self.values.pointer, self.step.pointer  # A module lends its own.
         self.tables = upload_bytes(
             device, b"".join(records.TABLE.pack(vars(t)) for t in plan.tables)
         )
@@ -73,6 +79,7 @@ class GroupMemory:
         if cache:
             self._add_lines(cache, pointers)
         self.storage = upload_bytes(device, b"".join(map(record.pack, pointers)))
+        jobs.constants |= {"tables": self.tables.pointer, "storage": self.storage.pointer}
 
     def _check_room(
         self, own: Mapping[tuple[ir.Storage, int], tuple[int, ...]], cache: int
@@ -110,6 +117,21 @@ class GroupMemory:
         for own, tag, bins in zip(pointers, cache.first_tags, cache.bins, strict=True):
             own["first_tag"], (own["first_bin"], own["bin_bits"]) = tag, bins
 
+    @cached_property
+    def _extents(self) -> list[tuple[int, int, str]]:
+        """The end, start and name of every array, by address."""
+        views = {
+            f"table {number}" + f"'s {name}" * (name != "w"): self.view(name, number)
+            for name, arrays in self.arrays.items()
+            for number in range(len(arrays))
+        }
+        return sorted((v.pointer + v.nbytes, v.pointer, n) for n, v in views.items() if v.nbytes)
+
+    def refuse_overlap(self, name: str, view: View) -> None:
+        at = bisect(self._extents, (view.pointer + 1,))
+        for end, start, other in self._extents[at : at + 1]:
+            refuse_overlap(name, view.pointer, view.nbytes, [(other, start, end - start)])
+
     def is_adopted(self, name: str, table: int) -> bool:
         return name in self._adopted and self._adopted[name][table] is not None
 
@@ -119,12 +141,15 @@ class GroupMemory:
     def draw(self, table: int, scale: float, seed: int) -> None:
         weights = self.view("w", table)
         if scale:
-            self._launch("draw", weights.pointer, math.prod(weights.shape), seed, 0, table, scale)
+            given = weights.pointer, math.prod(weights.shape), seed, 0, table, scale
+            self.device.submit(self._filling(*given))
         else:
             self._fill(weights.pointer, math.prod(weights.shape), self.dtypes["w"], 0)
 
-    def set_value(self, name: str, value: float) -> None:
-        self._fill(self.values.pointer + 4 * self.slots[name], 1, F32, value)
+    def setting(self, values: Mapping[str, float]) -> list[Command]:
+        """By a kernel, whose arguments a graph can record, unlike a copy from the host."""
+        starts = {self.values.pointer + 4 * self.slots[name]: v for name, v in values.items()}
+        return [c for at, v in starts.items() for c in self._filling(at, 1, _bits(F32, v), 4)]
 
     def read_value(self, name: str) -> float:
         return float(self.device.download(self.values).view(np.float32)[self.slots[name]])
@@ -141,17 +166,19 @@ class GroupMemory:
         return view
 
     def _fill(self, pointer: int, count: int, dtype: DType, value: float) -> None:
-        """By a kernel, whose arguments a graph can record, unlike a copy from the host."""
-        bits = int.from_bytes(dtype.round(value).tobytes(), "little")
-        self._launch("fill", pointer, count, bits, dtype.size)
+        self.device.submit(self._filling(pointer, count, _bits(dtype, value), dtype.size))
 
-    def _launch(
-        self, job: str, to: int, count: int, bits: int, size: int, table: int = 0, scale: float = 0
-    ) -> None:
-        if count:
-            values = dict(to=to, count=count, bits=bits, size=size, table=table, scale=scale)
-            blocks = min(-(-count // sources.THREADS), 16 * self.device.processors)
-            self._kernels[job]((blocks,), records.FILL.pack(values))
+    def _filling(
+        self, to: int, count: int, bits: int, size: int, table: int = 0, scale: float = 0
+    ) -> list[Command]:
+        with self.device.on() as stream:
+            fill = self._jobs.get("fill", (1, 8, 8))
+            commands: list[Command] = fill(stream, None, to, count, bits, size, table, scale)
+        return commands
+
+
+def _bits(dtype: DType, value: float) -> int:
+    return int.from_bytes(dtype.round(value).tobytes(), "little")
 
 
 def _shape(storage: ir.Storage, table: PlacedTable, kept: bool) -> tuple[int, ...]:

@@ -1,21 +1,16 @@
-"""Scratch memory and batch layouts, kept so that a warm call allocates nothing."""
+"""What a table group keeps for its batches: their layouts, and the copies that outlast a call."""
 
+import threading
 from dataclasses import dataclass
-from functools import lru_cache
+from typing import Any
 
 import numpy as np
 
-from opforge.lowering.embedding.layout import (
-    BatchSizes,
-    Layout,
-    Sizes,
-    lay_out,
-    packed_spans,
-    size_up,
-)
+from opforge.lowering.embedding.layout import BatchSizes, Layout, capacity, lay_out
 from opforge.lowering.embedding.plan import GroupPlan
 from opforge.runtime.device import Device
-from opforge.runtime.embedding.memory import upload_bytes
+from opforge.runtime.order import Uploaded
+from opforge.runtime.scratch import Scratch
 from opforge.runtime.views import View
 
 _KEPT = 32  # Batch shapes whose layouts stay on the device.
@@ -23,58 +18,59 @@ _KEPT = 32  # Batch shapes whose layouts stay on the device.
 
 @dataclass(frozen=True, eq=False)
 class Shaped:
-    """A layout on the device."""
+    """A layout on the device. `inputs` are those of a program."""
 
     layout: Layout
-    spans: View
-    first_spans: View
-
-
-def capacity(id_count: int) -> int:
-    """Rounded up by at most a sixteenth, so that batches of about one size share their memory."""
-    step = 1 << max(id_count.bit_length() - 5, 0)
-    return -(-id_count // step) * step
+    uploaded: Uploaded
+    inputs: tuple[Any, ...]
 
 
 class Workspace:
     def __init__(self, device: Device, plan: GroupPlan) -> None:
-        self._device = device
-        self._buffers: dict[str, View] = {}
+        self._device, self._plan = device, plan
+        self._shapes: dict[tuple[BatchSizes, ...], Shaped] = {}  # The last used comes last.
+        self._held: dict[str, View] = {}
+        self._threads = threading.local()
         self.recorded: dict[int, object] = {}  # What graphs use.
-        self.pointers: dict[str, int] = {}
 
-        @lru_cache(_KEPT)
-        def shaped(batches: tuple[BatchSizes, ...]) -> Shaped:
-            layout = lay_out(plan, batches)
-            first_spans = device.upload(np.array(layout.first_spans, np.int32))
-            return Shaped(layout, upload_bytes(device, packed_spans(plan, layout)), first_spans)
+    def shaped(self, batches: tuple[BatchSizes, ...], stream: int) -> Shaped:
+        if (shape := self._shapes.pop(batches, None)) is None:
+            layout = lay_out(self._plan, batches)
+            parts = [part.view(np.uint8) for part in (layout.spans, layout.first_spans)]
+            uploaded = Uploaded(self._device, np.concatenate(parts), stream)
+            pointers = uploaded.pointer, uploaded.pointer + layout.spans.nbytes
+            counts = len(layout.spans), layout.bag_count, layout.class_spans, layout.class_blocks
+            shape = Shaped(layout, uploaded, pointers + counts)
+            if len(self._shapes) == _KEPT:
+                del self._shapes[next(iter(self._shapes))]
+        self._shapes[batches] = shape
+        return shape
 
-        @lru_cache(8 * _KEPT)
-        def sizes(shape: Shaped, id_capacity: int) -> Sizes:
-            return size_up(plan, shape.layout, id_capacity)
+    def kept_bytes(self, id_count: int, bag_count: int) -> tuple[int, int, int]:
+        """For a copy of a batch's ids, offsets and weights."""
+        ids = capacity(id_count) + 3 & -4
+        return 8 * max(ids, 4), 8 * (bag_count + 4 & -4), 4 * ids * self._plan.weighted
 
-        self.shaped, self._sizes = shaped, sizes
+    def kept(self, id_count: int, bag_count: int, stream: int) -> tuple[View, tuple[int, int, int]]:
+        """Memory for this thread's copy, and where each part is."""
+        if not hasattr(self._threads, "scratch"):
+            self._threads.scratch = Scratch(self._device)
+        ids, offsets, weights = self.kept_bytes(id_count, bag_count)
+        memory = self._threads.scratch.take(ids + offsets + weights, stream)
+        return memory, (memory.pointer, memory.pointer + ids, memory.pointer + ids + offsets)
 
-    def sizes(self, shape: Shaped, id_count: int) -> Sizes:
-        return self._sizes(shape, capacity(id_count))
-
-    def reserve(self, wanted: tuple[tuple[str, int], ...], *used: object) -> None:
-        """Makes `pointers` hold buffers of the `wanted` sizes. Buffers only ever grow."""
-        for name, nbytes in wanted:
-            if name not in self._buffers or self._buffers[name].shape[0] < nbytes:
-                self._buffers[name] = self._device.scratch(nbytes)
-                self.pointers[name] = self._buffers[name].pointer
-        if self._device.capturing():
-            # The graph will use this memory for as long as it is replayed.
-            self.recorded |= {id(item): item for item in (*self._buffers.values(), *used)}
-
-    def extend(self, name: str, kept: int, nbytes: int) -> int:
+    def extend(self, name: str, kept: int, nbytes: int) -> View:
         """A buffer of at least `nbytes` whose first `kept` bytes are as they were."""
-        old = self._buffers.get(name)
-        self.reserve(((name, capacity(nbytes)),))
-        if old is not None and old is not self._buffers[name]:
-            self._device.copy(self.pointers[name], old._replace(shape=(kept,)))
-        return self.pointers[name]
+        old = self._held.get(name)
+        if old is None or old.nbytes < nbytes:
+            with self._device.allocation_allowed():
+                new = self._device.scratch(capacity(nbytes))
+            if old is not None:
+                self._device.copy(new.pointer, old._replace(shape=(kept,)))
+            self._held[name] = new
+        return self._held[name]
 
-    def view(self, name: str) -> View:
-        return self._buffers[name]
+    def note_use(self, stream: int, *used: object) -> None:
+        """A graph will use them for as long as it is replayed."""
+        if stream and self._device.recording(stream):
+            self.recorded |= {id(item): item for item in (*used, *self._held.values())}

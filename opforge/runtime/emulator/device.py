@@ -3,7 +3,7 @@
 import ctypes
 import mmap
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import Any
@@ -14,12 +14,16 @@ from opforge.errors import DeviceError
 from opforge.lowering.source import Kernel, Source
 from opforge.lowering.targets import Target
 from opforge.runtime.cache import Binary
-from opforge.runtime.device import Array, Device, Grid, Launcher, check_launch
+from opforge.runtime.device import Array, Command, Device, Launcher, check_launch
 from opforge.runtime.emulator import compiler
-from opforge.runtime.views import View
+from opforge.runtime.views import View, view_of
 
-_ONE_LAUNCH_AT_A_TIME = threading.Lock()  # The simulator's state is global.
+_ONE_CALL_AT_A_TIME = threading.RLock()  # The simulator's state is global.
 _POISON = 0xFF  # NaN in every float format, so that reading unwritten memory shows.
+_ADDRESS, _SIZE = ctypes.c_void_p, ctypes.c_size_t
+_MEMSET = ctypes.CFUNCTYPE(None, _ADDRESS, ctypes.c_int, _SIZE)(("memset", ctypes.CDLL(None)))
+_MEMMOVE = ctypes.CFUNCTYPE(None, _ADDRESS, _ADDRESS, _SIZE)(("memmove", ctypes.CDLL(None)))
+_NOTHING = (int,)
 
 
 @cache
@@ -32,6 +36,7 @@ class Emulator(Device):
     def __init__(self, target: Target) -> None:
         super().__init__()
         self.target, self.name, self.processors, self.gpu = target, "CPU emulator", 2, None
+        self._submitting = _ONE_CALL_AT_A_TIME
 
     def versions(self) -> dict[str, str]:
         return {"driver": "none", "compiler": "host"}
@@ -45,21 +50,20 @@ class Emulator(Device):
 
     def _launcher(self, library: ctypes.CDLL, kernel: Kernel) -> Launcher:
         entry = library[f"of_emu_{kernel.name}"]
+        entry.__name__ = kernel.name
 
-        def launch(grid: Grid, arguments: bytes) -> None:
-            if min(grid) < 1 or max(grid[1:], default=1) > 65535:
-                raise DeviceError(f"no GPU would launch {kernel.name} on a grid of {grid}")
-            check_launch(self.target, kernel, grid)
-            shared = self.scratch(kernel.shared_bytes)
-            sizes = (ctypes.c_uint * 3)(*(*grid, 1, 1)[:3])
-            with _ONE_LAUNCH_AT_A_TIME:
-                failed = entry(
-                    arguments, sizes, kernel.threads, ctypes.c_void_p(shared.pointer), _stacks()
-                )
-            if failed:
-                raise DeviceError(f"only some lanes of a wave met a collective in {kernel.name}")
+        def command(x: int, y: int, z: int, arguments: bytes, stream: int) -> Command:
+            if min(x, y, z) < 1 or max(y, z) > 65535:
+                raise DeviceError(f"no GPU would launch {kernel.name} on a grid of {x, y, z}")
+            check_launch(self.target, kernel, x)
+            shared = self.empty((kernel.shared_bytes,), np.dtype(np.uint8)).ctypes.data_as(_ADDRESS)
+            return entry, arguments, (ctypes.c_uint * 3)(x, y, z), kernel.threads, shared, _stacks()
 
-        return launch
+        return command
+
+    def _failed(self, status: int, commands: Sequence[Command]) -> None:
+        kernel = commands[0][0].__name__
+        raise DeviceError(f"only some lanes of a wave met a collective in {kernel}")
 
     def on(self, stream: Any = None, arrays: Sequence[Any] = ()) -> AbstractContextManager[int]:
         return nullcontext(0)
@@ -72,8 +76,26 @@ class Emulator(Device):
     def pinned(self, nbytes: int) -> np.ndarray[Any, Any]:
         return np.zeros(nbytes, np.uint8)
 
-    def zero(self, pointer: int, nbytes: int) -> None:
-        ctypes.memset(pointer, 0, nbytes)
+    def _zeros(self, nbytes: int) -> View:
+        return view_of("zeros", np.zeros(nbytes, np.uint8))
+
+    def _side_stream(self) -> int:
+        return 0
+
+    def fill_command(self, to: int, nbytes: int, stream: int) -> Command:
+        return _MEMSET, to, 0, nbytes
+
+    def copy_command(self, to: int, source: int, nbytes: int, stream: int) -> Command:
+        return _MEMMOVE, to, source, nbytes
+
+    def event(self) -> object:
+        return object()
+
+    def record_command(self, event: Any, stream: int) -> Command:
+        return _NOTHING
+
+    def wait_command(self, event: Any, stream: int) -> Command:
+        return _NOTHING
 
     def copy(self, pointer: int, source: View) -> None:
         ctypes.memmove(pointer, source.pointer, source.nbytes)
@@ -83,13 +105,6 @@ class Emulator(Device):
 
     def wait(self) -> None:
         pass
-
-    def capturing(self) -> bool:
-        return False
-
-    def fork(self, work: Callable[[], None]) -> Callable[[], None]:
-        work()
-        return self.wait
 
     def free_bytes(self) -> int | None:
         return None

@@ -1,0 +1,51 @@
+"""A GEMM's plans on one device: by its tuning entries, or else by the cost model."""
+
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any
+
+from opforge.api.tuned import Tuned
+from opforge.dsl import ir
+from opforge.lowering.gemm.plan import Plan, aligned_rows, plan
+from opforge.lowering.gemm.program import is_aligned, program
+from opforge.lowering.gemm.sizes import Sizes, size_class
+from opforge.lowering.program import Program
+from opforge.runtime.device import Device
+from opforge.runtime.expressions import evaluate
+
+
+class Planner:
+    """`portable` runs the mma.sync kernel, in place of the wgmma kernel, which no emulator runs."""
+
+    def __init__(
+        self, op: ir.Gemm, device: Device, portable: bool, tuned: Tuned | None = None
+    ) -> None:
+        self._op, self._device, self._portable = op, device, portable
+        self._tuned = tuned or Tuned()
+        self._entries = {
+            size_class(op.schedule, Sizes(**entry.shape)): entry
+            for entry in reversed(self._tuned.of(op, device))
+        }
+        self._plan = lru_cache(maxsize=4096)(self._choose)
+
+    def plan(self, sizes: Sizes, aligned: bool = True) -> Plan:
+        aligned = aligned and aligned_rows(self._op, sizes.n)
+        return self._plan(size_class(self._op.schedule, sizes), aligned)
+
+    def program(self, inputs: Mapping[str, Any]) -> Program:
+        """For a call with these sizes and addresses."""
+        aligned = bool(evaluate(is_aligned(self._op, self._device.target), inputs))
+        sizes = Sizes(*(inputs[name] for name in Sizes._fields))
+        return program(self.plan(sizes, aligned), inputs, aligned)
+
+    def origin(self, sizes: Sizes) -> str:
+        """Of the schedule that `plan` gives for these sizes."""
+        if entry := self._entries.get(size_class(self._op.schedule, sizes)):
+            return self._tuned.describe(entry, self._op, self._device)
+        return "there is no tuning entry, so the cost model chose"
+
+    def _choose(self, sizes: Sizes, aligned: bool) -> Plan:
+        op = self._op
+        if entry := self._entries.get(sizes):
+            op = self._tuned.apply(entry, op, self._device)
+        return plan(op, self._device.target, sizes, aligned=aligned, portable=self._portable)

@@ -1,0 +1,316 @@
+"""The programs of a table group's calls.
+
+A program serves every group of one `form`, and reads what else it needs from `constants`. One that
+takes a batch has the inputs `BATCH`, and then those that `JOBS` lists.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from opforge.dsl import ir
+from opforge.lowering.embedding import hooks, records, sources
+from opforge.lowering.embedding.layout import CHECKERS, LEAST_UPDATE_TILE, LONG_BAG
+from opforge.lowering.embedding.plan import MOST_ROWS, GroupPlan
+from opforge.lowering.embedding.pools import MISS_BYTES, MOVE_BYTES
+from opforge.lowering.embedding.sources import THREADS, BatchTypes
+from opforge.lowering.program import Builder, Expression, Program
+from opforge.lowering.source import Source
+
+Arguments = dict[str, Expression]
+
+STATE = ("values", "step", "seed")
+BATCH = (
+    *("ids", "offsets", "sample_weights", "id_count"),
+    *("spans", "first_spans", "span_count", "bag_count", "class_spans", "class_blocks"),
+    *("claimed", "fault", *STATE),
+)
+_RESIDENT_THREADS = 2048  # On a processor, at most.
+_KEPT_BY_A_BLOCK = 8192  # Ids at most, where bags are few.
+_AGGREGATE_BLOCKS = 512
+_CACHE_BLOCKS = 8  # For each processor.
+_KEPT = ("kept_ids", "kept_offsets", "kept_weights")
+_COUNTERS: Arguments = {"chunk_count": "counters", "ticket": "counters + 8"}
+
+
+@dataclass(frozen=True)
+class Job:
+    inputs: tuple[str, ...]
+    lower: Callable[[Builder, GroupPlan, BatchTypes], None]
+
+
+def program(plan: GroupPlan, job: str, types: BatchTypes) -> Program:
+    build = Builder(f"{job} of {plan.op.variant.of(plan.op.name)}")
+    JOBS[job].lower(build, plan, types)
+    return build.build()
+
+
+def form(plan: GroupPlan) -> str:
+    """What the code depends on, beside the op, its `Tuning` and the types of a batch."""
+    classes = [
+        f"{c.most_lanes}x{c.pieces}x{c.vec}"
+        + " exactly" * bool(c.fixed_lanes)
+        + " cached" * c.cached
+        for c in plan.classes
+    ]
+    flags = " padded" * plan.padded + " unscaling" * plan.op.unscales
+    return f"rows={','.join(classes)} digit_bits={plan.digit_bits} scan={plan.scan_threads}{flags}"
+
+
+def constants(plan: GroupPlan) -> dict[str, Any]:
+    """All but the addresses `tables` and `storage`, and a cache's `tally` and `cache_counts`."""
+    trained = [any(plan.tables[slot].trained for slot in c.slots) for c in plan.classes]
+    widest = dict.fromkeys(_team_counts(plan), 0)
+    for table in plan.tables:
+        widest[table.teams] = max(widest[table.teams], table.dim)
+    return {
+        "table_count": len(plan.tables),
+        "passes": plan.passes,
+        "class_slots": plan.class_slots,
+        "trained": tuple(trained),
+        "last_trained": max((at for at, some in enumerate(trained) if some), default=-1),
+        "widest": tuple(widest.values()),  # The dim, for each count of teams in a block.
+        "dims": sum(table.dim for table in plan.tables),
+    }
+
+
+def training_scratch(plan: GroupPlan) -> Program:
+    """No steps, but the buffers of a forward and its backward."""
+    build = Builder("scratch")
+    _lookup_scratch(build, plan)
+    _sort_scratch(build, plan)
+    build.scratch("sort_lengths", "4 * bag_count" if plan.counts_lengths else 0)
+    build.scratch("moves", f"{MISS_BYTES * plan.cached} * room")
+    return build.build()
+
+
+def _team_counts(plan: GroupPlan) -> list[int]:
+    lanes = [(c, 1 << bits) for c in plan.classes for bits in range(c.most_lanes.bit_length())]
+    return sorted({c.update_threads // each for c, each in lanes if c.fixed_lanes in (None, each)})
+
+
+def _lengths(build: Builder, plan: GroupPlan) -> None:
+    build.scratch("lengths", "4 * bag_count" if plan.counts_lengths else 0)
+
+
+def _inspect(build: Builder, plan: GroupPlan, types: BatchTypes, when: str = "") -> None:
+    """Reports the batch's faults, and counts its bags' lengths if padding makes that needed."""
+    _lengths(build, plan)
+    blocks = f"ceil(bag_count, span_count * {THREADS // plan.target.wave})"
+    grid = ("span_count", f"max(1, min({blocks}, ceil(8 * processors, span_count)))")
+    unused = dict.fromkeys(("held_ids", "held_offsets", "first_id", "first_bag"), 0)
+    build.launch(sources.inspect_source(plan, types), "inspect", grid, unused, when)
+
+
+def _hold(build: Builder, plan: GroupPlan, types: BatchTypes) -> None:
+    """Copies a batch and its gradient to the end of those that are held."""
+    build.copy("held_gradient", "gradient", "gradient_bytes")
+    if plan.weighted:
+        build.copy("held_weights + 4 * first_id", "sample_weights", "4 * id_count")
+    _inspect(build, plan, types, "fault")
+    grid = [f"processors * {_RESIDENT_THREADS // THREADS}"]
+    build.launch(sources.inspect_source(plan, types), "append", grid)
+
+
+def _lookup_scratch(build: Builder, plan: GroupPlan) -> None:
+    build.let("room", "capacity(id_count)")
+    build.let("chunk_capacity", f"room // {LONG_BAG} + 1")
+    build.let("chunk_stride", "max(widest) + 3 & -4")
+    _lengths(build, plan)
+    build.scratch("chunks", f"{records.CHUNK.size} * chunk_capacity")
+    build.scratch("chunk_sums", "4 * chunk_stride * chunk_capacity" if plan.op.pooled else 0)
+
+
+def _lookup(build: Builder, plan: GroupPlan, types: BatchTypes, forward: bool) -> None:
+    """A forward's first launch copies the batch to `kept_ids` and the rest, unless that is null."""
+    _lookup_scratch(build, plan)
+    if plan.counts_lengths:
+        _inspect(build, plan, types)
+    if forward:
+        build.fill("io", "io_bytes", "not bag_count")
+    else:
+        build.fill("weight_grad", "4 * id_count")
+    for at, rows in enumerate(plan.classes):
+        first = f"class_blocks[{at}]"
+        grid = blocks = build.let("blocks", f"class_blocks[{at + 1}] - {first}")
+        given: Arguments = _COUNTERS | {"first_block": first, "first_span": f"class_spans[{at}]"}
+        given["span_count"] = f"class_spans[{at + 1}] - class_spans[{at}]"
+        if forward:
+            module = sources.forward_source(plan, rows, types)
+            keeps = build.let("keeps", f"0 if {first} else kept_ids")
+            given |= {"weight_grad": 0, "kept_ids": keeps}
+            grid = f"max({blocks}, id_count // {_KEPT_BY_A_BLOCK}) if {keeps} else {blocks}"
+        else:
+            module = sources.weight_grad_source(plan, rows, types)
+            given |= dict.fromkeys(_KEPT, 0)
+        resident = f"processors * {_RESIDENT_THREADS // rows.lookup_threads} // 2"
+        build.launch(module, "bags", [grid], given, blocks)
+        build.launch(module, "chunks", [f"min({resident}, chunk_capacity)"], given, blocks)
+
+
+def _sort_scratch(build: Builder, plan: GroupPlan) -> None:
+    """All programs that follow a sort lay it out alike, so that they can share one."""
+    tuning, teams = plan.tuning, _team_counts(plan)
+    build.let("room", "capacity(id_count)")
+    build.let("tile_capacity", f"room // {tuning.sort_threads * tuning.sort_items} + span_count")
+    # A kernel ends with some blocks idle for about half a tile, and heavy rows make that longer.
+    share, choices = tuning.team_share // (1 if plan.element_bytes <= 2 else 2), ""
+    while share > 4:
+        choices += f"{share} if room >= {tuning.least_tiles * teams[0] * share} else "
+        share //= 2
+    build.let("team_share", f"{choices}{share}")
+    # As the survey kernel computes the tile.
+    tiles = [
+        build.let(
+            "tiles_of",
+            f"room // min(max({n} * team_share, {LEAST_UPDATE_TILE}), {tuning.most_tile})",
+        )
+        for n in teams
+    ]
+    build.let("update_tiles", f"{tiles[0]} + table_count")
+    partials = ", ".join(f"widest[{at}] * ({count} + 1)" for at, count in enumerate(tiles))
+    _lengths(build, plan)
+    buffers: Arguments = {
+        "bad_offsets": 4 * CHECKERS,
+        "extents": f"{records.EXTENT.size} * (span_count + 1)",
+        "tiles": f"{records.TILE.size} * tile_capacity",
+        "segments": f"{records.SEGMENT.size} * (table_count + 1)",
+        "counts": f"{4 * plan.bins} * tile_capacity",
+        "totals": f"{4 * plan.bins} * table_count",
+        "pairs": "8 * room",
+        "spare_pairs": "8 * room",
+        "scaled": f"8 * {'bag_count' if plan.scaled_by_bag else 'room'}" if plan.scaled else 0,
+        "partials": f"8 * max(max(0, {partials}) + dims + 2 * table_count, {_AGGREGATE_BLOCKS})",
+        "crossings": "8 * update_tiles",
+    }
+    for name, nbytes in buffers.items():
+        build.scratch(name, nbytes)
+
+
+def _sort(build: Builder, plan: GroupPlan, types: BatchTypes, when: str = "") -> None:
+    _sort_scratch(build, plan)
+    if plan.counts_lengths:
+        _inspect(build, plan, types, when)
+    module, tiles = sources.sort_source(plan, types), ["tile_capacity"]
+    for number in range(-(-MOST_ROWS.bit_length() // plan.tuning.most_digit_bits)):
+        given, first = {"pass": number}, "" if number else "_batch"
+        due = " and ".join(filter(None, [when, f"passes > {number}" * bool(number)]))
+        if not number:
+            build.launch(module, "survey", [1 + CHECKERS], given, due)
+        build.launch(module, f"count{first}", tiles, given, due)
+        build.launch(module, "scan", ["table_count", plan.bins // plan.target.wave], given, due)
+        build.launch(module, f"scatter{first}", tiles, given, due)
+
+
+def _apply(
+    build: Builder, plan: GroupPlan, op: ir.Embedding, types: BatchTypes, more: Arguments
+) -> None:
+    """Sorts the batch, unless it is `sorted`, and applies `op`'s optimizer to each of its rows."""
+    _sort(build, plan, types, "not sorted")
+    modules = [sources.update_source(plan, op, rows, types) for rows in plan.classes]
+    for role in (role for role, _ in modules[0].kernels if role.startswith("aggregate")):
+        grid = [f"min({_AGGREGATE_BLOCKS}, 4 * processors)"]
+        build.launch(modules[0], role, grid, _COUNTERS | {"first_table": 0, "advance": 0})
+    for at, (rows, module) in enumerate(zip(plan.classes, modules, strict=True)):
+        given = _COUNTERS | _tables_of(at) | {"advance": f"last_trained == {at}"} | more
+        resident = f"processors * {_RESIDENT_THREADS // rows.update_threads}"
+        blocks = build.let("blocks", f"min({resident}, update_tiles)")
+        for role in ("tiles", "crossings"):
+            build.launch(module, role, [blocks], given, f"trained[{at}]")
+
+
+def _tables_of(at: int) -> Arguments:
+    first = f"class_slots[{at}]"
+    return {"first_table": first, "table_count": f"class_slots[{at + 1}] - {first}"}
+
+
+def _gradient(build: Builder, plan: GroupPlan, types: BatchTypes) -> None:
+    """Stores each row's gradient in `targets`: at its row, or if `numbered`, at its number."""
+    more: Arguments = {"advance": 0, "storage": "targets"}
+    more["pairs"] = "spare_pairs if numbered else pairs"
+    _apply(build, plan, hooks.gradient_sink(plan.op), types, more)
+
+
+def _count_rows(build: Builder, plan: GroupPlan, types: BatchTypes) -> None:
+    """Sorts the batch, unless it is `sorted`, and gives each table's count of distinct rows."""
+    _sort(build, plan, types, "not sorted")
+    build.fill("totals", "4 * table_count")
+    build.launch(sources.unique_source(plan), "count", ["tile_capacity"], {"rows": 0})
+    build.copy("counted", "totals", "4 * table_count")
+
+
+def _number_rows(build: Builder, plan: GroupPlan, types: BatchTypes) -> None:
+    _sort_scratch(build, plan)
+    build.launch(sources.unique_source(plan), "number", ["tile_capacity"])
+
+
+def _cache_modules(plan: GroupPlan, types: BatchTypes) -> dict[int, Source]:
+    cached = {at: rows for at, rows in enumerate(plan.classes) if rows.cached}
+    return {at: sources.cache_source(plan, rows, types) for at, rows in cached.items()}
+
+
+def _cache_blocks(items: str, each: int) -> str:
+    return f"max(1, min(ceil({items}, {THREADS}), {each} * processors))"
+
+
+def _admit(build: Builder, plan: GroupPlan, types: BatchTypes) -> None:
+    build.let("room", "capacity(id_count)")
+    build.scratch("moves", f"{MISS_BYTES} * room")
+    build.let("many", _cache_blocks("id_count", _CACHE_BLOCKS))
+    shared: Arguments = {"counts": "cache_counts", "ordered": f"moves + {MOVE_BYTES} * room"}
+    shared |= dict.fromkeys(("lengths", "claimed", "fault", "pool_table", "drop"), 0)
+    for nth, (at, module) in enumerate(_cache_modules(plan, types).items()):
+        given = shared | _tables_of(at) | {"first_span": f"class_spans[{at}]"}
+        given["starts_epoch"] = 0 if nth else "not ahead"
+        spans = build.let("own_spans", f"class_spans[{at + 1}] - class_spans[{at}]")
+        grids: Mapping[str, list[Expression]] = {
+            "begin": [1],
+            # One feature may have most of the ids, so each gets more than an even share.
+            "probe": [spans, f"ceil(many, min({spans}, 8))"],
+            "claim": ["many"],
+            "order": [_cache_blocks("id_count", 1), 2],
+            "evict": ["many"],
+            # Few blocks fill the bus, so a prefetch leaves most of the chip to the step.
+            "exchange": ["max(1, min(id_count, processors // (1 + ahead)))"],
+        }
+        for role, grid in grids.items():
+            build.launch(module, role, grid, given)
+
+
+def _flush(build: Builder, plan: GroupPlan, types: BatchTypes) -> None:
+    """One pool, of so many `lines`."""
+    read = {"tables", "storage", "step", "tally", "seed", "pool_table", "drop"}
+    unused: Arguments = {f.name: 0 for f in records.CACHE.fields if f.name not in read}
+    for at, module in _cache_modules(plan, types).items():
+        given = unused | _tables_of(at) | {"counts": "cache_counts"}
+        own = f"class_slots[{at}] <= pool_table < class_slots[{at + 1}]"
+        build.launch(module, "flush", [_cache_blocks("lines", _CACHE_BLOCKS)], given, own)
+
+
+def _fill(build: Builder, plan: GroupPlan, types: BatchTypes) -> None:
+    module, grid = sources.fill_source(plan), [f"min(ceil(count, {THREADS}), 16 * processors)"]
+    build.launch(module, "fill", grid, when="count and not scale")
+    build.launch(module, "draw", grid, when="count and scale")
+
+
+JOBS = {
+    "inspect": Job(BATCH, _inspect),
+    "forward": Job((*BATCH, "io", "io_bytes", *_KEPT), partial(_lookup, forward=True)),
+    "weight_grad": Job((*BATCH, "io", "weight_grad"), partial(_lookup, forward=False)),
+    "sort": Job(BATCH, _sort),
+    "update": Job((*BATCH, "sorted", "gradient"), lambda b, p, t: _apply(b, p, p.op, t, {})),
+    "gradient": Job((*BATCH, "sorted", "gradient", "targets", "numbered"), _gradient),
+    "count_rows": Job((*BATCH, "sorted", "counted"), _count_rows),
+    "number_rows": Job((*BATCH, "rows"), _number_rows),
+    "hold": Job(
+        (
+            *(*BATCH, "gradient", "gradient_bytes", "first_id", "first_bag"),
+            *("held_ids", "held_offsets", "held_weights", "held_gradient"),
+        ),
+        _hold,
+    ),
+    "admit": Job((*BATCH, "ahead"), _admit),
+    "flush": Job((*STATE, "pool_table", "lines", "drop"), _flush),
+    "fill": Job(("to", "count", "bits", "size", "table", "scale"), _fill),
+}

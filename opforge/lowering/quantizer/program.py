@@ -1,0 +1,48 @@
+"""A quantizer's program. Its inputs are m and n, and `input_names`."""
+
+from bisect import bisect_left
+from collections.abc import Mapping
+from typing import Any
+
+from opforge.dsl import ir
+from opforge.lowering.program import Builder, Program, all_aligned, input_names
+from opforge.lowering.quantizer import emit
+from opforge.lowering.quantizer.plan import VECTOR, extents, plan
+from opforge.lowering.targets import Target
+
+_BLOCKS_PER_PROCESSOR = 4  # Of a streamed kernel: few enough to be resident together.
+_MOST_COLUMNS = 2**31
+
+
+def program(op: ir.Quantizer, target: Target, inputs: Mapping[str, Any]) -> Program:
+    """For the calls that are planned like the one with these sizes and addresses."""
+    names, spelling, (high, wide) = input_names(op), emit.spelling_of(op), extents(op)
+    in_vectors = [names[t.name] for t in op.inputs + op.outputs if t.indices[-1:] == (ir.N,)]
+    n, aligned = inputs["n"], not any(inputs[name] % 16 for name in in_vectors)
+    chosen = plan(op, target, n, aligned)
+    build = Builder(op.variant.of(op.name), str(chosen))
+    build.guard(all_aligned(in_vectors) if aligned else f"not ({all_aligned(in_vectors)})")
+    # Among the lengths that allow the same vectors, a plan serves a run.
+    lowest = (n | VECTOR) & -(n | VECTOR) if aligned else 1
+    step = 1 if not aligned else min(2 * lowest, VECTOR)
+    below, above = range(n, -1, -step), range(n, _MOST_COLUMNS, step)
+    first, last = (
+        side[bisect_left(side, True, key=lambda x: plan(op, target, x, aligned) != chosen) - 1]
+        for side in (below, above)
+    )
+    build.guard(f"{first} <= n <= {last} and n % {step} == {n % step}")
+    down, across = f"ceil(m, {high})" if high else 1, f"ceil(n, {wide})" if wide else 1
+    build.let("regions", f"{down} * {across}")
+    grid = f"ceil(regions * {chosen.team}, {chosen.threads})"
+    source = emit.source(chosen)
+    if chosen.streamed:
+        rows, each = f"min({high}, m)" if high else "m", chosen.team * chosen.pieces * chosen.vec
+        build.let("chunks", f"ceil({rows} * {wide or 'n'}, {each})")
+        share = f"{_BLOCKS_PER_PROCESSOR} * processors // max(regions, 1)"
+        build.let("parts", f"max(1, min(chunks, {share}))")
+        build.scratch("partials", f"{4 * len(source.kernels)} * regions * parts")
+        grid = "regions * parts"
+    arguments = {spelling[name]: known for name, known in names.items()}
+    for role, _ in source.kernels:
+        build.launch(source, role, [grid], arguments, "regions")
+    return build.build()
