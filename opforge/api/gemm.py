@@ -36,7 +36,8 @@ class GemmOp(TensorOp[ir.Gemm]):
             self._raise_reported()
 
     def _run(self, stream: int, sizes: tuple[int, ...], *values: float) -> None:
-        self._raise_reported()
+        if self._ir.group_sizes:
+            self._raise_reported()
         self._device.submit(self._dispatcher.commands(stream, self._scratch.take, sizes, *values))
 
     def _lower(self, inputs: Mapping[str, Any]) -> Program:

@@ -1,6 +1,7 @@
 """An embedding workload through the drop-in module: a step's elapsed time, beside FBGEMM's."""
 
 from collections.abc import Mapping
+from functools import partial
 from itertools import product
 from typing import Any
 
@@ -10,12 +11,13 @@ from opforge.bench import embedding, fbgemm_tables
 from opforge.bench.fbgemm_tables import FORMATS, OPTIMIZERS
 from opforge.bench.result import Result
 from opforge.bench.spot_check import spot_check
-from opforge.bench.timing import Timing, copy_rate, elapsed, torch_has_gpu
-from opforge.bench.workloads import EmbeddingCase, draw_batch
+from opforge.bench.timing import Timing, Work, copy_rate, elapsed, torch_has_gpu
+from opforge.bench.workloads import Array, EmbeddingCase, draw_batch
 from opforge.errors import ArgumentError, DeviceError, OpforgeError
 
 _POOLINGS = ("sum", "mean", "none")
 _ROUND_MS = 40  # So long that the wait at its end does not count.
+_FULLNESS = (1, 0.8, 1.1, 0.95, 1.2, 0.9, 1.05)
 
 
 def runnable(cases: Mapping[str, EmbeddingCase]) -> list[tuple[str, EmbeddingCase]]:
@@ -32,12 +34,17 @@ def runnable(cases: Mapping[str, EmbeddingCase]) -> list[tuple[str, EmbeddingCas
     return chosen
 
 
+def live_batches(case: EmbeddingCase) -> list[tuple[list[Array], Array]]:
+    """No two have the same number of ids, as in a real job."""
+    return [draw_batch(case, seed, fullness) for seed, fullness in enumerate(_FULLNESS)]
+
+
 def measure(name: str, case: EmbeddingCase) -> Result:
-    """`ms` is forward and autograd's backward, by the wall clock, for the better type of ids."""
+    """`ms` is a new rate, forward and backward, by the wall clock, for the better type of ids."""
     import cupy
     import torch
 
-    drawn = [draw_batch(case, seed) for seed in range(embedding.BATCHES)]
+    drawn = live_batches(case)
     inputs = embedding.device_batches(case, drawn)
     module = fbgemm_tables.build(case, library="opforge.compat.fbgemm")
     module.init_embedding_weights_uniform(-0.01, 0.01)
@@ -66,11 +73,17 @@ def measure(name: str, case: EmbeddingCase) -> Result:
 def _steps(module: Any, inputs: list[list[Any]], grads: list[Any]) -> list[Timing]:
     times = []
     for batches in inputs:
-        _, step = fbgemm_tables.calls(module, batches, grads)
-        step(0)
+        step = partial(_scheduled, module, fbgemm_tables.calls(module, batches, grads)[1])
+        for repeat in range(len(batches)):
+            step(repeat)
         turns = min(max(round(_ROUND_MS / elapsed(step, len(batches), 1).ms / len(batches)), 1), 20)
         times.append(elapsed(step, turns * len(batches), 7))
     return times
+
+
+def _scheduled(module: Any, step: Work, repeat: int) -> None:
+    module.set_learning_rate(0.01 / (1 + repeat % 8))
+    step(repeat)
 
 
 def _floor_bytes(group: Any, ids: list[Any], output_bytes: int) -> int:

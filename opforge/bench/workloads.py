@@ -145,8 +145,11 @@ def embedding_case(name: str, given: dict[str, Any]) -> EmbeddingCase:
     return EmbeddingCase(**case)
 
 
-def draw_batch(case: EmbeddingCase, seed: int) -> tuple[list[Array], Array]:
-    """Each table's ids, and the offsets of all bags. The user's own batches come in turn."""
+def draw_batch(case: EmbeddingCase, seed: int, fullness: float = 1) -> tuple[list[Array], Array]:
+    """Each table's ids, and the offsets of all bags. The user's own batches come in turn.
+
+    Drawn bags are `fullness` times as long as the case says, on average.
+    """
     if case.given:
         batch = case.given[seed % len(case.given)]
         return batch.ids, batch.offsets
@@ -155,6 +158,8 @@ def draw_batch(case: EmbeddingCase, seed: int) -> tuple[list[Array], Array]:
     if case.lengths == "pareto":
         spread = 1 + rng.pareto(1.2, lengths.shape)
         lengths = np.rint(lengths * spread / spread.mean()).astype(np.int64)
+    if fullness != 1:
+        lengths = (fullness * lengths + rng.random(lengths.shape)).astype(np.int64)
     ids = [_draw_ids(rng, case, rows, n.sum()) for rows, n in zip(case.rows, lengths, strict=True)]
     return ids, np.concatenate([[0], np.cumsum(lengths)])
 

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 from opforge.dsl import ir
 from opforge.dsl.printing import format_expr
+from opforge.dsl.shapes import LARGEST_SIZE
 from opforge.errors import ArgumentError
+from opforge.lowering.program import Program
 from opforge.lowering.source import Source
 from opforge.runtime.arguments import whole_number
-
-LARGEST = 2**31 - 2**17
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,7 @@ class Account:
     origin: str  # Of the schedule.
     work: Mapping[str, int]  # Bytes and operations.
     assumption: str  # Under which `work` holds.
+    programs: tuple[Program, ...]
 
 
 def sizes_from(
@@ -42,7 +43,7 @@ def sizes_from(
         if name not in usual:
             raise ArgumentError(f"this op has no size {name!r}; its sizes are {', '.join(usual)}")
     return {
-        name: whole_number(name, given.get(name, size), 1, most.get(name, LARGEST))
+        name: whole_number(name, given.get(name, size), 1, most.get(name, LARGEST_SIZE))
         for name, size in usual.items()
     }
 

@@ -10,6 +10,7 @@ from opforge.dsl import ir
 from opforge.dsl.knobs import KNOBS
 from opforge.inspection.account import Account, Call, sizes_from
 from opforge.lowering.embedding.plan import MOST_DIM, MOST_ROWS, GroupPlan, TableShape, plan_group
+from opforge.lowering.embedding.programs import program
 from opforge.lowering.embedding.sources import BatchTypes, training_sources, weight_grad_source
 from opforge.lowering.source import Source
 from opforge.lowering.tunable import OP
@@ -70,6 +71,7 @@ def account(op: EmbeddingOp, device: Device, call: Call) -> Account:
     if call.real and plan.weighted:
         sources += (extra := weight_grad_source(plan, plan.classes[0], types),)
         jobs |= {k.name: _WEIGHT_JOBS.get(role, role) for role, k in extra.kernels}
+    step = ["admit"] * plan.cached + ["forward", "update" if chosen.optimizer else "gradient"]
     default = "there is no tuning entry" if call.real else "tuning entries were not looked at"
     return Account(
         sizes,
@@ -80,6 +82,7 @@ def account(op: EmbeddingOp, device: Device, call: Call) -> Account:
         _work(plan, sizes),
         "one step with uniform int64 ids, not counting the traffic of the sort"
         + " or the cache" * plan.cached,
+        tuple(program(plan, job, types) for job in step),
     )
 
 

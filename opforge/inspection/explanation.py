@@ -63,6 +63,7 @@ class Explanation:
             f"Schedule at {sizes}": [*account.plan, f"origin: {account.origin}", *limits],
             "Resources": [*self._resources(), self._compiler],
             f"Work at {sizes}": [*self._work(), account.assumption],
+            "Programs": [line for each in account.programs for line in str(each).splitlines()],
         }
         lines = [f"{type(subject.ir).__name__.lower()} {subject.ir.name}, for {self.target}"]
         for title, body in sections.items():

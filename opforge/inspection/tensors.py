@@ -12,7 +12,6 @@ from opforge.lowering.gemm import emit as gemm_emit
 from opforge.lowering.gemm import plan as gemm_plan
 from opforge.lowering.gemm.program import program as gemm_program
 from opforge.lowering.gemm.sizes import TYPICAL, Sizes
-from opforge.lowering.quantizer import emit as quantizer_emit
 from opforge.lowering.quantizer import plan as quantizer_plan
 from opforge.lowering.quantizer.stages import stages
 from opforge.lowering.tunable import size_names
@@ -49,16 +48,17 @@ def gemm(op: GemmOp, device: Device, call: Call) -> Account:
     program = gemm_program(plan, inputs, gemm_plan.aligned_rows(spec, sizes.n))
     work["scratch bytes"] = scratch_bytes(program, inputs)
     lines = tuple(str(plan).splitlines())
-    return Account(
-        named, sources, dict(zip(names, jobs, strict=True)), lines, origin, work, _ASSUMPTION
-    )
+    by_name = dict(zip(names, jobs, strict=True))
+    return Account(named, sources, by_name, lines, origin, work, _ASSUMPTION, (program,))
 
 
 def quantizer(op: QuantizerOp, device: Device, call: Call) -> Account:
     spec, side = op._resolve(device.target.name), quantizer_plan.TYPICAL_COLUMNS
     sizes = sizes_from(call.sizes, {"m": side, "n": side}, {})
     plan = quantizer_plan.plan(spec, device.target, sizes["n"])
-    source = quantizer_emit.source(plan)
+    placed = op._on(device)
+    program = placed._lower(placed._inputs_at(list(sizes.values())))
+    (source,) = program.modules
     reduced = [stage.reduction.name for stage in stages(spec) if stage.reduction]
     jobs = [f"reads the input and reduces {name}" for name in reduced if plan.streamed]
     held = f"reduces {_listed(reduced)}; " * bool(reduced and not plan.streamed)
@@ -71,6 +71,7 @@ def quantizer(op: QuantizerOp, device: Device, call: Call) -> Account:
         "it follows from the region and n; a quantizer is not tuned",
         _traffic(spec, sizes),
         _ASSUMPTION + f"; its kernels read the input {len(jobs)} times" * (len(jobs) > 1),
+        (program,),
     )
 
 

@@ -62,6 +62,7 @@ class Program:
         return dict(self.modules[step.module].kernels)[step.role]
 
     def __str__(self) -> str:
+        """An argument that is left out is the input, value or buffer of its name."""
         return "\n  ".join([f"program {self.name}", *self._lines()])
 
     def _lines(self) -> Iterator[str]:
@@ -77,7 +78,7 @@ class Program:
             else:
                 kernel = self.kernel(step)
                 fields = zip(kernel.arguments.fields, step.arguments, strict=True)
-                given = [text if f.name == text else f"{f.name}={text}" for f, text in fields]
+                given = [f"{f.name}={text}" for f, text in fields if f.name != text]
                 yield f"{when}launch {kernel.name}<<<{', '.join(step.grid)}>>>({', '.join(given)})"
 
 

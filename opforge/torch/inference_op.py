@@ -1,7 +1,10 @@
 """Registers custom ops that have no gradient."""
 
 import inspect
+import operator
 from collections.abc import Callable
+from functools import lru_cache
+from itertools import compress
 from typing import Any
 
 import torch
@@ -65,22 +68,25 @@ def _direct(op: Any, body: Callable[..., Any]) -> Any:
     by_name = {a.name: kinds for a, kinds in zip(declared, types, strict=True) if a.name in named}
     counts = range(sum(not argument.has_default_value() for argument in declared), len(types) + 1)
 
+    @lru_cache(64)
+    def tensors_at(names: tuple[str, ...], *kinds: type) -> list[bool] | None:
+        """Which arguments are tensors. None if the dispatcher must convert or refuse some."""
+        count = len(kinds) - len(names)
+        wanted = [*types[:count], *(by_name.get(name, ()) for name in names)]
+        fits = count in counts and all(map(operator.contains, wanted, kinds))
+        return [kind in _TENSORS for kind in kinds] if fits else None
+
     class Direct(OpOverloadPacket):
         def __call__(self, /, *given: Any, **more: Any) -> Any:
-            if len(given) not in counts or _watched():
+            values = (*given, *more.values()) if more else given
+            if _watched() or (chosen := tensors_at(tuple(more), *map(type, values))) is None:
                 return op(*given, **more)
             recording = torch.is_grad_enabled()
-            pairs: Any = zip(given, types, strict=False)
-            for value, kinds in (
-                [*pairs, *[(v, by_name.get(n, ())) for n, v in more.items()]] if more else pairs
-            ):
-                if (kind := type(value)) not in kinds or (
-                    kind in _TENSORS
-                    and (
-                        (recording and value.requires_grad)
-                        or value.is_neg()
-                        or value._is_zerotensor()
-                    )
+            for tensor in compress(values, chosen):
+                if (
+                    (recording and tensor.requires_grad)
+                    or tensor.is_neg()
+                    or tensor._is_zerotensor()
                 ):
                     return op(*given, **more)
             return body(*given, **more)
@@ -97,7 +103,6 @@ def _watched() -> bool:
         or _transforms()
         or _tracing()
         or forward_ad._current_level >= 0
-        or torch.compiler.is_compiling()
     )
 
 

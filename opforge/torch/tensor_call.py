@@ -1,8 +1,9 @@
 """Runs a GEMM or a quantizer on torch tensors, real or fake: the inside of a custom op."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -21,7 +22,8 @@ _OURS = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
 FLOATS = ("bf16", "f16", "f32")
 FP8 = ("e4m3", "e5m2")
 _unsafe_view = torch.ops.aten._unsafe_view.default
-_empty, _address = torch.empty, torch.Tensor.data_ptr
+_kind, _shape = attrgetter("dtype", "device"), attrgetter("shape")
+_contiguous, _address = torch.Tensor.contiguous, torch.Tensor.data_ptr
 
 
 def format_of(name: str, dtype: torch.dtype, formats: Sequence[str]) -> str:
@@ -43,8 +45,8 @@ class _Placed(NamedTuple):
     op: TensorOp[Any] | None
     signature: ir.TensorOp
     measure: Measure
-    dtypes: list[torch.dtype]
-    outputs: list[torch.dtype]
+    kinds: list[tuple[torch.dtype, torch.device]]
+    outputs: list[partial[torch.Tensor]]
     gpu: int | None
 
 
@@ -63,40 +65,29 @@ class TensorCall:
         out: torch.Tensor | None = None,
     ) -> list[torch.Tensor]:
         """`out` takes the place of the only output. `params` has all of them, in order."""
-        first = tensors[0]
-        where = first.device
-        op, signature, measure, dtypes, outputs, gpu = self._placed(
-            where, type(first) is FakeTensor
-        )
-        given: list[Any] = []
-        for tensor, dtype in zip(tensors, dtypes, strict=True):
-            if tensor.dtype is not dtype or tensor.device != where:
-                self._check(signature, len(given), tensor, where)
-            given.append(tensor.shape)
-        sizes, shapes = measure(*given)
+        where, fake = tensors[0].device, type(tensors[0]) is FakeTensor
+        op, signature, measure, kinds, outputs, gpu = self._placed(where, fake)
+        if [*map(_kind, tensors)] != kinds:
+            self._check(signature, tensors)
+        sizes, shapes = measure(*map(_shape, tensors))
         if out is None:
-            results = [
-                _empty(s, dtype=d, device=where) for s, d in zip(shapes, outputs, strict=True)
-            ]
+            results = [*map(_allocated, outputs, shapes)]
         else:
-            results = [_fit(out, shapes[0], outputs[0], where)]
+            results = [_fit(out, shapes[0], outputs[0].keywords["dtype"], where)]
         if op is None:
             return results
         if params and signature.constraints:
             op._check_ranges(**params)
-        arrays = [tensor.contiguous() for tensor in tensors]
+        arrays = [*map(_contiguous, tensors)]
         if out is not None:
             others = [("an input", array.data_ptr(), array.nbytes) for array in arrays]
             refuse_overlap("output", out.data_ptr(), out.nbytes, others)
             torch.autograd.graph.increment_version(out)
         if gpu is None:
             op._refuse_values(arrays, sizes, self._labels)
-        op._run(
-            0 if gpu is None else torch._C._cuda_getCurrentRawStream(gpu),
-            sizes,
-            *map(_address, arrays + results),
-            *(params or self._defaults).values(),
-        )
+        stream = 0 if gpu is None else torch._C._cuda_getCurrentRawStream(gpu)
+        values = (params or self._defaults).values()
+        op._run(stream, sizes, *map(_address, arrays + results), *values)
         return results
 
     def _place(self, where: torch.device, fake: bool) -> _Placed:
@@ -110,18 +101,26 @@ class TensorCall:
         real = not fake and where.type != "meta"
         op = self._op._placed(torch_device(where, self._op._target)) if real else None
         signature = op._ir if op else replace(self._op, _emulate=emulate)._expected
-        dtypes, outputs = (
-            [TORCH_DTYPES[tensor.dtype] for tensor in side]
-            for side in (signature.inputs, signature.outputs)
-        )
+        kinds = [(TORCH_DTYPES[tensor.dtype], where) for tensor in signature.inputs]
+        outputs = [
+            partial(torch.empty, dtype=TORCH_DTYPES[tensor.dtype], device=where)
+            for tensor in signature.outputs
+        ]
         checked = measure(signature, self._labels, limit=real)
-        return _Placed(op, signature, checked, dtypes, outputs, op._device.gpu if op else None)
+        return _Placed(op, signature, checked, kinds, outputs, op._device.gpu if op else None)
 
-    def _check(self, op: ir.TensorOp, at: int, given: torch.Tensor, where: torch.device) -> None:
-        first, name = (self._labels.get(t.name, t.name) for t in (op.inputs[0], op.inputs[at]))
-        if given.device != where:
-            raise ArgumentError(f"{name} is on device {given.device}, but {first} is on {where}")
-        _check_dtype(name, given.dtype, op.inputs[at].dtype)
+    def _check(self, op: ir.TensorOp, tensors: Sequence[torch.Tensor]) -> None:
+        names, where = [self._labels.get(t.name, t.name) for t in op.inputs], tensors[0].device
+        for name, wanted, given in zip(names, op.inputs, tensors, strict=True):
+            if given.device != where:
+                raise ArgumentError(
+                    f"{name} is on device {given.device}, but {names[0]} is on {where}"
+                )
+            _check_dtype(name, given.dtype, wanted.dtype)
+
+
+def _allocated(empty: Callable[..., torch.Tensor], shape: tuple[int, ...]) -> torch.Tensor:
+    return empty(*shape) if shape else empty(())  # PyTorch parses a tuple more slowly.
 
 
 @cache

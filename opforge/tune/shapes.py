@@ -10,12 +10,12 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
+from opforge.dsl.shapes import LARGEST_SIZE
 from opforge.errors import ArgumentError
 from opforge.paths import local_path, read_text
 from opforge.runtime.arguments import whole_number
 from opforge.tune.trials import Shape
 
-_LARGEST = 2**31 - 2**17
 _SUMMARIES = {"total", "totals", "subtotal", "grand total", "sum", "average"}
 _DELIMITERS = ",;\t| "
 
@@ -43,7 +43,7 @@ def _shape(shape: Any, names: tuple[str, ...], where: str) -> Shape:
         raise ArgumentError(f"{where} is {shape!r:.80}; expected the sizes {', '.join(names)}")
     values = [int(v) if isinstance(v, float) and v.is_integer() else v for v in values]
     return {
-        name: whole_number(f"{where}: {name}", value, 1, _LARGEST)
+        name: whole_number(f"{where}: {name}", value, 1, LARGEST_SIZE)
         for name, value in zip(names, values, strict=True)
     }
 
