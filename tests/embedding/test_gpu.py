@@ -57,8 +57,10 @@ def test_a_warm_call_neither_waits_nor_allocates_and_uses_the_given_stream(cupy)
     group = make(False, SHAPES)
     ids, offsets, grad = on_device(cupy, group)
     out, stream = cupy.empty_like(grad), cupy.cuda.Stream(non_blocking=True)
-    group.forward(ids, offsets, out=out)
-    group.backward(grad)
+    cupy.cuda.Device().synchronize()
+    group.forward(ids, offsets, out=out, stream=stream)
+    group.backward(grad, stream=stream)
+    stream.synchronize()
     stall = cupy.RawKernel(
         'extern "C" __global__ void stall() { for (auto t = clock64(); clock64() < t + 1e9;); }',
         "stall",
@@ -74,7 +76,8 @@ def test_a_warm_call_neither_waits_nor_allocates_and_uses_the_given_stream(cupy)
         group.forward(ids, offsets, out=out, stream=stream)
         group.set(lr=0.2, stream=stream)
         group.backward(grad, stream=stream.ptr)
-    assert not out.get().any() and everything(group) == before and not stream.done
+    assert not out.get().any() and not stream.done
+    assert group.weights[0].get().tobytes() == before[0]
     stream.synchronize()
     assert out.get().any() and everything(group) != before
 

@@ -20,7 +20,7 @@ from opforge import cli
 from opforge.compat import fbgemm as ours
 from opforge.compat.fbgemm import BoundsCheckMode, OptimType, SparseType
 from opforge.dsl.dtypes import I32, I64
-from opforge.lowering.embedding.repair import repair_source
+from opforge.lowering.embedding.repair import repair_program
 from opforge.lowering.targets import target_named
 from opforge.runtime.compilers import compile_source
 from opforge.torch import EmbeddingTables
@@ -214,7 +214,8 @@ def test_bad_batches_are_mended_in_a_copy(device, case):
 @pytest.mark.parametrize("target", ["sm_90", "gfx942"])
 def test_mending_compiles(target):
     need_installed("ziglang" if target == "gfx942" else "cuda")
-    assert compile_source(repair_source(target_named(target), I32, I64)).path.stat().st_size
+    (source,) = repair_program(target_named(target), I32, I64).modules
+    assert compile_source(source).path.stat().st_size
 
 
 @pytest.mark.parametrize(
