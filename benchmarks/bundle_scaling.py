@@ -13,8 +13,8 @@ from pathlib import Path
 
 import opforge
 from opforge.bundle import builder, selection
-from opforge.bundle.rehearsal import Usage
-from opforge.runtime.bundle_file import add_modules, open_bundle
+from opforge.bundle.usage import Usage
+from opforge.runtime.bundle_file import add, open_bundle
 
 KINDS = ("sgd_update", "sgd_forward", "sort")
 USAGE = Usage(id_types=[("int64", "int64")], calls=["train"])
@@ -24,7 +24,8 @@ def row(ops: list[object], jobs: int) -> str:
     with tempfile.TemporaryDirectory() as folder:
         os.environ["OPFORGE_CACHE_DIR"], bundle = f"{folder}/cache", Path(folder, "bundle")
         start = time.perf_counter()
-        modules = add_modules(bundle, builder.compiled(builder.plan_modules(ops, USAGE), jobs))
+        contents = builder.plan_contents(ops, USAGE)
+        modules = add(bundle, builder.compiled(contents.modules, jobs), contents.programs)
         built = time.perf_counter()
         open_bundle(bundle)
         opened = time.perf_counter()

@@ -90,10 +90,9 @@ def test_calls_refuse_what_is_no_local_path(path, cause):
 
 @pytest.mark.parametrize("name", ["CACHE_DIR", "TUNING", "BUNDLE", "RECORD"])
 def test_variables_refuse_a_url(monkeypatch, name):
-    source = quantizer()._sources(quantizer()._ir, quantizer()._device.target)[0]
     monkeypatch.setenv(f"OPFORGE_{name}", "s3://bucket/x")
     with pytest.raises(OpforgeError, match="s3://bucket/x is a URL"):
-        quantizer(), cache.directory(), bundles.provided(source, emulated=True)
+        quantizer(), cache.directory(), bundles.in_use(), bundles.recording()
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ import statistics
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from opforge.api.op import Op
@@ -23,10 +24,13 @@ from opforge.lowering.embedding.plan import (
 )
 from opforge.lowering.embedding.pools import CachePlan, plan_cache
 from opforge.lowering.embedding.sources import BatchTypes, training_sources
+from opforge.lowering.embedding.tuning import tuning_for
 from opforge.lowering.source import Source
 from opforge.lowering.targets import Target
 from opforge.runtime.arguments import whole_number
+from opforge.runtime.embedding.jobs import bundled_plan
 from opforge.runtime.embedding.memory import Adopted
+from opforge.runtime.tuning_file import Entry
 
 _TYPICAL = (TableShape(1_000_000, 128),) * 32
 
@@ -86,8 +90,11 @@ class EmbeddingOp(Op[ir.Embedding]):
     ) -> TableGroup:
         device = self._device
         described, shapes, numbers = checked_tables(self._ir, tables, features)
-        op = replace(self._tuned_for(shapes), unscales=unscales)
-        plan = plan_group(op, device.target, shapes, numbers)
+        op, entry = replace(self._ir, unscales=unscales), self._entry_for(shapes)
+        planned = partial(plan_group, op, device.target, shapes, numbers)
+        plan = bundled_plan(device, op, planned, entry.schedule if entry else {}) or planned(
+            tuning_for(self._tuned_for(shapes), device.target)
+        )
         return TableGroup(
             device,
             plan,
@@ -100,10 +107,14 @@ class EmbeddingOp(Op[ir.Embedding]):
         )
 
     def _tuned_for(self, shapes: tuple[TableShape, ...]) -> ir.Embedding:
-        """By the entry for the commonest dim that is nearest in its count of rows."""
+        entry = self._entry_for(shapes)
+        return self._tuned.apply(entry, self._ir, self._device) if entry else self._ir
+
+    def _entry_for(self, shapes: tuple[TableShape, ...]) -> Entry | None:
+        """The one for the commonest dim that is nearest in its count of rows."""
         device = self._device
         dim, rows = statistics.mode(s.dim for s in shapes), sum(s.rows for s in shapes)
-        entry = min(
+        return min(
             (e for e in self._tuned.of(self._ir, device) if e.shape["dim"] == dim),
             key=lambda e: (
                 e.card != device.name,
@@ -111,7 +122,6 @@ class EmbeddingOp(Op[ir.Embedding]):
             ),
             default=None,
         )
-        return self._tuned.apply(entry, self._ir, device) if entry else self._ir
 
     def _sources(self, op: ir.Embedding, target: Target) -> tuple[Source, ...]:
         plan = plan_group(op, target, _TYPICAL, tuple(range(len(_TYPICAL))))

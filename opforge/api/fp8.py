@@ -12,9 +12,10 @@ from opforge.lowering import recode
 from opforge.lowering.program import Program
 from opforge.runtime.arguments import Arguments
 from opforge.runtime.bound import run
+from opforge.runtime.calls import Call
 from opforge.runtime.choose import choose_device
 from opforge.runtime.device import Array, Device
-from opforge.runtime.programs import Call, program_for
+from opforge.runtime.programs import program_for
 from opforge.runtime.views import view_of
 
 _FORMATS = {dtype.name: dtype for dtype in (*FNUZ_OF, *OCP_OF)}

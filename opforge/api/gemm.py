@@ -14,8 +14,11 @@ from opforge.lowering.gemm.sizes import Sizes
 from opforge.lowering.program import Program
 from opforge.lowering.source import Source
 from opforge.lowering.targets import Target
+from opforge.runtime import bundles
 from opforge.runtime.arguments import whole_number
+from opforge.runtime.calls import Call
 from opforge.runtime.group_sizes import refuse_bad_sizes, size_faults
+from opforge.runtime.programs import bundled
 from opforge.runtime.views import view_of
 
 
@@ -27,7 +30,13 @@ class GemmOp(TensorOp[ir.Gemm]):
         """The kernels that a call of these sizes runs, and where their schedule comes from."""
         given = zip(Sizes._fields, (m, n, k, g), strict=True)
         sizes = Sizes(*(whole_number(name, size, 0, 2**31 - 1) for name, size in given))
-        return f"{self._planner.plan(sizes)}\n{self._planner.origin(sizes)}"
+        if found := bundled(self._device, Call(self._ir), self._inputs_at(sizes)):
+            bundle, stored = found
+            return f"{stored.note}\nthe bundle {bundle.path} has it, from opforge {stored.opforge}"
+        origin = self._planner.origin(sizes)
+        if self._device.takes_bundles and not bundles.in_use().may_compile:
+            origin += "; but no bundle has it and compiling is off, so the call would raise"
+        return f"{self._planner.plan(sizes)}\n{origin}"
 
     def check(self) -> None:
         """Waits for the GPU, and raises `BatchError` if a kernel on it has met bad group sizes."""

@@ -1,6 +1,7 @@
 """A GEMM's plans on one device: by its tuning entries, or else by the cost model."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
@@ -36,7 +37,9 @@ class Planner:
         """For a call with these sizes and addresses."""
         aligned = bool(evaluate(is_aligned(self._op, self._device.target), inputs))
         sizes = Sizes(*(inputs[name] for name in Sizes._fields))
-        return program(self.plan(sizes, aligned), inputs, aligned)
+        chosen, limit = self.plan(sizes, aligned), self._device.target.smem_limit
+        knobs = tuple(tuple(layout.knob_values(limit).items()) for layout in chosen.layouts)
+        return replace(program(chosen, inputs, aligned), knobs=knobs)
 
     def origin(self, sizes: Sizes) -> str:
         """Of the schedule that `plan` gives for these sizes."""

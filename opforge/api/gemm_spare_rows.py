@@ -5,9 +5,10 @@ from functools import cache, partial
 from opforge.dsl.dtypes import DType
 from opforge.lowering.gemm import spare_rows
 from opforge.runtime.bound import Bound, bind
+from opforge.runtime.calls import Call
 from opforge.runtime.device import Device
 from opforge.runtime.group_sizes import size_faults
-from opforge.runtime.programs import Call, program_for
+from opforge.runtime.programs import program_for
 from opforge.runtime.views import View
 
 

@@ -13,8 +13,9 @@ from opforge.errors import ArgumentError
 from opforge.lowering.program import Program, input_names
 from opforge.runtime.arguments import Arguments, real_number
 from opforge.runtime.bound import Dispatcher
+from opforge.runtime.calls import Call
 from opforge.runtime.device import Device
-from opforge.runtime.programs import Call, program_for
+from opforge.runtime.programs import program_for
 from opforge.runtime.scratch import Borrowed, Scratch
 
 _MOST_PARAMETERS = 4096  # Sets of values that are known to be in range.

@@ -1,4 +1,4 @@
-"""From variants to a bundle: each distinct module once, compiled side by side."""
+"""From variants to a bundle: their programs, and each distinct module compiled once."""
 
 import os
 import signal
@@ -6,14 +6,17 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
+from functools import cache, partial
 from multiprocessing import get_context
 from typing import Any
 
-from opforge.bundle.rehearsal import Usage, rehearse
+from opforge.bundle.launches import launches
+from opforge.bundle.usage import Needed, Usage, programs_of
 from opforge.errors import BundleError
 from opforge.lowering.source import Source
-from opforge.runtime.bundle_file import Built, Json, code_key
+from opforge.runtime.bundle_file import Built, Stored, module_key
 from opforge.runtime.compilers import Toolchain, toolchain_for
+from opforge.runtime.program_json import Json
 
 MOST_BYTES = 2_000_000
 _MOST_THREADS = 4  # That share one NVRTC.
@@ -37,19 +40,43 @@ class Planned:
         return Built(self.source, self.toolchain, binary, self.variants, self.launches)
 
 
-def plan_modules(ops: Iterable[Any], usage: Usage, emulated: bool = False) -> list[Planned]:
+@dataclass(frozen=True)
+class Contents:
+    modules: list[Planned]
+    programs: list[tuple[Stored, Json]]
+
+
+def plan_contents(ops: Iterable[Any], usage: Usage, emulated: bool = False) -> Contents:
     modules: dict[tuple[str, str], Planned] = {}
+    programs: dict[tuple[str, str], tuple[Stored, Json]] = {}
     for op in ops:
-        toolchain, variant = toolchain_for(op._pick(None), emulated), op._described.variant
-        for source, launches in rehearse(op, usage, emulated).items():
-            slot = toolchain.platform, code_key(source.text)
-            module = modules.setdefault(slot, Planned(source, toolchain))
-            if (name := variant.of(op.name)) not in module.variants:
-                module.variants.append(name)
-            for role, each in launches.items():
-                known = {launch["for"] for launch in module.launches[role]}
-                module.launches[role] += [launch for launch in each if launch["for"] not in known]
-    return list(modules.values())
+        target, variant = op._pick(None), op._described.variant.of(op.name)
+        toolchain = toolchain_for(target, emulated)
+        key_of = cache(partial(module_key, toolchain=toolchain))
+        for card, each in programs_of(op, usage, emulated).items():
+            for needed in each:
+                keys = list(map(key_of, needed.program.modules))
+                used = [
+                    modules.setdefault((toolchain.platform, key), Planned(source, toolchain))
+                    for key, source in zip(keys, needed.program.modules, strict=True)
+                ]
+                _note_use(used, variant, needed, target.processors)
+                stored, body = needed.call.stored(needed.program, toolchain.platform, keys, card)
+                same = repr(stored._replace(card="", name=""))
+                if ("", same) not in programs:
+                    programs.setdefault((card, same), (stored, body))
+    return Contents(list(modules.values()), list(programs.values()))
+
+
+def _note_use(modules: Sequence[Planned], variant: str, needed: Needed, processors: int) -> None:
+    """Of launches that differ only in their job, table or pass, the first stands for all."""
+    for module in modules:
+        if variant not in module.variants:
+            module.variants.append(variant)
+    for step, launch in launches(needed.program, {**needed.inputs, "processors": processors}):
+        known = modules[step.module].launches[step.role]
+        if all(other["for"] != needed.sizes for other in known):
+            known.append({"for": needed.sizes} | launch)
 
 
 def compiled(modules: Sequence[Planned], jobs: int | None = None) -> Iterator[Built]:

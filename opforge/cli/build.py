@@ -6,8 +6,10 @@ import re
 import shlex
 import sys
 import time
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, TypeVar
 
 from rich import box
@@ -16,19 +18,16 @@ from rich.table import Table as Listing
 
 from opforge import Table, load
 from opforge.bundle import builder, selection
-from opforge.bundle.rehearsal import CALLS, Shape, Usage
+from opforge.bundle.usage import CALLS, Shape, Usage
 from opforge.cli import flags
-from opforge.cli.common import Commands, chosen_op, command, console, say, setting
+from opforge.cli.common import Commands, chosen_op, command, complain, console, say, setting
 from opforge.dsl.loader import standard_specs
+from opforge.errors import BundleError, OpforgeError
 from opforge.lowering.targets import DEFAULT_TARGET, TARGETS
-from opforge.runtime.bundle_file import (
-    Json,
-    add_modules,
-    generator,
-    is_bundle,
-    open_bundle,
-    prepare,
-)
+from opforge.runtime import bundle_file
+from opforge.runtime.bundle_file import Bundle, is_bundle, open_bundle, prepare
+from opforge.runtime.calls import outdated
+from opforge.runtime.program_json import Json
 
 T = TypeVar("T")
 _MOST_TABLES = 10**5
@@ -81,7 +80,11 @@ def register(commands: Commands) -> None:
     add("--max-variants", type=flags.size, metavar="N", help=f"({selection.MOST_VARIANTS})")
     add("--max-module-bytes", type=flags.size, metavar="N", help=f"({builder.MOST_BYTES})")
     show = command(commands, "bundle", _show, "check a bundle's files, and list them", specs=0)
+    show.set_defaults(parser=build)
     show.add_argument("folder", type=flags.path, metavar="DIR")
+    show.add_argument(
+        "--upgrade", action="store_true", help="run its build commands again, for this release"
+    )
 
 
 def _build(arguments: argparse.Namespace) -> int:
@@ -92,7 +95,8 @@ def _build(arguments: argparse.Namespace) -> int:
     several = len(arguments.specs) > 1 or any("," in text for _, text in given)
     asked = any(value for name, value in vars(arguments).items() if name not in plain)
     if several or asked or is_bundle(arguments.output):
-        return _bundle(arguments)
+        _bundle(arguments, shlex.join(["opforge", *arguments.argv]))
+        return 0
     for name, text in given:
         if text != (last := dict(given)[name]):
             say(f"note: {name} is {last}; `{text},{last}` builds both", "dim", stderr=True)
@@ -102,7 +106,7 @@ def _build(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _bundle(arguments: argparse.Namespace) -> int:
+def _bundle(arguments: argparse.Namespace, line: str) -> None:
     start = time.perf_counter()
     targets = list(filter(None, _words(",".join(arguments.target)))) or [DEFAULT_TARGET.name]
     specs = [
@@ -121,18 +125,18 @@ def _bundle(arguments: argparse.Namespace) -> int:
     usage = _usage(arguments)
     usage.check_fits(chosen.ops)
     ops = _tracked(chosen.ops, "planning", len(chosen.ops))
-    modules = builder.plan_modules(ops, usage, arguments.emulate)
-    say(f"{len(modules):,} distinct module(s)")
+    contents = builder.plan_contents(ops, usage, arguments.emulate)
+    modules = contents.modules
+    say(f"{len(modules):,} distinct module(s) in {len(contents.programs):,} program(s)")
     if arguments.dry_run:
-        return 0
+        return
     prepare(arguments.output)
     built = list(_tracked(builder.compiled(modules, arguments.jobs), "compiling", len(modules)))
     builder.check_sizes(built, arguments.max_module_bytes or builder.MOST_BYTES)
-    _list(add_modules(arguments.output, built, shlex.join(["opforge", *arguments.argv])))
+    _list(bundle_file.add(arguments.output, built, contents.programs, line))
     cached = sum(module.binary.cached for module in built)
     took = f"{time.perf_counter() - start:.1f} s, with {cached:,} module(s) from the kernel cache"
     say(f"added to the bundle {arguments.output} in {took}", "green")
-    return 0
 
 
 def _usage(arguments: argparse.Namespace) -> Usage:
@@ -149,19 +153,77 @@ def _usage(arguments: argparse.Namespace) -> Usage:
 
 def _show(arguments: argparse.Namespace) -> int:
     bundle = open_bundle(arguments.folder)
-    modules = list(bundle.modules.values())
-    _list(modules)
+    if arguments.upgrade:
+        return _upgrade(bundle, arguments.parser)
+    _list(bundle.modules)
     for line in bundle.commands:
         say(f"built by: {line}")
-    if others := [module for module in modules if module["generator"] != generator()]:
-        versions = ", ".join(sorted({module["opforge"] for module in others}))
+    programs, cure = bundle.current.programs, f"`opforge bundle {bundle.path} --upgrade`"
+    say(f"{len(programs):,} program(s)")
+    if bundle.earlier:
+        unbuilt = not programs or set(bundle.earlier.commands) - set(bundle.current.commands)
         say(
-            f"{len(others):,} module(s) come from another build of opforge ({versions}), and are "
-            "used only where this one generates the same code",
+            f"{len(bundle.earlier.modules):,} module(s) have format 1, and only the release that "
+            "built them runs them" + f"; {cure} builds them for this one" * bool(unbuilt),
             "yellow",
         )
+    for reason, count in Counter(filter(None, map(outdated, programs))).items():
+        say(f"{count:,} program(s) are not run: {reason}; {cure} builds them again", "yellow")
     say(f"{arguments.folder}: every file matches its checksum", "green")
     return 0
+
+
+def _upgrade(bundle: Bundle, parser: argparse.ArgumentParser) -> int:
+    """A command that fails does not stop the others."""
+    failed = []
+    for line in bundle.commands:
+        say(line, "bold")
+        try:
+            _bundle(_stored_command(line, parser, bundle.path), line)
+        except OpforgeError as error:
+            complain(error)
+            failed.append(line)
+    if recorded := _recorded(bundle):
+        say(
+            f"No command builds these, since they were recorded. Run their job once more with "
+            f"OPFORGE_RECORD={bundle.path}, and with compiling on:\n  " + "\n  ".join(recorded),
+            "yellow",
+        )
+    if failed:
+        raise BundleError(
+            f"{len(failed)} of {len(bundle.commands)} command(s) could not be run again; the "
+            "rest were. Mend the cause and upgrade again, or build these yourself:\n  "
+            + "\n  ".join(failed)
+        )
+    return 0
+
+
+def _stored_command(line: str, parser: argparse.ArgumentParser, folder: Path) -> argparse.Namespace:
+    """It is read as flags of `opforge build`, whose output is `folder`, wherever that was then."""
+    try:
+        program, verb, *words = shlex.split(line)
+        if (program, verb) != ("opforge", "build"):
+            raise ValueError(line)
+        arguments = parser.parse_args(words)
+    except (ValueError, SystemExit):
+        raise BundleError("this release's `opforge build` does not take that command") from None
+    files = [name for name in arguments.specs if name not in standard_specs()]
+    for name in filter(None, (*files, arguments.tuning)):
+        if not flags.path(str(name)).exists():
+            raise BundleError(
+                f"it reads {name}, which is gone. Put it back, or upgrade from the folder in which "
+                "the command was run"
+            )
+    arguments.output = folder
+    return arguments
+
+
+def _recorded(bundle: Bundle) -> list[str]:
+    """What a recording added, and this release does not run."""
+    modules = bundle.earlier.modules.values() if bundle.earlier else ()
+    names = [f"{m['name']} for {m['platform']}" for m in modules if not m["variants"]]
+    programs = [p for p in bundle.current.programs if p.recorded and outdated(p)]
+    return list(dict.fromkeys([*names, *(f"{p.name} for {p.platform}" for p in programs)]))
 
 
 def _list(modules: Sequence[Json]) -> None:

@@ -139,9 +139,11 @@ def _tuning() -> str:
 
 
 def _bundles() -> str:
-    in_use = bundles._in_use()
+    in_use = bundles.in_use()
     count = sum(len(bundle.modules) for bundle in in_use.bundles)
-    return f"{count} modules are sound; compiling is {'on' if in_use.may_compile else 'off'}"
+    found = f"{count} modules are sound; compiling is {'on' if in_use.may_compile else 'off'}"
+    old = [bundle.path for bundle in in_use.bundles if not bundle.current.programs]
+    return found + "".join(f"; `opforge bundle {path} --upgrade` is needed" for path in old)
 
 
 @contextmanager

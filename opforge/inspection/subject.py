@@ -27,12 +27,12 @@ _ACCOUNTS: dict[type, Callable[[Any, Device, Call], Account]] = {
 }
 
 
-class _Absent(Emulator):
+class AbsentCard(Emulator):
     """Stands for a card that is not here, so that only a changed kernel makes an entry stale."""
 
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: Target, name: str = "") -> None:
         super().__init__(target)
-        self.name = ""
+        self.name = name
 
     def versions(self) -> dict[str, str]:
         return {}
@@ -76,7 +76,7 @@ def subject_of(
         raise ArgumentError(f"op is {op!r:.60}; expected an op of a spec{hint}")
     if placement not in (legal := PLACEMENTS if isinstance(op, EmbeddingOp) else ("device",)):
         raise ArgumentError(f"placement is {placement!r:.60}; {op.name} takes {', '.join(legal)}")
-    device: Device = _Absent(op._pick(target))
+    device: Device = AbsentCard(op._pick(target))
     if real and not op._emulate and why_no_gpu() is None:
         with suppress(DeviceError):  # Another target's card, or one that opforge does not run on.
             device = choose_device(target or op._target, emulate=False)

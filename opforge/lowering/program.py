@@ -57,6 +57,8 @@ class Program:
     steps: tuple[Step, ...]
     modules: tuple[Source, ...] = field(repr=False)
     note: str = ""  # How it was planned, for people.
+    # For each kernel that a schedule shapes, the values that the schedule's rules can read.
+    knobs: tuple[tuple[tuple[str, int], ...], ...] = ()
 
     def kernel(self, step: Launch) -> Kernel:
         return dict(self.modules[step.module].kernels)[step.role]

@@ -76,7 +76,7 @@ class _BundledEmulator(Emulator):
     takes_bundles = True
 
     def compile(self, source: Source) -> Binary:
-        return bundles.provided(source, emulated=True) or super().compile(source)
+        return bundles.provided(source) or super().compile(source)
 
     def _open(self, binary: Binary, kernels: dict[str, Kernel]) -> dict[str, Launcher]:
         with bundles.loading(binary):

@@ -12,13 +12,13 @@ import pytest
 
 import opforge
 from opforge.bundle import builder
-from opforge.bundle.rehearsal import Usage
-from opforge.lowering.gemm import emit
-from opforge.lowering.gemm.plan import plan
-from opforge.lowering.gemm.sizes import Sizes, size_class
+from opforge.bundle.usage import Usage, programs_of
+from opforge.lowering.source import Source
 from opforge.lowering.targets import TARGETS
-from opforge.runtime.bundle_file import code_key, open_bundle
+from opforge.runtime.bundle_file import module_key, open_bundle
 from opforge.runtime.choose import choose_device
+from opforge.runtime.compilers import toolchain_for
+from opforge.runtime.expressions import passes
 from tests.hip.machine_code import need_clang
 from tests.hip.stand_in import installed
 
@@ -78,12 +78,15 @@ def test_variants_share_the_modules_whose_code_is_the_same():
     spec = opforge.load("std.sgd", emulate=True)
     ops = [spec.op(wt="f16", rounding=r) for r in ("nearest", "stochastic")]
     users = {}
-    for module in builder.plan_modules(ops, TRAINING):
+    for module in builder.plan_contents(ops, TRAINING).modules:
         users.setdefault(module.source.name, []).append(len(module.variants))
     assert (users["sgd_update"], users["sgd_forward"], users["sort"]) == ([1, 1], [2], [2])
 
 
 def test_only_remarks_are_left_out_of_a_key():
+    def code_key(text):
+        return module_key(Source("it", TARGETS["sm_90"], (), text), toolchain_for(TARGETS["sm_90"]))
+
     code = 'int a;\nasm("x // y");'
     assert code_key(f'// title\n#line 3 "a.op"\n\n  {code}  // why') == code_key(code)
     assert code_key(code.replace("y", "z")) != code_key(code) != code_key(code.replace("a;", "b;"))
@@ -101,7 +104,6 @@ def test_only_remarks_are_left_out_of_a_key():
         ("std.sgd --target sm_90,sm_1", "sm_1"),
         ("std.gemm --target gfx90a,gfx942", "gfx90a cannot run the FP8 GEMM"),
         ("std.sgd --tables 5x5000", r"dim is 5000"),
-        ("std.sgd --tables 1000x2Gx1024", "tables=1000 dim=1024 .* address space"),
         ("std.sgd --shape 8x8x8", "no op that is being built takes a --shape"),
         ("std.gemm --tables 5x8", "--tables is for embeddings"),
         ("std.gemm_grouped --shape 8x8x8", "of the form MxNxKxG"),
@@ -127,12 +129,26 @@ def test_wrong_usage(build, words):
 
 
 def test_a_range_of_m_covers_every_m_in_it():
-    op, target = opforge.load("std.gemm", emulate=True).op(), TARGETS["sm_90"]
+    op = opforge.load("std.gemm", emulate=True).op()
     shape = (range(1, 301), range(768, 769), range(512, 513))
-    built = {code_key(m.source.text) for m in builder.plan_modules([op], Usage(shapes=[shape]))}
-    classes = {size_class(op._described.schedule, Sizes(m, 768, 512)) for m in shape[0]}
-    plans = {plan(op._described, target, sizes) for sizes in classes}
-    assert built == {code_key(emit.sources(each)[0].text) for each in plans} and len(built) > 1
+    built = [needed.program for needed in programs_of(op, Usage(shapes=[shape]), False)[""]]
+    for m in shape[0]:
+        assert sum(passes(program, op._inputs_at((m, 768, 512, 1))) for program in built) == 1
+    assert len({program.modules for program in built}) > 1
+
+
+def test_the_manifest_gives_an_embeddings_and_a_gemms_launches_in_numbers():
+    ops = [opforge.load(name, emulate=True).op() for name in ("std.sgd", "std.gemm")]
+    shape = (range(64, 65), range(256, 257), range(512, 513))
+    usage = Usage([[opforge.Table(100, 32)] * 3], batch=64, bag=5, shapes=[shape])
+    first = {m.source.name: m.launches for m in builder.plan_contents(ops, usage).modules[::-1]}
+    (bags,), (tiles,) = first["sgd_forward"]["bags"], first["gemm_tiles"]["tiles"]
+    assert bags["for"] == "tables=3 dim=32 batch=64 bag=5" and bags["grid"] == [6, 1, 1]
+    assert {"id_count": 960, "bag_count": 192, "span_count": 3}.items() <= bags["values"].items()
+    assert [launch["values"]["pass"] for launch in first["sort"]["scan"]] == [0]
+    assert tiles["for"] == "m=64 n=256 k=512" and tiles["values"]["k"] == 512
+    maps = [value for value in tiles["values"].values() if isinstance(value, dict)]
+    assert {(64, 512), (256, 512)} <= {tuple(m["shape"]) for m in maps if m["pitch"] == 512}
 
 
 def test_the_tuning_entries_of_each_card_are_built(tmp_path):
@@ -141,7 +157,7 @@ def test_the_tuning_entries_of_each_card_are_built(tmp_path):
     entries = [entry | {"card": f"card {n}", "schedule": {"threads": n}} for n in (64, 256)]
     (tmp_path / "t.json").write_text(json.dumps({"format": 1, "entries": entries}))
     op = opforge.load("std.sgd", emulate=True, tuning=tmp_path / "t.json").op()
-    sources = [module.source for module in builder.plan_modules([op], TRAINING)]
+    sources = [module.source for module in builder.plan_contents([op], TRAINING).modules]
     assert {s.kernels[0][1].threads for s in sources if s.name == "sgd_update"} == {64, 256}
 
 

@@ -5,7 +5,7 @@ takes a batch has the inputs `BATCH`, and then those that `JOBS` lists.
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -43,7 +43,7 @@ class Job:
 def program(plan: GroupPlan, job: str, types: BatchTypes) -> Program:
     build = Builder(f"{job} of {plan.op.variant.of(plan.op.name)}")
     JOBS[job].lower(build, plan, types)
-    return build.build()
+    return replace(build.build(), knobs=(tuple(plan.tuning.knob_values(plan.target).items()),))
 
 
 def form(plan: GroupPlan) -> str:
@@ -54,8 +54,10 @@ def form(plan: GroupPlan) -> str:
         + " cached" * c.cached
         for c in plan.classes
     ]
-    flags = " padded" * plan.padded + " unscaling" * plan.op.unscales
-    return f"rows={','.join(classes)} digit_bits={plan.digit_bits} scan={plan.scan_threads}{flags}"
+    unused, slots = {p.name for p in plan.op.params if not p.used}, hooks.value_slots(plan.op)
+    values = ",".join(str(slot) for name, slot in slots.items() if name not in unused)
+    sort = f"digit_bits={plan.digit_bits} scan={plan.scan_threads}"
+    return f"rows={','.join(classes)} {sort} values={values}" + " padded" * plan.padded
 
 
 def constants(plan: GroupPlan) -> dict[str, Any]:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from itertools import product
 
 from opforge.dsl import ir
+from opforge.dsl.knobs import KNOBS
 from opforge.dsl.reference import evaluate
 from opforge.errors import VariantError
 from opforge.lowering.targets import Target
@@ -36,6 +37,11 @@ class Tuning:
         """An upper bound for a block: a partial sum for each team, and the tile's lists."""
         return 4 * self.per_lane * self.threads + 16 * self.most_tile + 256
 
+    def knob_values(self, target: Target) -> dict[str, int]:
+        """All that a schedule's rules can read."""
+        knobs = {knob: getattr(self, knob) for knob in KNOBS["embedding"]}
+        return knobs | {"smem": self.update_shared_bytes, "smem_limit": target.smem_limit}
+
 
 # A block keeps its four waves, and CDNA has no instruction to prefetch with.
 _CDNA = Tuning(threads=256, lookup_threads=256, rounds_ahead=0)
@@ -50,8 +56,8 @@ def tuning_for(op: ir.Embedding, target: Target) -> Tuning:
         return float(sum(max(ratio, 1 / ratio) for ratio in ratios))
 
     def broken(tuning: Tuning) -> list[str]:
-        sizes = vars(tuning) | {"smem": tuning.update_shared_bytes, "smem_limit": target.smem_limit}
-        return [c.reason for c in op.schedule.constraints if not evaluate(c.condition, sizes)]
+        values = tuning.knob_values(target)
+        return [c.reason for c in op.schedule.constraints if not evaluate(c.condition, values)]
 
     points = [
         replace(default, **dict(zip(knobs, p, strict=True))) for p in product(*knobs.values())

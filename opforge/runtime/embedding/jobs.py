@@ -1,19 +1,44 @@
 """A table group's programs, each bound when it is first needed."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import asdict, fields
 from functools import cache, partial
 from typing import Any
 
+from opforge.dsl import ir
 from opforge.dsl.dtypes import I32, I64
+from opforge.errors import MissingKernelError
 from opforge.lowering.embedding import programs
 from opforge.lowering.embedding.plan import GroupPlan
 from opforge.lowering.embedding.sources import BatchTypes
+from opforge.lowering.embedding.tuning import Tuning
+from opforge.lowering.program import Program
 from opforge.runtime.bound import Bound, bind
+from opforge.runtime.calls import Call
 from opforge.runtime.device import Device
-from opforge.runtime.programs import Call, expect, program_for
+from opforge.runtime.programs import expect, is_recording, program_for, usable
 
 Types = tuple[int, int, int]  # The alignment of a gradient, and the bytes of an id and an offset.
 _INDEX_TYPES = {4: I32, 8: I64}
+# Jobs that need no other modules, and that a longer run than the recorded one may come to.
+_RECORDED_WITH = {"update": "sort", "gradient": "sort", "admit": "flush"}
+
+
+def call_of(plan: GroupPlan, job: str, types: BatchTypes) -> Call:
+    return Call(plan.op, f"{job} {types} for {programs.form(plan)}", asdict(plan.tuning))
+
+
+def bundled_plan(
+    device: Device, op: ir.Embedding, plan: Callable[[Tuning], GroupPlan], knobs: Mapping[str, int]
+) -> GroupPlan | None:
+    """With a `Tuning` for which a bundle has the group's programs; if it can, with these knobs."""
+    known, plans, planned = {f.name for f in fields(Tuning)}, list[GroupPlan](), cache(plan)
+    for _, stored in usable(device, Call(op)):
+        made = planned(Tuning(**{f: value for f, value in stored.tuning.items() if f in known}))
+        if stored.form.endswith(f" for {programs.form(made)}"):
+            plans.append(made)
+    return min(plans, key=lambda x: not knobs.items() <= vars(x.tuning).items(), default=None)
 
 
 class Jobs:
@@ -28,12 +53,18 @@ class Jobs:
     def get(self, job: str, types: Types, soon: Sequence[str] = ()) -> Bound:
         """If its modules must be compiled, those of `soon` are compiled beside them."""
         if (bound := self._bound.get((job, types))) is None:
-            device, plan = self._device, self._plan
+            device = self._device
             named = BatchTypes(types[0], _INDEX_TYPES[types[1]], _INDEX_TYPES[types[2]])
             if soon:
                 expect(device, [partial(self._lower, each, named) for each in (job, *soon)])
-            call = Call(plan.op, f"{job} {named} {programs.form(plan)}")
-            program = program_for(device, call, partial(self._lower, job, named))
+            program = self._program(job, named)
+            if job in _RECORDED_WITH and is_recording(device):
+                with suppress(MissingKernelError):
+                    self._program(_RECORDED_WITH[job], named)
             bound = bind(device, program, programs.JOBS[job].inputs, self.constants)
             self._bound[job, types] = bound
         return bound
+
+    def _program(self, job: str, types: BatchTypes) -> Program:
+        call = call_of(self._plan, job, types)
+        return program_for(self._device, call, partial(self._lower, job, types))

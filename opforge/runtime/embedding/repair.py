@@ -9,10 +9,11 @@ from opforge.dsl.dtypes import I32, I64
 from opforge.lowering.embedding.plan import GroupPlan
 from opforge.lowering.embedding.repair import repair_program
 from opforge.runtime.bound import Bound, bind
+from opforge.runtime.calls import Call
 from opforge.runtime.device import Device
 from opforge.runtime.embedding.faults import Faults
 from opforge.runtime.order import Uploaded
-from opforge.runtime.programs import Call, program_for
+from opforge.runtime.programs import program_for
 
 _INPUTS = (
     "features",
