@@ -52,7 +52,7 @@ def measure(name: str, shape: Sequence[int], mode: str = "row-fast") -> Result:
     floor_ms = floor(op, flops, m * k + n * k + 2 * m * n)
     layout = op._planner.plan(Sizes(m, n, k)).layouts[0]
     extra = {"shape": [m, n, k], "mode": mode, "tflops": flops / ms / 1e9, "error": error}
-    extra |= {"schedule": asdict(layout.tiling), "dependent_launch": layout.wgmma}
+    extra |= {"schedule": asdict(layout.tiling), "dependent_launch": layout.overlaps}
     return Result(name, ms, floor_ms, times, extra | raced)
 
 

@@ -3,7 +3,7 @@
 from opforge.dsl import checked, syntax
 from opforge.dsl.blocks import Body
 from opforge.dsl.diagnostics import Problem, suggest
-from opforge.dsl.knobs import KNOBS, LATER_KNOBS
+from opforge.dsl.knobs import KNOBS, OPTIONS
 from opforge.dsl.scopes import Symbol, platform_of
 
 _EMBEDDING_SIZES = ("batch", "lookups", "d")
@@ -17,7 +17,7 @@ def check_schedule(body: Body, op: checked.Op) -> checked.Schedule | None:
     scope = body.scope
     scope.no_reductions = ("a schedule cannot hold a reduction", "remove it")
     taken = {*scope.symbols, *scope.axes, *(axis.name for axis in op.interface.axes)}
-    names = [name for name in legal if name not in taken or name not in LATER_KNOBS]
+    names = [name for name in legal if name not in taken or name not in OPTIONS]
     scope.symbols |= {name: Symbol("knob", "int") for name in (*names, "smem", "smem_limit")}
     scope.axes |= {a.name: a for a in op.interface.axes if a.name not in scope.symbols}
     knobs: dict[str, tuple[int, ...]] = {}

@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 @dataclass(frozen=True, repr=False)
 class DType:
     name: str
+    bits: int
     numpy: np.dtype[Any]
 
     def __repr__(self) -> str:
@@ -19,6 +20,7 @@ class DType:
 
     @cached_property
     def size(self) -> int:
+        """The bytes of an element in an array."""
         return self.numpy.itemsize
 
     @cached_property
@@ -27,7 +29,7 @@ class DType:
 
     @cached_property
     def is_fp8(self) -> bool:
-        return self.size == 1 and not self.is_integer
+        return self.bits == 8 and not self.is_integer
 
     @cached_property
     def largest(self) -> float:
@@ -64,17 +66,17 @@ class DType:
         return np.asarray(np.exp2(np.floor(np.log2(magnitude)) - info.nmant))
 
 
-F32 = DType("f32", np.dtype(np.float32))
-F16 = DType("f16", np.dtype(np.float16))
-BF16 = DType("bf16", np.dtype(ml_dtypes.bfloat16))
-E4M3 = DType("e4m3", np.dtype(ml_dtypes.float8_e4m3fn))
-E5M2 = DType("e5m2", np.dtype(ml_dtypes.float8_e5m2))
-E4M3FNUZ = DType("e4m3fnuz", np.dtype(ml_dtypes.float8_e4m3fnuz))
-E5M2FNUZ = DType("e5m2fnuz", np.dtype(ml_dtypes.float8_e5m2fnuz))
-I8 = DType("i8", np.dtype(np.int8))
-I16 = DType("i16", np.dtype(np.int16))
-I32 = DType("i32", np.dtype(np.int32))
-I64 = DType("i64", np.dtype(np.int64))
+F32 = DType("f32", 32, np.dtype(np.float32))
+F16 = DType("f16", 16, np.dtype(np.float16))
+BF16 = DType("bf16", 16, np.dtype(ml_dtypes.bfloat16))
+E4M3 = DType("e4m3", 8, np.dtype(ml_dtypes.float8_e4m3fn))
+E5M2 = DType("e5m2", 8, np.dtype(ml_dtypes.float8_e5m2))
+E4M3FNUZ = DType("e4m3fnuz", 8, np.dtype(ml_dtypes.float8_e4m3fnuz))
+E5M2FNUZ = DType("e5m2fnuz", 8, np.dtype(ml_dtypes.float8_e5m2fnuz))
+I8 = DType("i8", 8, np.dtype(np.int8))
+I16 = DType("i16", 16, np.dtype(np.int16))
+I32 = DType("i32", 32, np.dtype(np.int32))
+I64 = DType("i64", 64, np.dtype(np.int64))
 
 DTYPES = {t.name: t for t in (F32, F16, BF16, E4M3, E5M2, E4M3FNUZ, E5M2FNUZ, I8, I16, I32, I64)}
 FNUZ_OF = {E4M3: E4M3FNUZ, E5M2: E5M2FNUZ}  # From each OCP format.

@@ -1,5 +1,13 @@
 """What a `schedule` may tune for each op family, and the values that the skeletons can build."""
 
+# An option has its first value in a tuning entry that leaves it out, and a spec's own name hides
+# it. So adding one changes the meaning of no stored spec or entry, and every new knob is one.
+OPTIONS: dict[str, tuple[int, ...]] = {
+    "stagger": (0, 1),
+    "split_last": (0, 1),
+    "prefetch": (0, 1),
+    "streaming": (0, 1),
+}
 KNOBS: dict[str, dict[str, tuple[int, ...]]] = {
     "embedding": {
         "threads": (64, 128, 256),
@@ -14,14 +22,7 @@ KNOBS: dict[str, dict[str, tuple[int, ...]]] = {
         "cluster_n": (1, 2, 4),
         "split_k": (1, 2, 4, 8),
         "pingpong": (0, 1),
-        "stagger": (0, 1),
-        "split_last": (0, 1),
-        "prefetch": (0, 1),
-        "streaming": (0, 1),
+        **OPTIONS,
         "waves": (1, 2, 4, 8),
     },
 }
-# A spec may have its own meaning for these names, and a tuning entry that lacks one means 0.
-LATER_KNOBS = ("stagger", "split_last", "prefetch", "streaming")
-# What Hopper's own knobs are on any other target.
-HOPPER_KNOBS = {"cluster_m": 1, "cluster_n": 1, "pingpong": 0} | dict.fromkeys(LATER_KNOBS, 0)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from opforge.dsl import ir
-from opforge.dsl.knobs import KNOBS, LATER_KNOBS
+from opforge.dsl.knobs import KNOBS, OPTIONS
 from opforge.errors import VariantError
 from opforge.lowering.embedding.plan import TableShape, plan_group
 from opforge.lowering.embedding.sources import BatchTypes, training_sources
@@ -37,7 +37,7 @@ def narrowed(op: OP, knobs: Mapping[str, int]) -> OP:
     for knob, value in knobs.items():
         if value not in allowed.get(knob, ()):
             raise VariantError(f"the schedule of {op.name} does not allow {knob}={value}")
-    allowed |= {knob: (0,) for knob in LATER_KNOBS if 0 in allowed.get(knob, ())}
+    allowed |= {knob: (off,) for knob, (off, *_) in OPTIONS.items() if off in allowed.get(knob, ())}
     allowed |= {knob: (value,) for knob, value in knobs.items()}
     return replace(op, schedule=replace(op.schedule, knobs=tuple(allowed.items())))
 

@@ -11,9 +11,7 @@ from opforge.api.gemm import GemmOp
 from opforge.api.parameters import placeholders
 from opforge.dsl import ir
 from opforge.dsl.dtypes import DType
-from opforge.lowering.gemm.choices import legal_layouts
-from opforge.lowering.gemm.cost import HOPELESS
-from opforge.lowering.gemm.plan import aligned_rows, cycles
+from opforge.lowering.gemm.plan import aligned_rows, legal_layouts
 from opforge.lowering.gemm.sizes import Sizes, size_class
 from opforge.lowering.tunable import narrowed
 from opforge.runtime.views import View
@@ -22,6 +20,7 @@ from opforge.verify.gemm import checker
 
 # Of the weights, to keep them out of the last cache, which on AMD has 256 MiB.
 _ROTATED_BYTES, _MOST_COPIES = {"cuda": 200_000_000, "hip": 800_000_000}, 64
+_HOPELESS = 1.6  # No schedule wins that is predicted to take so many times the best.
 _DRAWN = 1_048_573  # A prime number of random values, repeated, so that no two rows are alike.
 _SAMPLES, _SAMPLE = 16, 4096  # The stretches of each output that are compared, and their length.
 
@@ -60,11 +59,11 @@ class _GemmTrials(Trials):
         op, target = self._op, self._device.target
         sizes = size_class(op.schedule, self._sizes)
         layouts = legal_layouts(op, target, aligned_rows(op, self._sizes.n))[1][0]
-        costs = {layout.tiling: cycles(layout, sizes, target) for layout in layouts}
+        costs = {layout.tiling: layout.cycles(sizes, target) for layout in layouts}
         ranked, least = sorted(costs, key=costs.__getitem__), min(costs.values())
         weighted, seen = {}, list[tuple[int, int]]()
         for tiling in ranked:
-            if costs[tiling] < HOPELESS * least:
+            if costs[tiling] < _HOPELESS * least:
                 tile = (tiling.tile_m, tiling.tile_n)
                 weighted[tiling] = costs[tiling] * (1 + 0.03 * seen.count(tile))
                 seen.append(tile)

@@ -1,14 +1,14 @@
 """Inputs of the output's shape, which Hopper copies to shared memory during the products."""
 
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from opforge import loads
 from opforge.lowering.gemm import emit
-from opforge.lowering.gemm.choices import legal_layouts
-from opforge.lowering.gemm.plan import plan
+from opforge.lowering.gemm.plan import legal_layouts, plan
 from opforge.lowering.gemm.sizes import Sizes
 from opforge.lowering.targets import TARGETS
 from opforge.runtime import nvrtc
@@ -42,7 +42,7 @@ def layout_of(op, sizes=(4096, 4096, 4096)):
 @pytest.mark.parametrize("knobs", SCHEDULES, ids=str)
 def test_inputs_of_each_width_with_rows_of_any_length(processors, knobs):
     op = gemm(THREE, False, **ALONE | knobs)
-    assert len(layout_of(op).copied_inputs) == 3
+    assert len(layout_of(op).staged_inputs) == 3
     several_each = (3 * knobs["tile_m"] - 5, knobs["tile_n"] * (processors + 8) - 16, 2200)
     for m, n, k in [several_each, (70, 136, 300), (33, 100, 16), (5, 13, 0), (1, 1, 1)]:
         a, w = whole(0, (m, k)), whole(1, (n, k))
@@ -86,28 +86,30 @@ def test_an_input_at_an_odd_address(processors, offset):
 def test_with_stacks_and_reductions(processors, body, tile_m):
     text = f"gemm op {{\n{body}\n}}\nschedule op {{\ntune tile_m in {{{tile_m}}}\n}}"
     op = loads(text, emulate=False).op()
-    assert layout_of(op).copied_inputs
+    assert layout_of(op).staged_inputs
     assert all(result.ok for result in checker(op._ir, None, {}, seed=0)(op))
 
 
 def test_a_schedule_with_no_room_for_them_still_reads_them(emulate):
     op = gemm(ONE, emulate, tile_m=128, tile_n=128, stages=6, **ALONE)
-    assert not layout_of(op).copied_inputs
+    assert not layout_of(op).staged_inputs
     a, w, r = whole(0, (70, 144)), whole(1, (136, 144)), whole(2, (70, 136), BF16)
     y = run(op, [a, w, r], [((70, 136), np.float32)])
     np.testing.assert_array_equal(y, product(a, w) + wide(r)[0])
 
 
-def test_copying_rules_out_no_tiling_and_earlier_editions_do_not_copy():
-    now, before = (legal_layouts(gemm(THREE)._ir, HOPPER, True, e)[1][0] for e in (3, 2))
-    shallow = [{str(vars(x.tiling) | {"stages": 0}) for x in each} for each in (now, before)]
-    assert shallow[0] == shallow[1] and not any(layout.copied_inputs for layout in before)
-    assert all(layout.smem <= HOPPER.smem_limit for layout in now)
+def test_staging_rules_out_no_tiling():
+    bodies = THREE, PLAIN + "\naccumulate fast"
+    staged, plain = (legal_layouts(gemm(body)._ir, HOPPER, True)[1][0] for body in bodies)
+    shallow = [{replace(x.tiling, stages=0) for x in each} for each in (staged, plain)]
+    assert shallow[0] == shallow[1]
+    assert {bool(layout.staged_inputs) for layout in staged} == {False, True}
+    assert all(layout.smem <= HOPPER.smem_limit for layout in staged)
 
 
 @pytest.mark.parametrize("sizes", [(768, 3584, 3584), (8192, 4096, 1024)])
 def test_the_planner_copies_a_residual_and_nothing_spills(sizes):
     chosen = plan(gemm(ONE)._ir, HOPPER, Sizes(*sizes))
     log = nvrtc.compile_source(*emit.sources(chosen)).log
-    assert chosen.layouts[0].copied_inputs
+    assert chosen.layouts[0].staged_inputs
     assert " 0 bytes spill stores" in log and not re.search(r"C75\d\d", log)

@@ -5,9 +5,6 @@ from dataclasses import asdict
 import numpy as np
 import pytest
 
-from opforge.api import gemm_planner
-from opforge.lowering.gemm.layout import EDITION
-from opforge.lowering.gemm.plan import plan
 from opforge.lowering.gemm.sizes import Sizes
 
 from .support import E4M3, PLAIN, check_exact, gemm, product, run, whole
@@ -30,12 +27,10 @@ def ends(size):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("knobs", SCHEDULES, ids=str)
-@pytest.mark.parametrize("edition", [2, EDITION])
-def test_an_end_anywhere_in_a_cluster(processors, monkeypatch, knobs, edition):
-    monkeypatch.setattr(gemm_planner, "plan", lambda *a, **k: plan(*a, **k, edition=edition))
+def test_an_end_anywhere_in_a_cluster(processors, knobs):
     op = gemm(PLAIN, False, **ALONE | knobs)
     (layout,) = op._planner.plan(Sizes(1, 1, 1)).layouts
-    assert layout.trimmed == (edition > 2) and knobs.items() <= asdict(layout.tiling).items()
+    assert layout.trimmed and knobs.items() <= asdict(layout.tiling).items()
     for m in ends(knobs["tile_m"]):
         for n in ends(knobs["tile_n"]):
             check_exact(op, m, n, 650)

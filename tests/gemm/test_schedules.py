@@ -7,8 +7,7 @@ from unittest.mock import patch
 import pytest
 
 from opforge import GemmOp, load, loads
-from opforge.api.gemm import GemmOp
-from opforge.lowering.gemm.choices import legal_layouts
+from opforge.lowering.gemm.plan import legal_layouts
 from opforge.lowering.tunable import narrowed
 from opforge.verify import gemm as verify
 from opforge.verify.gemm import checker

@@ -5,7 +5,6 @@ import pytest
 
 from opforge import load
 from opforge.lowering.gemm import emit
-from opforge.lowering.gemm.choices import legal_layouts
 from opforge.lowering.gemm.plan import plan
 from opforge.lowering.gemm.sizes import Sizes
 from opforge.lowering.targets import TARGETS
@@ -48,7 +47,9 @@ def test_batches_and_groups_with_block_scales(processors):
 @pytest.mark.parametrize(
     ("tile_m", "tile_n", "cluster_n"), [(16, 64, 2), (32, 64, 4), (16, 128, 2)]
 )
-def test_each_mailbox_serves_several_tiles(processors, tile_m, tile_n, cluster_n):
+def test_each_buffer_of_a_cluster_reduction_serves_several_tiles(
+    processors, tile_m, tile_n, cluster_n
+):
     """With the shortest k, one tile's totals follow closest on the last one's."""
     knobs = {"tile_m": tile_m, "tile_n": tile_n, "cluster_n": cluster_n, "streaming": 1}
     for k in (16, 400):
@@ -74,16 +75,10 @@ def test_a_block_across_two_tiles_has_the_bits_of_one_in_a_single_tile(processor
 def test_two_short_tiles_hold_a_block_and_the_emulator_takes_further_kernels():
     op = pinned("std.swiglu", ACROSS, emulate=True, target="sm_90")
     (source,) = emit.sources(plan(op._ir, HOPPER))
-    assert "join_posted(" in source.text
+    assert "reduce_cluster_async(" in source.text
     assert " 0 bytes spill stores" in nvrtc.compile_source(source).log
     assert "further kernel" in op.schedule(9, 272, 144)
     assert all(result.ok for result in checker(op._ir, None, {}, seed=0)(op))
-
-
-def test_earlier_editions_have_every_other_schedule():
-    op = load("std.swiglu").op(accumulation="fast")._resolve("sm_90")
-    old, new = ([x.tiling for x in legal_layouts(op, HOPPER, True, e)[1][0]] for e in (3, 4))
-    assert old == [tiling for tiling in new if not tiling.streaming] != new
 
 
 @pytest.mark.parametrize(("m", "k", "streams"), [(16, 8192, 1), (2048, 8192, 0), (16, 512, 0)])

@@ -12,8 +12,7 @@ from hypothesis import strategies as st
 
 from opforge import load, loads
 from opforge.errors import VariantError
-from opforge.lowering.gemm.choices import legal_layouts
-from opforge.lowering.gemm.plan import plan
+from opforge.lowering.gemm.plan import legal_layouts, plan
 from opforge.lowering.gemm.sizes import Sizes
 from opforge.lowering.targets import TARGETS
 from opforge.verify.gemm import checker
@@ -74,7 +73,7 @@ def test_a_split_last_wave_of_any_fullness(processors, cluster, body):
 
 @pytest.mark.gpu
 def test_split_last_waves_on_two_streams_keep_their_bits(processors):
-    """Neither kernel has the chip to itself, and each launch finds the last one's parcels."""
+    """Neither kernel has the chip to itself, and each launch finds the last one's partials."""
     import cupy
 
     op = gemm(FAST, False, **LAST)
@@ -93,7 +92,7 @@ def test_split_last_waves_on_two_streams_keep_their_bits(processors):
 
 
 @pytest.mark.gpu
-def test_passes_of_different_sizes_share_the_parcels(processors):
+def test_passes_of_different_sizes_share_the_partials(processors):
     names = [f"p{at}" for at in range(5)]
     body = "".join(f"input w{name}[n, k]: e4m3\n" for name in names) + "output y[m, n]: f32\n"
     body += "".join(f"{name}[m, n] = sum(k: a[m, k] * w{name}[n, k])\n" for name in names)
@@ -136,7 +135,10 @@ def test_a_last_wave_covers_k_once_and_its_helpers_end_first(m, n, k, processors
     assert wave.whole % processors == 0 and wave.shared < processors
     assert wave.owner_steps + wave.pieces * wave.piece_steps == steps
     assert wave.pieces < 4 and bool(wave.pieces) == bool(wave.piece_steps)
-    assert -(-wave.parcels // (processors - wave.shared)) * wave.piece_steps < wave.owner_steps
+    assert (
+        -(-wave.shared * wave.pieces // (processors - wave.shared)) * wave.piece_steps
+        < wave.owner_steps
+    )
 
 
 def test_batch_invariance_rules_out_a_split_last_wave():
@@ -167,7 +169,7 @@ def test_a_knob_that_cannot_be_honoured_is_refused(body, knobs, target):
 
 @pytest.mark.parametrize("name", ["stagger", "split_last", "prefetch", "streaming"])
 @pytest.mark.parametrize("shared", [False, True])
-def test_a_variant_may_have_the_name_of_a_later_knob(name, shared):
+def test_a_variant_may_have_the_name_of_an_option(name, shared):
     variant = f"variant {name} in {{false, true}}\n"
     spec = loads(
         f"{variant * shared}gemm g {{\n{variant * (not shared)}input a[m, k], w[n, k]: e4m3\n"

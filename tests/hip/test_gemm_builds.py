@@ -104,7 +104,7 @@ def test_barriers_and_waits_stand_between_lds_writes_and_reads(compiler, name):
     products = "W|" + step * (layout.tiling.stages - 1)
     split = "W|R" * (layout.tiling.split_k > 1)
     columns = "WR" * bool(layout.column_inputs)  # Each wave reads only what it wrote.
-    joins = r"W\|R\|R?" * layout.slabs * (layout.holding.block_waves > 1)  # R? is more columns.
+    joins = r"W\|R\|R?" * layout.slabs * (layout.fragments.block_waves > 1)  # R? is more columns.
     assert re.fullmatch(re.escape(products + split + columns) + joins, order), order
 
 

@@ -17,10 +17,6 @@ class LastWave(NamedTuple):
     owner_steps: int
 
     @property
-    def parcels(self) -> int:
-        return self.shared * self.pieces
-
-    @property
     def steps(self) -> int:
         """How long it takes, in blocks of k."""
         return self.owner_steps + _ADDING * self.pieces if self.shared else 0

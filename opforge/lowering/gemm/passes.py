@@ -3,11 +3,13 @@
 import math
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from opforge.dsl import ir
 from opforge.dsl.dtypes import F32
 
 M, N = ir.Index("m"), ir.Index("n")
+TILE_K = 128  # The elements of k in one block, which is what a stage holds.
 PRODUCTS_PER_PASS = 4  # More would leave each too few registers.
 
 
@@ -19,6 +21,8 @@ class TilePass:
     """
 
     products: tuple[ir.Product, ...]
+    lefts: tuple[ir.Tensor, ...]  # Their operands along m.
+    rights: tuple[ir.Tensor, ...]
     equations: tuple[ir.Equation, ...]
     reads: tuple[ir.Tensor, ...]  # By the equations.
     scales: tuple[ir.Tensor, ...]  # Read for each block of k.
@@ -33,13 +37,10 @@ class TilePass:
         """Whether a tile belongs to one of several matrices or groups."""
         return self.batched or self.group_sizes is not None
 
-    @property
-    def lefts(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(product.left for product in self.products))
-
-    @property
-    def rights(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(product.right for product in self.products))
+    @cached_property
+    def row_bytes(self) -> int:
+        """Of an operand's row, in one block of k."""
+        return TILE_K * max(tensor.dtype.bits for tensor in self.lefts + self.rights) // 8
 
 
 @dataclass(frozen=True)
@@ -165,6 +166,7 @@ def _tile_passes(
     op: ir.Gemm, equations: tuple[ir.Equation, ...], writes: list[ir.Tensor]
 ) -> tuple[tuple[TilePass, ...], list[ir.Tensor]]:
     """The passes, and the products that all but the last leave in scratch."""
+    inputs = {tensor.name: tensor for tensor in op.inputs}
 
     def tile_pass(
         products: tuple[ir.Product, ...], known: list[ir.Tensor], stored: list[ir.Tensor]
@@ -174,6 +176,8 @@ def _tile_passes(
         blocks = [e.expr.block for e in used if isinstance(e.expr, ir.Reduce)]
         return TilePass(
             products,
+            tuple(dict.fromkeys(inputs[product.left] for product in products)),
+            tuple(dict.fromkeys(inputs[product.right] for product in products)),
             used,
             _among([*op.inputs, *known], ir.names_in(*(equation.expr for equation in used))),
             _among(op.inputs, ir.names_in(*scales)),

@@ -1,18 +1,23 @@
 """Chooses a GEMM's passes and tilings for a class of sizes."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 from opforge.dsl import ir
-from opforge.lowering.gemm import cost, mfma_cost
-from opforge.lowering.gemm.choices import PLAIN, AnyLayout, legal_layouts
-from opforge.lowering.gemm.layout import EDITION, Layout
-from opforge.lowering.gemm.mfma import MfmaLayout
-from opforge.lowering.gemm.passes import Passes, split
+from opforge.errors import VariantError
+from opforge.lowering.gemm.layout import Layout
+from opforge.lowering.gemm.mfma.layout import MfmaLayout
+from opforge.lowering.gemm.mma_sync.layout import MmaSyncLayout
+from opforge.lowering.gemm.passes import Passes, TilePass, fusable_blocks, split
 from opforge.lowering.gemm.sizes import TYPICAL, Sizes
+from opforge.lowering.gemm.wgmma.layout import WgmmaLayout
 from opforge.lowering.spelling import Spelling
 from opforge.lowering.targets import Target
+
+# A target gets the first that runs on it.
+_ARCHITECTURES: tuple[type[Layout], ...] = (WgmmaLayout, MfmaLayout, MmaSyncLayout)
 
 
 @dataclass(frozen=True)
@@ -22,7 +27,7 @@ class Plan:
     op: ir.Gemm
     target: Target
     passes: Passes
-    layouts: tuple[AnyLayout, ...]  # One for each tile pass.
+    layouts: tuple[Layout, ...]  # One for each tile pass.
 
     @cached_property
     def spelling(self) -> Spelling:
@@ -66,36 +71,62 @@ def plan(
     *,
     aligned: bool = True,
     portable: bool = False,
-    edition: int = EDITION,
     schedules: Sequence[ir.Schedule] = (),
 ) -> Plan:
     """The plan that the cost model likes best.
 
-    With `portable`, a wgmma target's tiles and stages are kept, and run on the mma.sync kernel.
+    With `portable`, its tiles and stages are kept, on a kernel that the emulator runs.
     """
-    passes, choices = legal_layouts(op, target, aligned, edition, schedules)
+    passes, choices = legal_layouts(op, target, aligned, schedules)
     layouts = [
-        min(each, key=lambda layout: (portable and layout.spanning, cycles(layout, sizes, target)))
+        min(each, key=lambda layout: (portable and layout.spanning, layout.cycles(sizes, target)))
         for each in choices
     ]
     if portable and any(layout.spanning for layout in layouts):
         passes = split(op, None)  # It has no clusters.
     # Specs with equal equations share their candidates, but each must cite its own lines.
     layouts = [replace(x, work=work) for x, work in zip(layouts, passes.tiles, strict=True)]
-    if portable:
-        layouts = [
-            replace(layout, tiling=replace(layout.tiling, **PLAIN), wgmma=False)
-            if isinstance(layout, Layout)
-            else layout
-            for layout in layouts
+    return Plan(op, target, passes, tuple(x.portable() if portable else x for x in layouts))
+
+
+def architecture(target: Target) -> type[Layout]:
+    return next(each for each in _ARCHITECTURES if each.runs_on(target))
+
+
+def legal_layouts(
+    op: ir.Gemm, target: Target, aligned: bool, schedules: Sequence[ir.Schedule] = ()
+) -> tuple[Passes, list[tuple[Layout, ...]]]:
+    """The passes that fuse the most, and the choices for each tile pass.
+
+    `schedules` gives each pass its own, in place of the op's.
+    """
+    if target.cdna and not target.has_fp8 and op.products:
+        raise VariantError(
+            f"{target.name} cannot run the FP8 GEMM {op.name}: its matrix cores have no FP8 "
+            "instructions, which came with gfx942"
+        )
+    for fused_block in (*fusable_blocks(op), None):
+        passes = split(op, fused_block)
+        choices = [
+            _candidates(work, schedule, target, aligned)
+            for work, schedule in zip(passes.tiles, itertools.cycle(schedules or [op.schedule]))
         ]
-    return Plan(op, target, passes, tuple(layouts))
+        if all(choices):
+            return passes, choices
+    reasons = [constraint.reason for constraint in op.schedule.constraints]
+    raise VariantError(
+        f"the schedule of {op.name} allows no tiling that fits the registers and the "
+        f"{target.smem_limit} bytes of shared memory of {target.name}"
+        + "".join(f", and it requires: {reason}" for reason in reasons)
+        + "; allow smaller tiles or fewer stages"
+    )
 
 
-def cycles(layout: AnyLayout, sizes: Sizes, target: Target) -> float:
-    if isinstance(layout, MfmaLayout):
-        return mfma_cost.cycles(layout, sizes, target)
-    return cost.cycles(layout, sizes, target.processors)
+@lru_cache(maxsize=256)
+def _candidates(
+    work: TilePass, schedule: ir.Schedule, target: Target, aligned: bool
+) -> tuple[Layout, ...]:
+    return tuple(architecture(target).candidates(work, schedule, target, aligned))
 
 
 def aligned_rows(op: ir.Gemm, n: int) -> bool:

@@ -7,17 +7,12 @@ from typing import Any
 from opforge.dsl import ir
 from opforge.errors import ArgumentError
 from opforge.lowering.gemm import emit
-from opforge.lowering.gemm.choices import AnyLayout
-from opforge.lowering.gemm.last_wave import LastWave
-from opforge.lowering.gemm.layout import Layout
-from opforge.lowering.gemm.mfma import MOST_K, MfmaLayout
+from opforge.lowering.gemm.layout import Arguments, Layout
 from opforge.lowering.gemm.passes import M, N, Sweep
-from opforge.lowering.gemm.plan import Plan
+from opforge.lowering.gemm.plan import Plan, architecture
 from opforge.lowering.gemm.sizes import Sizes, bucket, key_of
-from opforge.lowering.gemm.tiling import TILE_K
 from opforge.lowering.program import (
     Builder,
-    Expression,
     Program,
     all_aligned,
     elements,
@@ -27,17 +22,13 @@ from opforge.lowering.program import (
 from opforge.lowering.source import Source
 from opforge.lowering.targets import Target
 
-_BAND_ROWS = 2048  # Makes the tiles that run together cover about a square.
-_XCD_BAND = 6  # Tiles: the same, for the compute units of one XCD.
-_GROUPED_SHARE = 8  # Few, since the last workgroups of a grouped GEMM may find no tile.
 _MOST_GRID_ROWS = 65535
-
-Arguments = dict[str, Expression]
 
 
 def is_aligned(op: ir.Gemm, target: Target) -> str:
     """Whether every row of the [m, n] tensors that are reached in vectors starts at 16 bytes."""
-    names, tensors = input_names(op), op.inputs + op.outputs if target.mfma_k else op.outputs
+    names = input_names(op)
+    tensors = op.inputs + op.outputs if architecture(target).vector_inputs else op.outputs
     size = min((t.dtype.size for t in op.outputs if t.indices == (M, N)), default=4)
     pointers = [names[tensor.name] for tensor in tensors if tensor.indices == (M, N)]
     return all_aligned([*pointers, f"n * {size}"])
@@ -49,10 +40,10 @@ def program(plan: Plan, inputs: Mapping[str, Any], aligned: bool) -> Program:
     build = Builder(op.variant.of(op.name), str(plan))
     build.guard(*_size_guards(op.schedule, Sizes(*(inputs[name] for name in Sizes._fields))))
     build.guard(is_aligned(op, target) if aligned else f"not ({is_aligned(op, target)})")
-    if target.mfma_k and plan.layouts:
-        if inputs["k"] > MOST_K:
-            raise ArgumentError(f"k is {inputs['k']}; the most on {target.name} is {MOST_K}")
-        build.guard(f"k <= {MOST_K}")
+    if plan.layouts and (most_k := plan.layouts[0].most_k):
+        if inputs["k"] > most_k:
+            raise ArgumentError(f"k is {inputs['k']}; the most on {target.name} is {most_k}")
+        build.guard(f"k <= {most_k}")
     build.let("pitch", "max(16, k + -k % 16)")
     arguments: Arguments = {spelling.field(t): names[t.name] for t in op.inputs + op.outputs}
     arguments |= {spelling[p.name]: names[p.name] for p in op.params if p.used}
@@ -65,11 +56,11 @@ def program(plan: Plan, inputs: Mapping[str, Any], aligned: bool) -> Program:
             build.fill(names[tensor.name], nbytes, "not (n and g)" * bool(plan.layouts))
     arguments |= _padded(build, plan, inputs)
     sources = emit.sources(plan)
-    parcels = [
+    partials = [
         _tiles(build, plan, *pair, arguments) for pair in zip(plan.layouts, sources, strict=False)
     ]
-    if any(parcels):  # The passes use them in turn.
-        build.scratch("parcels", f"max(0, {', '.join(filter(None, parcels))})")
+    if any(partials):  # The passes use them in turn.
+        build.scratch("partials", f"max(0, {', '.join(filter(None, partials))})")
     for (role, _), sweep in zip(sources[-1].kernels, plan.passes.sweeps, strict=False):
         _sweep(build, plan, sweep, sources[-1], role, arguments)
     return build.build()
@@ -105,81 +96,25 @@ def _padded(build: Builder, plan: Plan, inputs: Mapping[str, Any]) -> Arguments:
     return copies
 
 
-def _tiles(
-    build: Builder, plan: Plan, layout: AnyLayout, source: Source, tensors: Arguments
-) -> str:
-    """Gives the bytes of scratch that its last wave takes."""
-    tiling, parcels = layout.tiling, ""
-    height, width = tiling.tile_m * tiling.cluster_m, tiling.tile_n * tiling.cluster_n
-    tiles_m, tiles_n = (
-        build.let("tiles_m", f"ceil(m, {height})"),
-        build.let("tiles_n", f"ceil(n, {width})"),
-    )
-    band_rows = _XCD_BAND * height if isinstance(layout, MfmaLayout) else _BAND_ROWS
-    bands = f"max(1, round({tiles_m} * {height} / {band_rows}))"
-    steps = build.let("steps", f"max(ceil(k, {layout.step_k}), {int(not layout.precise)})")
+def _tiles(build: Builder, plan: Plan, layout: Layout, source: Source, tensors: Arguments) -> str:
+    """Gives the bytes of scratch that its split-K partials take."""
+    down, across = layout.cluster_tiles
+    height, width = layout.tiling.tile_m * down, layout.tiling.tile_n * across
+    tiles_m = build.let("tiles_m", f"ceil(m, {height})")
+    tiles_n = build.let("tiles_n", f"ceil(n, {width})")
+    steps = build.let("steps", f"max(ceil(k, {layout.step_k}), {layout.steps(0)})")
     given = tensors | {"tiles_m": tiles_m, "tiles_n": tiles_n, "steps": steps}
-    given["band"] = f"ceil({tiles_m}, {bands})"
+    given["band"] = f"ceil({tiles_m}, max(1, round({tiles_m} * {height} / {layout.band_rows})))"
     tiles = f"g * {tiles_m} * {tiles_n}"
     if layout.work.group_sizes:
-        # Only wgmma has a warp to spare. Elsewhere the rows of no group are as one more group,
-        # and one more block looks at the sizes.
-        extra = int(not layout.wgmma)
+        # With no warp to spare, the rows of no group are as one more group, and one more block
+        # looks at the sizes.
+        extra = int(not layout.spare_warp)
         # Groups have at most this many tiles along m, whatever their sizes.
         tiles = f"min(m, (m + (g + {extra}) * {height - 1}) // {height}) * {tiles_n} + {extra}"
-    clusters = tiles = build.let("tiles", tiles)
-    if isinstance(layout, MfmaLayout):
-        share = f"max(1, {tiles} // {plan.target.xcds})"
-        given["share"] = f"min({share}, {_GROUPED_SHARE})" if layout.work.group_sizes else share
-    else:
-        slots = f"processors // {tiling.cluster}"
-        if layout.tiling.split_last:
-            last = build.let("last", f"last_wave({tiles}, {slots}, {steps}, {tiling.split_k})")
-            given |= {name: f"{last}[{at}]" for at, name in enumerate(LastWave._fields)}
-            clusters, parcels = (
-                slots,
-                f"{given['shared']} * {given['pieces']} * {layout.parcel_bytes}",
-            )
-        elif layout.persistent:
-            clusters = f"min({tiles}, {slots})"
-        given |= _operands(plan, layout, tensors)
-    grid = f"{clusters} * {tiling.cluster}" if tiling.cluster > 1 else clusters
-    build.launch(source, "tiles", [grid], given, "m and n and g")
-    return parcels
-
-
-def _operands(plan: Plan, layout: Layout, tensors: Arguments) -> Arguments:
-    """Where they are. TMA sees a stack of matrices as one."""
-    operands = emit.operands(plan, layout, plan.spelling).values()
-    if not layout.wgmma:
-        return {f"{operand.name}pitch": "pitch" for operand in operands}
-    given, stage = Arguments(), []
-    for operand in operands:
-        rows, heights = elements(operand.tensor.axes[:-1]), _box_heights(operand, layout.trimmed)
-        # A streaming kernel itself asks for 256 bytes of each row.
-        fetch = 128 if layout.tiling.streaming and operand.axis == "n" else 256
-        for kind, high in heights.items():
-            described = f"1, {rows}, pitch, pitch, {high}, {TILE_K}, {fetch}"
-            given[operand.name + kind] = f"tensor_map({tensors[operand.name]}, {described})"
-        stage.append(f"{heights['map']} * {operand.sharers * TILE_K}")
-    for tensor in layout.staged_outputs:
-        field, size, rows = (
-            plan.spelling.field(tensor),
-            tensor.dtype.size,
-            elements(tensor.axes[:-1]),
-        )
-        for width in layout.piece_widths:
-            described = f"{size}, {rows}, n, n * {size}, 16, {width}, 256"
-            given[f"{field}map{width}"] = f"tensor_map({tensors[field]}, {described})"
-    return given | {"stage_bytes": " + ".join(stage)}
-
-
-def _box_heights(operand: emit.Operand, trimmed: bool) -> Arguments:
-    """For each of its maps. Filling rows past the end is slow, and they reach no output."""
-    part = operand.rows // operand.sharers
-    if trimmed:
-        return {"map": part, "endmap": f"{operand.axis} % {part} or {part}"}
-    return {"map": f"min({part}, {operand.axis})" if operand.sharers == 1 else part}
+    grid = layout.grid(build, plan.spelling, plan.target, build.let("tiles", tiles), given)
+    build.launch(source, "tiles", [grid.blocks], given | grid.arguments, "m and n and g")
+    return grid.partials
 
 
 def _sweep(

@@ -1,13 +1,11 @@
 """The C++ statements that a spec's equations become in a GEMM's kernels."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from opforge.dsl import ir
-from opforge.lowering.gemm.choices import AnyLayout
-from opforge.lowering.gemm.logistic import quickened
-from opforge.lowering.gemm.mfma import MfmaLayout
-from opforge.lowering.gemm.passes import M, N, Sweep
+from opforge.lowering.gemm.layout import Layout
+from opforge.lowering.gemm.passes import N, Sweep
 from opforge.lowering.marks import mark
 from opforge.lowering.printer import C_KINDS, REDUCTIONS, Intrinsic, cite
 from opforge.lowering.spelling import Spelling
@@ -68,14 +66,11 @@ class Epilogue:
     kept: tuple[tuple[str, str], ...]  # The type and name of values that outlive their loop.
     reductions: tuple[Reduction, ...]
     lines: tuple[str, ...]
-    logistic: bool
+    intrinsics: frozenset[str]  # That it calls.
 
 
-def epilogue(layout: AnyLayout, spelling: Spelling) -> Epilogue:
-    work, row = layout.work, layout.holding.row
-    fused = work.equations
-    if layout.wgmma:
-        fused = tuple(replace(equation, expr=quickened(equation.expr)) for equation in fused)
+def epilogue(layout: Layout, spelling: Spelling) -> Epilogue:
+    work, fused, row = layout.work, layout.equations, layout.fragments.row
     reductions = [e for e in fused if isinstance(e.expr, ir.Reduce)]
     roots = [ir.names_in(e.expr) for e in reductions] + [{t.name for t in work.writes}]
     left = tuple(equation for equation in fused if equation not in reductions)
@@ -89,7 +84,7 @@ def epilogue(layout: AnyLayout, spelling: Spelling) -> Epilogue:
     bodies = []
     for at, (equations, used) in enumerate(zip(loops, uses, strict=True)):
         sources = {p.name: f"sums.{spelling[p.name]}[s][i]" for p in work.products}
-        sources |= {t.name: _value(t, layout, spelling) for t in work.reads}
+        sources |= {t.name: layout.read(t, spelling) for t in work.reads}
         sources |= {e.name: f"{spelling[e.name]}of[{row}][i / SPAN]" for e in reductions[:at]}
         lines = [f"const float {spelling[n]} = {text};" for n, text in sources.items() if n in used]
         lines += [
@@ -107,54 +102,29 @@ def epilogue(layout: AnyLayout, spelling: Spelling) -> Epilogue:
         tuple((C_KINDS[equation.expr.kind], spelling[equation.name]) for equation in kept),
         tuple(_reduction(e, lines, spelling) for e, lines in zip(reductions, bodies, strict=False)),
         (*bodies[-1], *stores),
-        any(isinstance(node, Intrinsic) for equation in fused for node in ir.walk(equation.expr)),
+        frozenset(x.function for e in fused for x in ir.walk(e.expr) if isinstance(x, Intrinsic)),
     )
 
 
-def _value(tensor: ir.Tensor, layout: AnyLayout, spelling: Spelling) -> str:
-    if isinstance(layout, MfmaLayout) and layout.aligned and tensor.indices == (M, N):
-        # Each element names the same load of its run, and the compiler keeps one.
-        load = f"of_load<RUN, OF_CONSTANT>({spelling.address(tensor, clamp=True)})"
-        run = f"[&](int n) {{ return {load}; }}(of_min(n - i % RUN, p.n - RUN))"
-        return f"of_element({run}, i % RUN)"
-    return f"of_widen({_source(tensor, layout, spelling)})"
-
-
-def _source(tensor: ir.Tensor, layout: AnyLayout, spelling: Spelling) -> str:
-    name = spelling[tensor.name]
-    if tensor in layout.column_inputs:
-        return f"columns.{name}[column_of(i)]"
-    if tensor in layout.copied_inputs:
-        place = ("row_of(0, i)", "column_of(i)")
-        m, n = place if layout.column_axis == "n" else reversed(place)
-        return f"own_patches().{spelling.field(tensor)}[s][{m}][{n}]"
-    if tensor in layout.row_inputs:
-        return f"edges.{name}[{layout.holding.slab_row}]"
-    return f"*({spelling.address(tensor, clamp=True)})"
-
-
-def _store(tensor: ir.Tensor, layout: AnyLayout, spelling: Spelling) -> str:
+def _store(tensor: ir.Tensor, layout: Layout, spelling: Spelling) -> str:
     if tensor in layout.staged_outputs:
-        return (
-            f"chunk.{spelling.field(tensor)}[i % {layout.holding.chunk}] = {spelling[tensor.name]};"
-        )
-    first = "" if N in tensor.indices else f" && {layout.holding.leads_block}"
+        place = f"chunk.{spelling.field(tensor)}[i % {layout.fragments.chunk}]"
+        return f"{place} = {spelling[tensor.name]};"
+    first = "" if N in tensor.indices else f" && {layout.fragments.leads_block}"
     inside = f"m < corner.end && n < p.n{first}"
     if layout.predicated:
         return spelling.store(tensor, only_if=inside)
     return f"if ({inside}) {spelling.store(tensor)}"
 
 
-def block_scale(
-    product: ir.Product, layout: AnyLayout, spelling: Spelling
-) -> tuple[list[str], str]:
+def block_scale(product: ir.Product, layout: Layout, spelling: Spelling) -> tuple[list[str], str]:
     """Statements and the factor, for element `i` of slab `s`."""
     if product.block_scale is None:
         return [], ""
     lines = []
     for tensor in layout.work.scales:
         if tensor.name in ir.names_in(product.block_scale):
-            row = layout.holding.slab_row if layout.scale_counts(tensor)[0] > 1 else "0"
+            row = layout.fragments.slab_row if layout.scale_counts(tensor)[0] > 1 else "0"
             name, column = spelling[tensor.name], layout.scale_column(tensor)
             lines.append(f"const float {name} = scales.{name}[{row}][{column}];")
     return lines, spelling.expression(product.block_scale)

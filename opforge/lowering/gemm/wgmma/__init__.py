@@ -1,0 +1,1 @@
+"""Hopper: TMA fills a ring of stages, and warpgroups multiply from it with wgmma."""

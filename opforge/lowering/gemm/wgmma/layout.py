@@ -1,0 +1,398 @@
+"""The wgmma kernel: its legal layouts, where it keeps things, and its launch."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from opforge.dsl import ir
+from opforge.dsl.knobs import KNOBS
+from opforge.lowering.gemm.last_wave import LastWave, last_wave
+from opforge.lowering.gemm.layout import Arguments, FragmentLayout, Grid, Layout, block_along
+from opforge.lowering.gemm.mma_sync.layout import MmaSyncLayout
+from opforge.lowering.gemm.passes import TILE_K, M, N, TilePass
+from opforge.lowering.gemm.sizes import Sizes
+from opforge.lowering.gemm.warpgroups import WarpgroupLayout, WarpgroupTiling
+from opforge.lowering.gemm.wgmma import cost
+from opforge.lowering.gemm.wgmma.logistic import quickened
+from opforge.lowering.gemm.wgmma.tiling import WgmmaTiling, tilings
+from opforge.lowering.program import Builder, elements
+from opforge.lowering.records import Field
+from opforge.lowering.spelling import Spelling
+from opforge.lowering.targets import TARGETS, Target
+
+_HOPPER_SMEM = TARGETS["sm_90"].smem_limit
+_MOST_REGISTERS = 208
+_MOST_COLUMNS = 256  # Of one wgmma.
+_EARLY_BYTES = 32768  # What memory can send one block in the gap between two kernels.
+_MOST_STAGED_OUTPUTS = 3
+_MOST_EARLY_SCALES = 9  # Each takes three of the 40 registers that a fetching lane has.
+
+
+@dataclass(frozen=True)
+class WgmmaLayout(WarpgroupLayout):
+    tiling: WgmmaTiling
+    staged_inputs: tuple[ir.Tensor, ...] = ()  # Copied to shared memory during the products.
+
+    instruction = "wgmma"
+    template = "gemm/wgmma/kernel.j2"
+    overlaps = spare_warp = unmasked_interior = True
+
+    # Legality.
+
+    @classmethod
+    def runs_on(cls, target: Target) -> bool:
+        return target.has_wgmma
+
+    @classmethod
+    def candidates(
+        cls, work: TilePass, schedule: ir.Schedule, target: Target, aligned: bool
+    ) -> Iterator["WgmmaLayout"]:
+        """The [m, n] inputs are staged if there is room."""
+        allowed = KNOBS["gemm"] | dict(schedule.knobs)
+        for tiling in tilings(work, allowed):
+            direct = cls(work, tiling, aligned, target.smem_limit)
+            if direct.registers <= direct._most_registers:
+                staged = replace(direct, staged_inputs=direct.matrix_inputs)
+                found = staged.staged_inputs and staged._depths(schedule, allowed["stages"])
+                yield from found or direct._depths(schedule, allowed["stages"])
+
+    def _depths(self, schedule: ir.Schedule, stages: Sequence[int]) -> list["WgmmaLayout"]:
+        """With the most stages that are of use, if it is legal with any."""
+        tiling = self.tiling
+        legal = (
+            deeper
+            for count in sorted(stages, reverse=True)
+            if count * self.stage_bytes <= self.room
+            and count > 2 * tiling.streaming  # Two are filled while a third is held.
+            and (deeper := replace(self, tiling=replace(tiling, stages=count))._fit(schedule))
+        )
+        if not (deepest := next(legal, None)):
+            return []
+        if self.fragments.transposed:  # Its stages are large, and fewer even out memory's service.
+            fewer = 9 if tiling.streaming else 4
+            return [deepest, *(other for other in legal if other.tiling.stages == fewer)]
+        # A stage is worth less than the room to store outputs without waiting.
+        return [(next(legal, None) if deepest._cramped else None) or deepest]
+
+    def _fit(self, schedule: ir.Schedule) -> "WgmmaLayout | None":
+        """Itself, or else with the least staging of outputs."""
+        options = (self, replace(self, room=0))
+        return next((option for option in options if option.meets(schedule, self.room)), None)
+
+    @property
+    def _cramped(self) -> bool:
+        tiling = self.tiling
+        outputs = tiling.tile_m * tiling.tile_n * sum(t.dtype.size for t in self.staged_outputs)
+        return tiling.stages > 4 and 2 * self.staging_bytes < outputs * (1 + tiling.pingpong)
+
+    @property
+    def registers(self) -> int:
+        return super().registers + self.tiling.columns // 2 * self.work.promoted
+
+    @property
+    def _most_registers(self) -> int:
+        """Finding a tile's matrix or job takes some, while fast sums are all in flight."""
+        finding = self.work.stacked * (1 + self.tiling.stagger) + self.tiling.split_last
+        return _MOST_REGISTERS - 16 * finding * (not self.work.promoted)
+
+    def cycles(self, sizes: Sizes, target: Target) -> float:
+        return cost.cycles(self, sizes, target.processors)
+
+    def portable(self) -> Layout:
+        tiling = WarpgroupTiling(self.tiling.tile_m, self.tiling.tile_n, self.tiling.stages)
+        return MmaSyncLayout(self.work, tiling, self.aligned, self.room)
+
+    # Clusters, and the loop along k.
+
+    @cached_property
+    def spanning(self) -> bool:
+        return self.tiling.spans(self.work)
+
+    @property
+    def async_reduction(self) -> bool:
+        """Whether a cluster's warps send each other their totals, with no barrier of them all."""
+        return self.spanning and self.tiling.swapped
+
+    @property
+    def cluster_tiles(self) -> tuple[int, int]:
+        return self.tiling.cluster_m, self.tiling.cluster_n
+
+    @cached_property
+    def sharers(self) -> tuple[int, int]:
+        return 1 if self.spanning else self.tiling.cluster_n, self.tiling.cluster_m
+
+    @property
+    def persistent(self) -> bool:
+        """Whether a block takes one tile after another. A barrier of its cluster rules that out."""
+        return self.tiling.cluster_k == 1 and (self.async_reduction or not self.spanning)
+
+    @property
+    def trimmed(self) -> bool:
+        """Whether loads stop at an operand's last row. In a stack, the next matrix follows."""
+        return not self.work.stacked
+
+    @property
+    def paired(self) -> bool:
+        """Whether two products of one left operand, such as a gate's, share each instruction.
+
+        Their right operands lie in a stage as one of twice the width, and the left is read once.
+        """
+        work, tiling = self.work, self.tiling
+        return (
+            (len(work.products), len(work.lefts), len(work.rights)) == (2, 1, 2)
+            and not (work.promoted or tiling.swapped)
+            and 2 * tiling.columns <= _MOST_COLUMNS
+            and work.rights[0].dtype == work.rights[1].dtype
+        )
+
+    @property
+    def step_k(self) -> int:
+        return TILE_K * self.tiling.cluster_k
+
+    @property
+    def early_steps(self) -> int:
+        """How many blocks of k to prefetch, or with `streaming`, the fewest pairs."""
+        work = self.work
+        return -(-_EARLY_BYTES // (work.row_bytes * len(work.rights) * self.tiling.tile_n))
+
+    def last_wave(self, sizes: Sizes, processors: int) -> LastWave:
+        tiling = self.tiling
+        tiles = -(-sizes.m // (tiling.tile_m * tiling.cluster_m))
+        tiles *= -(-sizes.n // (tiling.tile_n * tiling.cluster_n))
+        return last_wave(tiles, processors // tiling.cluster, self.steps(sizes.k), tiling.split_k)
+
+    # Block scales.
+
+    def scale_depth(self, tensor: ir.Tensor) -> int:
+        """How much of k shares one value of a block scale. One that lacks k never moves on."""
+        return block_along(tensor, "k") or TILE_K
+
+    def _tile_scales(self, tensor: ir.Tensor) -> int:
+        return self.tiling.tile_m * self.tiling.tile_n // math.prod(self.scale_grain(tensor))
+
+    @property
+    def early_scales(self) -> dict[ir.Tensor, int]:
+        """How many of each block scale a lane fetches before their stage is free."""
+        found, left = {}, _MOST_EARLY_SCALES
+        for tensor in sorted(self.work.scales, key=self._tile_scales):
+            # Its stride along k must fit 32 bits.
+            huge = [index.name for index in tensor.indices] in (["k", "m", "n"], ["k", "n", "m"])
+            found[tensor] = 0 if huge else min(-(-self._tile_scales(tensor) // 32), left)
+            left -= found[tensor]
+        return found
+
+    @property
+    def looks_ahead(self) -> bool:
+        """Whether a thread has the registers to read the next stage's scales during this one."""
+        return (
+            self.scale_registers <= 12 and self.registers + self.scale_registers <= _MOST_REGISTERS
+        )
+
+    @property
+    def scale_bytes(self) -> int:
+        """For one stage."""
+        count = sum(map(self._tile_scales, self.work.scales))
+        return 4 * (count + -count % 4)
+
+    # The epilogue.
+
+    @cached_property
+    def fragments(self) -> FragmentLayout:
+        own = super().fragments
+        if not self.spanning:
+            return own
+        return replace(
+            own,
+            leads_block=f"{own.leads_block} && corner.n % {self.work.fused_block} == 0",
+            block_waves=own.block_waves * self.tiling.cluster_n,
+            join_all="reduce_cluster_async({totals}, {join}, {reduction}, round)"
+            if self.async_reduction
+            else "reduce_cluster({totals}, {join}, {reduction})",
+        )
+
+    @property
+    def equations(self) -> tuple[ir.Equation, ...]:
+        return tuple(replace(each, expr=quickened(each.expr)) for each in self.work.equations)
+
+    @property
+    def predicated(self) -> bool:
+        return self.tiling.swapped
+
+    @cached_property
+    def staged_outputs(self) -> tuple[ir.Tensor, ...]:
+        """They leave through shared memory and TMA, widest first."""
+        if not self.aligned or self.tiling.swapped:
+            return ()
+        whole = [tensor for tensor in self.work.writes if tensor.indices == (M, N)]
+        return tuple(sorted(whole, key=lambda t: -t.dtype.size)[:_MOST_STAGED_OUTPUTS])
+
+    @cached_property
+    def matrix_inputs(self) -> tuple[ir.Tensor, ...]:
+        return tuple(tensor for tensor in self.work.reads if tensor.indices == (M, N))
+
+    def read(self, tensor: ir.Tensor, spelling: Spelling) -> str:
+        if tensor not in self.staged_inputs:
+            return super().read(tensor, spelling)
+        place = ("row_of(0, i)", "column_of(i)")
+        m, n = reversed(place) if self.tiling.swapped else place
+        return f"of_widen(staged_inputs().{spelling.field(tensor)}[s][{m}][{n}])"
+
+    # Shared memory.
+
+    @property
+    def staged_shape(self) -> tuple[int, int]:
+        """A warp's share of a slab, along m and along n."""
+        return (self.tiling.columns, 16) if self.tiling.swapped else (16, self.tiling.columns)
+
+    def staged_pitch(self, tensor: ir.Tensor) -> int:
+        """Of an input, in elements. It puts the rows that are read together in different banks."""
+        size = tensor.dtype.size
+        return (self.staged_shape[1] * size | (32 if size == 4 else 16)) // size
+
+    @property
+    def inputs_bytes(self) -> int:
+        """For every warp's share of the staged inputs, with room to align them."""
+        row = sum(self.staged_pitch(tensor) * tensor.dtype.size for tensor in self.staged_inputs)
+        return (
+            row and 4 * self.tiling.warpgroups * self.tiling.slabs * self.staged_shape[0] * row + 16
+        )
+
+    @property
+    def inputs_start(self) -> int:
+        return (self.smem - self.totals_bytes - self.inputs_bytes + 15) // 16 * 16
+
+    @property
+    def sums_bytes(self) -> int:
+        return self.tiling.tile_m * self.tiling.tile_n * 4 * len(self.work.products)
+
+    @cached_property
+    def scattered(self) -> bool:
+        """Whether each block of a split finishes some of the warps, as one has no room for all."""
+        tiling = self.tiling
+        crowded = (tiling.cluster_k - 1) * self.sums_bytes + 2 * self.stage_bytes > _HOPPER_SMEM
+        return crowded and not tiling.swapped and tiling.cluster_k in range(2, tiling.waves + 1)
+
+    @cached_property
+    def inbox_bytes(self) -> int:
+        """For the sums that the other blocks of a split send."""
+        tiling = self.tiling
+        senders = tiling.cluster_k - 1
+        return senders * self.sums_bytes // (tiling.cluster_k if self.scattered else 1)
+
+    @property
+    def totals_bytes(self) -> int:
+        tiling = self.tiling
+        reductions = sum(isinstance(e.expr, ir.Reduce) for e in self.work.equations)
+        if self.async_reduction:  # Two of the kernel's ClusterTotals for each.
+            return 2 * reductions * (4 * self.fragments.block_waves * tiling.columns + 16) + 16
+        if self.spanning:
+            return 4 * reductions * tiling.cluster_n * tiling.tile_m + 16
+        return super().totals_bytes
+
+    @cached_property
+    def _fixed_bytes(self) -> int:
+        tiling = self.tiling
+        barriers = 8 * (2 * tiling.stages + 1)
+        ring = tiling.stages * (self.stage_bytes + self.scale_bytes)
+        edges = tiling.warpgroups * self.column_bytes + self.inputs_bytes + self.totals_bytes
+        return ring + self.inbox_bytes + edges + barriers
+
+    def _buffer_bytes(self, piece: int) -> int:
+        """For 16 rows of every staged output. A swizzle repeats after 8 rows of the widest."""
+        sizes = [piece * tensor.dtype.size for tensor in self.staged_outputs]
+        return -(-2 * sum(sizes) // sizes[0]) * 8 * sizes[0]
+
+    @cached_property
+    def staging(self) -> tuple[int, int, int]:
+        """Each warp stores pieces of this many columns, through so many buffers of this size."""
+        if not self.staged_outputs:
+            return 0, 0, 0
+        tiling = self.tiling
+        spare = (self.room - self._fixed_bytes) // (4 * tiling.warpgroups)
+        widest = min(128 // self.staged_outputs[0].dtype.size, tiling.columns)
+        for piece in (width for width in (128, 64, 32, 16) if width <= widest):
+            size = self._buffer_bytes(piece)
+            pieces = tiling.slabs * (tiling.columns // piece + (tiling.columns % piece).bit_count())
+            if spare // size >= min(2, pieces):
+                return piece, min(spare // size, pieces), size
+        return 16, 1, self._buffer_bytes(16)
+
+    @property
+    def piece_widths(self) -> list[int]:
+        """Whole pieces, then the powers of two that make up the rest of the tile's width."""
+        piece = self.staging[0]
+        return [piece, *(w for w in (64, 32, 16) if self.tiling.columns % piece & w)]
+
+    @property
+    def staging_bytes(self) -> int:
+        _, buffers, size = self.staging
+        return 4 * self.tiling.warpgroups * buffers * size
+
+    @cached_property
+    def smem(self) -> int:
+        return self._fixed_bytes + self.staging_bytes
+
+    # The launch.
+
+    @property
+    def threads(self) -> int:
+        """The producer is a whole warpgroup if it gives up registers or fetches scales."""
+        consumers = self.tiling.warpgroups
+        return 128 * consumers + (128 if consumers == 2 or self.work.scales else 32)
+
+    def fields(self, spelling: Spelling, common: list[Field]) -> list[Field]:
+        kinds = ("map", "endmap") if self.trimmed else ("map",)
+        maps = [operand.name + kind for kind in kinds for operand in self.operands(spelling)]
+        outputs = [spelling.field(tensor) for tensor in self.staged_outputs]
+        maps += [f"{name}map{width}" for name in outputs for width in self.piece_widths]
+        fields = [Field("of_tensor_map", name) for name in maps]
+        if self.trimmed:  # TMA stores all of a staged output.
+            fields += [field for field in common if field.name not in outputs]
+        else:
+            note = "Fewer than STAGE_BYTES for a short operand."
+            fields += [Field("int", "stage_bytes", note), *common]
+        if self.tiling.split_last:
+            fields += [Field("int", name) for name in LastWave._fields]
+            fields.append(Field("of_u8*", "partials", "Scratch, for each warp of each piece."))
+        return fields
+
+    def grid(
+        self, build: Builder, spelling: Spelling, target: Target, tiles: str, common: Arguments
+    ) -> Grid:
+        tiling, given, partials = self.tiling, self._tensor_maps(spelling, common), ""
+        clusters, slots = tiles, f"processors // {tiling.cluster}"
+        if tiling.split_last:
+            wave = f"last_wave({tiles}, {slots}, {common['steps']}, {tiling.split_k})"
+            last = build.let("last", wave)
+            given |= {name: f"{last}[{at}]" for at, name in enumerate(LastWave._fields)}
+            piece = tiling.cluster * (self.sums_bytes + 128 * tiling.waves)  # With a flag's line.
+            clusters, partials = slots, f"{given['shared']} * {given['pieces']} * {piece}"
+        elif self.persistent:
+            clusters = f"min({tiles}, {slots})"
+        blocks = f"{clusters} * {tiling.cluster}" if tiling.cluster > 1 else clusters
+        return Grid(blocks, given, partials)
+
+    def _tensor_maps(self, spelling: Spelling, tensors: Arguments) -> Arguments:
+        """TMA sees a stack of matrices as one, and an operand as bytes."""
+        given, stage, row_bytes = Arguments(), [], self.work.row_bytes
+        for operand in self.operands(spelling):
+            # Filling rows past the end is slow, and they reach no output.
+            rows, part = elements(operand.tensor.axes[:-1]), operand.rows // operand.sharers
+            heights: Arguments = {"map": part}
+            if self.trimmed:
+                heights["endmap"] = f"{operand.axis} % {part} or {part}"
+            elif operand.sharers == 1:
+                heights["map"] = f"min({part}, {operand.axis})"
+            # A streaming kernel itself asks for 256 bytes of each row.
+            fetch = 128 if self.tiling.streaming and operand.axis == "n" else 256
+            for kind, high in heights.items():
+                described = f"1, {rows}, pitch, pitch, {high}, {row_bytes}, {fetch}"
+                given[operand.name + kind] = f"tensor_map({tensors[operand.name]}, {described})"
+            stage.append(f"{heights['map']} * {operand.sharers * row_bytes}")
+        for tensor in self.staged_outputs:
+            field, size = spelling.field(tensor), tensor.dtype.size
+            for width in self.piece_widths:
+                described = f"{size}, {elements(tensor.axes[:-1])}, n, n * {size}, 16, {width}, 256"
+                given[f"{field}map{width}"] = f"tensor_map({tensors[field]}, {described})"
+        return given | {"stage_bytes": " + ".join(stage)}
