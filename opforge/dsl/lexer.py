@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from opforge.dsl.diagnostics import Problem
 from opforge.dsl.ir import Loc
-from opforge.dsl.source import Source
+from opforge.dsl.source import SpecText
 
 RESERVED = frozenset({"if", "then", "else", "and", "or", "not"})
 BLOCK_WORDS = ("optimizer", "embedding", "gemm", "quantizer", "schedule")
@@ -42,7 +42,7 @@ class Statement:
         return _is_header(self.tokens[:2])
 
 
-def statements(source: Source) -> Iterator[Statement]:
+def statements(source: SpecText) -> Iterator[Statement]:
     tokens: list[Lexeme] = []
     brackets: list[Lexeme] = []
     in_block = False
@@ -76,7 +76,7 @@ def statements(source: Source) -> Iterator[Statement]:
     yield from finish()
 
 
-def _lines(source: Source) -> Iterator[list[Lexeme]]:
+def _lines(source: SpecText) -> Iterator[list[Lexeme]]:
     for number, text in enumerate(source.lines, 1):
         yield [
             Lexeme(match.lastgroup, match[0], Loc(source.name, number, match.start() + 1, text))

@@ -91,7 +91,7 @@ def _standard_path(name: str, loc: Loc) -> Path:
 
 @cache
 def _standard_module(name: str) -> Module:
-    def read() -> source.Source:
+    def read() -> source.SpecText:
         return source.from_file(_standard_path(name, source.start_of(name)), name)
 
     return _module(name, _STANDARD / f"{name[4:]}.op", read)
@@ -103,7 +103,7 @@ def _standard_tables() -> checked.Embedding:
     return tables
 
 
-def _module(name: str, path: Path, read: Callable[[], source.Source]) -> Module:
+def _module(name: str, path: Path, read: Callable[[], source.SpecText]) -> Module:
     report = Report()
     ops: dict[str, checked.Op] = {}
     with report.catching():
@@ -122,7 +122,7 @@ class _Importer:
         self._loaded: dict[str, FileScope] = {}  # By real path.
         self._open: dict[str, str] = {}  # The chain of imports: real path to name.
 
-    def load(self, text: source.Source, path: Path) -> tuple[FileScope, dict[str, checked.Op]]:
+    def load(self, text: source.SpecText, path: Path) -> tuple[FileScope, dict[str, checked.Op]]:
         key = os.path.realpath(path)
         self._open[key] = text.name
         file = FileScope()

@@ -1,4 +1,4 @@
-"""Source text to syntax tree. Each statement parses alone, so one error hides no other."""
+"""A spec's text to syntax tree. Each statement parses alone, so one error hides no other."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -8,7 +8,7 @@ from lark import Lark, Token, UnexpectedToken
 from opforge.dsl import syntax
 from opforge.dsl.diagnostics import Problem, Report
 from opforge.dsl.lexer import RESERVED, Lexeme, Statement, statements
-from opforge.dsl.source import Source
+from opforge.dsl.source import SpecText
 from opforge.dsl.syntax_errors import explain
 from opforge.dsl.tree_builder import Located, TreeBuilder
 
@@ -23,7 +23,7 @@ _TERMINAL = {terminal.pattern.value: terminal.name for terminal in _LARK.termina
 _SPELLING = {name: text for text, name in _TERMINAL.items()}
 
 
-def parse(source: Source, report: Report) -> tuple[syntax.Node, ...]:
+def parse(source: SpecText, report: Report) -> tuple[syntax.Node, ...]:
     """The top-level statements. One that does not parse is reported and becomes `Broken`."""
     top: list[syntax.Node] = []
     header: syntax.Node | None = None  # Of the open block.

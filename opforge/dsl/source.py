@@ -12,7 +12,7 @@ from opforge.paths import read_text
 
 
 @dataclass(frozen=True)
-class Source:
+class SpecText:
     name: str
     lines: tuple[str, ...]
 
@@ -21,16 +21,16 @@ def start_of(name: str) -> Loc:
     return Loc(name, 1, 1, "")
 
 
-def from_text(text: str, name: str) -> Source:
+def from_text(text: str, name: str) -> SpecText:
     if len(text) > limits.FILE_CHARACTERS:
         raise _too_long(name)
     if re.search("[\0-\x08]", text):
         raise Problem(start_of(name), "this is not a text file", "give the path of a `.op` spec")
     text = text.lstrip("\ufeff").removesuffix("\x1a")
-    return Source(name, tuple(re.split(r"\r{0,2}\n|\r", text)))
+    return SpecText(name, tuple(re.split(r"\r{0,2}\n|\r", text)))
 
 
-def from_file(path: Path, name: str) -> Source:
+def from_file(path: Path, name: str) -> SpecText:
     try:
         text = read_text(path, 4 * (limits.FILE_CHARACTERS + 1))
     except FileNotFoundError:

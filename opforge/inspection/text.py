@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from opforge.dsl.lexer import statements
-from opforge.dsl.source import Source
+from opforge.dsl.source import SpecText
 
 # Control codes, marks that reorder what follows them, and halves of undecodable file names.
 _UNPRINTABLE = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -17,7 +17,7 @@ def printable(text: str) -> str:
 def statement_lines(lines: Sequence[str]) -> dict[int, range]:
     """For each line of a spec that is part of a statement, all the lines of that statement."""
     spans: dict[int, range] = {}
-    for statement in statements(Source("", tuple(lines))):
+    for statement in statements(SpecText("", tuple(lines))):
         span = range(statement.tokens[0].loc.line, statement.tokens[-1].loc.line + 1)
         spans |= {line: max(span, spans.get(line, span), key=len) for line in span}
     return spans

@@ -8,33 +8,33 @@ from opforge.lowering.targets import Target
 
 TYPICAL_COLUMNS = 4096
 VECTOR = 8  # Elements: 16 bytes of a 16-bit format.
-_BLOCK, _LARGEST_TEAM = 256, 512
-_SMALLEST_TEAM = 8  # Its loads cover a line of the cache.
-_RAGGED_TEAM = 32  # The next size after that, for rows that are not whole vectors.
+_BLOCK, _MOST_THREADS = 256, 512
+_FEWEST_THREADS = 8  # Of a region. Their loads cover a line of the cache.
+_RAGGED_THREADS = 32  # The next size after that, for rows that are not whole vectors.
 _USUAL_BYTES, _MOST_BYTES = 64, 128  # That a thread holds in registers.
 
 
 @dataclass(frozen=True)
 class Plan:
-    """A team of threads takes a region, and each thread `pieces` vectors of `vec` elements.
+    """`region_threads` threads take a region, and each `pieces` vectors of `vec` elements.
 
-    A region that no team can hold is `streamed`: it is read in chunks, once for each reduction and
+    A region that no block can hold is `streamed`: it is read in chunks, once for each reduction and
     once more for the outputs.
     """
 
     op: ir.Quantizer
     target: Target
     vec: int
-    team: int
+    region_threads: int
     pieces: int
     streamed: bool
 
     @property
     def threads(self) -> int:
-        return self.team if self.team > self.target.wave else _BLOCK
+        return self.region_threads if self.region_threads > self.target.wave else _BLOCK
 
     def __str__(self) -> str:
-        held = f"{self.team} threads x {self.pieces} vectors x {self.vec} elements"
+        held = f"{self.region_threads} threads x {self.pieces} vectors x {self.vec} elements"
         if self.streamed:
             return f"a kernel for each reduction and one for the outputs, in chunks of {held}"
         return f"one kernel, which holds a region in {held}"
@@ -56,17 +56,17 @@ def plan(
     piece = sum(max(4, vec * t.dtype.size) for t in op.inputs if t.indices == (ir.M, ir.N))
     usual, most = (max(1, limit // piece) for limit in (_USUAL_BYTES, _MOST_BYTES))
     high, wide = extents(op)
-    if high is None or (vectors := high * (wide or columns or vec) // vec) > _LARGEST_TEAM * most:
+    if high is None or (vectors := high * (wide or columns or vec) // vec) > _MOST_THREADS * most:
         return Plan(op, target, vec, _BLOCK, usual, streamed=True)
-    team = max(_power_of_two(vectors / usual), min(_SMALLEST_TEAM, _power_of_two(vectors)))
-    team = min(team, _BLOCK if vectors <= _BLOCK * most else _LARGEST_TEAM)
-    pieces = -(-vectors // team)
+    lanes = max(_power_of_two(vectors / usual), min(_FEWEST_THREADS, _power_of_two(vectors)))
+    lanes = min(lanes, _BLOCK if vectors <= _BLOCK * most else _MOST_THREADS)
+    pieces = -(-vectors // lanes)
     if wide is None:  # Rows come in any length, and few kernels should serve them all.
-        team = max(
-            team, _SMALLEST_TEAM if vec == VECTOR or team <= _SMALLEST_TEAM else _RAGGED_TEAM
+        lanes = max(
+            lanes, _FEWEST_THREADS if vec == VECTOR or lanes <= _FEWEST_THREADS else _RAGGED_THREADS
         )
         pieces = usual if pieces <= usual else pieces if vec == VECTOR else most
-    return Plan(op, target, vec, team, pieces, streamed=False)
+    return Plan(op, target, vec, lanes, pieces, streamed=False)
 
 
 def _power_of_two(least: float) -> int:

@@ -33,10 +33,11 @@ def program(op: ir.Quantizer, target: Target, inputs: Mapping[str, Any]) -> Prog
     build.guard(f"{first} <= n <= {last} and n % {step} == {n % step}")
     down, across = f"ceil(m, {high})" if high else 1, f"ceil(n, {wide})" if wide else 1
     build.let("regions", f"{down} * {across}")
-    grid = f"ceil(regions * {chosen.team}, {chosen.threads})"
+    grid = f"ceil(regions * {chosen.region_threads}, {chosen.threads})"
     source = emit.source(chosen)
     if chosen.streamed:
-        rows, each = f"min({high}, m)" if high else "m", chosen.team * chosen.pieces * chosen.vec
+        rows = f"min({high}, m)" if high else "m"
+        each = chosen.region_threads * chosen.pieces * chosen.vec
         build.let("chunks", f"ceil({rows} * {wide or 'n'}, {each})")
         share = f"{_BLOCKS_PER_PROCESSOR} * processors // max(regions, 1)"
         build.let("parts", f"max(1, min(chunks, {share}))")
