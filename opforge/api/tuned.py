@@ -3,11 +3,12 @@
 import os
 import warnings
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
-from functools import cache, cached_property
+from dataclasses import dataclass, field
+from functools import cache, cached_property, partial
 from pathlib import Path
 
 from opforge.dsl import ir
+from opforge.dsl.canonical import canonical, canonical_key, canonical_schedule
 from opforge.dsl.loader import load_module
 from opforge.dsl.resolve import resolve
 from opforge.errors import OpforgeWarning, SpecError, VariantError
@@ -38,11 +39,14 @@ class Tuned:
 
     def of(self, op: Tunable, device: Device) -> list[Entry]:
         """The user's entries, then the shipped ones."""
+        target, values = device.target.name, dict(op.variant.values)
         own = _matching(self.entries, op, device)
-        shipped = _matching(_shipped(SHIPPED / f"{device.target.name}.json"), op, device)
+        own = [entry for entry in own if entry.variant.items() <= values.items()]
+        shipped = _matching(_shipped(SHIPPED / f"{target}.json"), op, device)
         if isinstance(op, ir.Embedding):  # Any entry for a dim applies to it.
             shipped = [e for e in shipped if all(e.shape["dim"] != o.shape["dim"] for o in own)]
-        return own + shipped if shipped and _is_standard(op, device.target.name) else own
+        is_standard = cache(partial(_is_standard, op, target))
+        return own + [entry for entry in shipped if is_standard(tuple(entry.variant.items()))]
 
     def apply(self, entry: Entry, op: OP, device: Device) -> OP:
         """The op with the entry's schedule if that is still legal. Warns if the user's is stale."""
@@ -81,12 +85,10 @@ class Tuned:
 
 def _matching(entries: Iterable[Entry], op: Tunable, device: Device) -> list[Entry]:
     """This card's first. An entry that leaves out one of the op's axes holds for all its values."""
-    values = dict(op.variant.values)
     found = [
         entry
         for entry in entries
         if (entry.op, entry.target) == (op.name, device.target.name)
-        and entry.variant.items() <= values.items()
         and set(entry.shape) == set(size_names(op))
     ]
     return sorted(found, key=lambda entry: (entry.card != device.name, -len(entry.variant)))
@@ -97,13 +99,20 @@ def _shipped(path: Path) -> tuple[Entry, ...]:
     return read_entries(path) if path.exists() else ()
 
 
-def _is_standard(op: Tunable, target: str) -> bool:
-    """Whether it computes what the standard op of its name does, under the same schedule."""
+def _is_standard(op: Tunable, target: str, variant: tuple[tuple[str, str], ...]) -> bool:
+    """Whether it means what this variant of the standard op of its name does."""
     try:
-        standard = resolve(load_module(f"std.{op.name}"), op.name, target, dict(op.variant.values))
+        module = load_module(f"std.{op.name}")
+        known = dict(resolve(module, op.name, target, dict(variant)).variant.values)
+        values = {axis: value for axis, value in op.variant.values if axis in known}
+        standard = resolve(module, op.name, target, values | dict(variant))
     except (SpecError, VariantError):
         return False
-    return replace(standard, variant=op.variant) == op
+    return isinstance(standard, Tunable) and _meaning(standard) == _meaning(op)
+
+
+def _meaning(op: Tunable) -> tuple[str, str, str]:
+    return canonical(op), canonical_schedule(op.schedule), canonical_key(op.schedule)
 
 
 def read_tuned(path: str | os.PathLike[str] | None) -> Tuned:

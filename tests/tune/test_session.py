@@ -15,7 +15,11 @@ from opforge.api.gemm import GemmOp
 from opforge.api.gemm_planner import Planner
 from opforge.api.tuned import SHIPPED
 from opforge.cli import main
+from opforge.dsl.knobs import OPTIONS
+from opforge.lowering.gemm import emit
+from opforge.lowering.gemm.plan import plan
 from opforge.lowering.gemm.sizes import Sizes
+from opforge.lowering.targets import TARGETS
 from opforge.lowering.tunable import narrowed, sources_at
 from opforge.runtime import tuning_file
 from opforge.runtime.tuning_file import Entry, add_entries, read_entries
@@ -132,6 +136,34 @@ def test_a_shipped_entry_applies_quietly_and_only_to_the_standard_op(shipped):
     assert width(op(SPEC.replace(" g ", " gemm ").replace("16, 32", "16, 80"))) == 16
 
 
+@pytest.mark.parametrize(
+    ("edits", "applies"),
+    [
+        ({"a split of k reorders each sum": "sums must not move", "# FP8": "\n\n# My"}, True),
+        ({"accumulation in": "mode in", "accumulate accumulation": "accumulate mode"}, True),
+        ({"variant accumulation in {precise, fast}": "", "accumulate accumulation": ""}, True),
+        ({"accumulate accumulation": "accumulate fast"}, False),
+        ({"or not batch_invariant": "or batch_invariant"}, False),
+        ({"  require": "  key m, n, k\n  require"}, False),
+    ],
+)
+def test_a_copy_of_a_standard_spec_finds_shipped_entries_by_meaning(shipped, edits, applies):
+    edit(shipped, variant={"accumulation": "precise", "batch_invariant": "false"})
+    text = (files("opforge") / "specs" / "gemm.op").read_text()
+    for old, new in edits.items():
+        assert old in text
+        text = text.replace(old, new)
+    assert (width(op(text)) == 80) == applies
+
+
+def test_an_option_that_an_entry_leaves_out_is_off():
+    free, sizes = load("std.gemm").op()._resolve("sm_90"), Sizes(16, 12288, 8192)
+    chosen = plan(free, TARGETS["sm_90"], sizes).layouts[0].tiling
+    older = {knob: value for knob, value in vars(chosen).items() if knob not in OPTIONS}
+    stored = plan(narrowed(free, older), TARGETS["sm_90"], sizes).layouts[0].tiling
+    assert chosen.streaming and vars(stored) == older | dict.fromkeys(OPTIONS, 0)
+
+
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("unmeasured", ["", "from a table"])
 def test_retune_puts_a_users_entry_over_a_shipped_one(shipped, path, monkeypatch, unmeasured):
@@ -152,6 +184,18 @@ def test_shipped_entries_are_legal(file):
         chosen = load(f"std.{entry.op}", target=file.stem, emulate=True).op(**entry.variant)
         assert entry in chosen._tuned.of(chosen._ir, chosen._device)
         assert sources_at(narrowed(chosen._ir, entry.schedule), chosen._device.target, entry.shape)
+
+
+def test_an_entry_outlives_a_change_to_the_templates(path, monkeypatch):
+    tune(path, wide_wins)
+    sources = emit.sources
+    monkeypatch.setattr(
+        emit, "sources", lambda plan: tuple(replace(s, text=f"{s};") for s in sources(plan))
+    )
+    tuned = op(tuning=path)
+    with pytest.warns(OpforgeWarning, match="stale but still used: the kernel was"):
+        assert width(tuned) == 32
+    assert "is stale: the kernel was" in tuned.schedule(*SHAPE)
 
 
 def test_a_changed_spec_is_noticed(path):

@@ -186,14 +186,8 @@ class Layout(ABC):
 
     def operands(self, spelling: Spelling) -> list[Operand]:
         work, tiling, found, offset = self.work, self.tiling, [], 0
-        sides = zip(
-            (work.lefts, work.rights),
-            "mn",
-            (tiling.tile_m, tiling.tile_n),
-            self.sharers,
-            strict=True,
-        )
-        for tensors, axis, rows, sharers in sides:
+        sides = (work.lefts, "m", tiling.tile_m), (work.rights, "n", tiling.tile_n)
+        for (tensors, axis, rows), sharers in zip(sides, self.sharers, strict=True):
             for tensor in tensors:
                 found.append(Operand(tensor, spelling[tensor.name], axis, rows, offset, sharers))
                 offset += self.stage_rows(rows) * work.row_bytes

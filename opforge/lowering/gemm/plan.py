@@ -1,7 +1,5 @@
 """Chooses a GEMM's passes and tilings for a class of sizes."""
 
-import itertools
-from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property, lru_cache
 
@@ -71,13 +69,12 @@ def plan(
     *,
     aligned: bool = True,
     portable: bool = False,
-    schedules: Sequence[ir.Schedule] = (),
 ) -> Plan:
     """The plan that the cost model likes best.
 
     With `portable`, its tiles and stages are kept, on a kernel that the emulator runs.
     """
-    passes, choices = legal_layouts(op, target, aligned, schedules)
+    passes, choices = legal_layouts(op, target, aligned)
     layouts = [
         min(each, key=lambda layout: (portable and layout.spanning, layout.cycles(sizes, target)))
         for each in choices
@@ -94,12 +91,9 @@ def architecture(target: Target) -> type[Layout]:
 
 
 def legal_layouts(
-    op: ir.Gemm, target: Target, aligned: bool, schedules: Sequence[ir.Schedule] = ()
+    op: ir.Gemm, target: Target, aligned: bool
 ) -> tuple[Passes, list[tuple[Layout, ...]]]:
-    """The passes that fuse the most, and the choices for each tile pass.
-
-    `schedules` gives each pass its own, in place of the op's.
-    """
+    """The passes that fuse the most, and the choices for each tile pass."""
     if target.cdna and not target.has_fp8 and op.products:
         raise VariantError(
             f"{target.name} cannot run the FP8 GEMM {op.name}: its matrix cores have no FP8 "
@@ -107,10 +101,7 @@ def legal_layouts(
         )
     for fused_block in (*fusable_blocks(op), None):
         passes = split(op, fused_block)
-        choices = [
-            _candidates(work, schedule, target, aligned)
-            for work, schedule in zip(passes.tiles, itertools.cycle(schedules or [op.schedule]))
-        ]
+        choices = [_candidates(work, op.schedule, target, aligned) for work in passes.tiles]
         if all(choices):
             return passes, choices
     reasons = [constraint.reason for constraint in op.schedule.constraints]

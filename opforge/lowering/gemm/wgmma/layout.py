@@ -185,9 +185,7 @@ class WgmmaLayout(WarpgroupLayout):
     @property
     def looks_ahead(self) -> bool:
         """Whether a thread has the registers to read the next stage's scales during this one."""
-        return (
-            self.scale_registers <= 12 and self.registers + self.scale_registers <= _MOST_REGISTERS
-        )
+        return self.scale_registers <= min(12, _MOST_REGISTERS - self.registers)
 
     @property
     def scale_bytes(self) -> int:
@@ -254,9 +252,8 @@ class WgmmaLayout(WarpgroupLayout):
     def inputs_bytes(self) -> int:
         """For every warp's share of the staged inputs, with room to align them."""
         row = sum(self.staged_pitch(tensor) * tensor.dtype.size for tensor in self.staged_inputs)
-        return (
-            row and 4 * self.tiling.warpgroups * self.tiling.slabs * self.staged_shape[0] * row + 16
-        )
+        rows = 4 * self.tiling.warpgroups * self.tiling.slabs * self.staged_shape[0]
+        return row and rows * row + 16
 
     @property
     def inputs_start(self) -> int:
@@ -277,8 +274,9 @@ class WgmmaLayout(WarpgroupLayout):
     def inbox_bytes(self) -> int:
         """For the sums that the other blocks of a split send."""
         tiling = self.tiling
-        senders = tiling.cluster_k - 1
-        return senders * self.sums_bytes // (tiling.cluster_k if self.scattered else 1)
+        return (
+            (tiling.cluster_k - 1) * self.sums_bytes // (tiling.cluster_k if self.scattered else 1)
+        )
 
     @property
     def totals_bytes(self) -> int:
