@@ -132,11 +132,18 @@ class TableGroup:
         if self._plan.op.optimizer is None and not accumulate:
             raise ArgumentError(f"{self._plan.op.name} has no `update`; ask for its `gradient`")
         given = ids, offsets, sample_weights, batch_sizes
-        self._backward(grad, given, accumulate, stream, reports=True)
+        self._backward(grad, *given, accumulate=accumulate, stream=stream)
 
     def _backward(
-        self, grad: Any, given: Sequence[Any], accumulate: bool, stream: Any, reports: bool
+        self,
+        grad: Any,
+        *given: Any,
+        accumulate: bool = False,
+        stream: Any = None,
+        reports: bool = True,
+        then: Sequence[Command] = (),
     ) -> None:
+        """`then` happens in the same instant."""
         with self._lock, self._device.on(stream, (grad,)) as handle:
             arguments = self._begin(handle)
             batch, view, used = self._with_grad(arguments, grad, *given)
@@ -146,7 +153,7 @@ class TableGroup:
             else:
                 commands, batch, pointer = self._gathered(handle, batch, view)
                 commands += self._engine.update(handle, batch, pointer)
-            self._end(arguments, [*commands, used, (setattr, self, "_held", held)])
+            self._end(arguments, [*commands, used, (setattr, self, "_held", held), *then])
 
     def gradient(
         self,
@@ -231,7 +238,7 @@ class TableGroup:
     def check(self, stream: Any = None) -> None:
         """Waits, and raises `BatchError` if a kernel has skipped a lookup."""
         self._need_whole()
-        with self._turn(stream):
+        with self._lock, self._turn(stream):
             self._device.wait()
             self._engine.faults.raise_any()
 
@@ -241,7 +248,7 @@ class TableGroup:
 
     def cache_stats(self, *, reset: bool = False, stream: Any = None) -> CacheStats:
         """Since the group was made, or the last `reset`. Waits."""
-        with self._turn(stream) as handle:
+        with self._lock, self._turn(stream) as handle:
             return self._engine.cache.stats(handle, reset) if self._engine.cache else CacheStats()
 
     @property
@@ -258,19 +265,19 @@ class TableGroup:
         """A NumPy copy of a table, or of one of its states. Waits."""
         self._need_whole()
         name, number = self._stored(state, table)
-        with self._turn():
+        with self._lock, self._turn():
             if self._memory.on_host[number]:
                 self._settle(False)
             return self._device.download(self._memory.view(name, number))
 
     def write(self, table: int, values: Any, state: str | None = None) -> None:
         """Replaces a table, or one of its states. NumPy values are rounded to its dtype."""
-        with self._turn(None, values):
+        with self._lock, self._turn(None, values):
             self._write("values", values, *self._stored(state, table))
 
     def save(self, path: str | os.PathLike[str], *, stream: Any = None) -> None:
         """Writes a checkpoint, which replaces `path` only once it is whole. Waits."""
-        with self._turn(stream):
+        with self._lock, self._turn(stream):
             self._need_whole()
             if self._held is not None:
                 raise ArgumentError(
@@ -284,7 +291,7 @@ class TableGroup:
         def begin() -> None:
             self._half_loaded, self._forwards, self._held = True, Forwards(), None
 
-        with self._turn(stream):
+        with self._lock, self._turn(stream):
             self._parameters = checkpoint.load(path, self._engine, begin)
             self._half_loaded = False
 
@@ -297,7 +304,7 @@ class TableGroup:
     ) -> None:
         """Changes parameters for all later work on the stream, replays of graphs included."""
         given = {**(parameters or {}), **more}
-        with self._turn(stream):
+        with self._lock, self._turn(stream):
             checked = checked_parameters(self._plan.op, given, self._parameters, stacklevel=3)
             self._device.submit(
                 [*self._memory.setting(checked), (self._parameters.update, checked)]
@@ -306,12 +313,12 @@ class TableGroup:
     @property
     def step(self) -> int:
         """How many updates have finished. Reading it waits."""
-        with self._turn():
+        with self._lock, self._turn():
             return self._memory.read_step()
 
     @step.setter
     def step(self, step: int) -> None:
-        with self._turn():
+        with self._lock, self._turn():
             self._memory.set_step(whole_number("step", step, 0, 2**62))
 
     def workspace_bytes(self, id_count: int, batch_size: int | Sequence[Any]) -> int:
@@ -340,13 +347,13 @@ class TableGroup:
         return tuple(HostRows(array, self._settle) if host else array for array, host in arrays)
 
     def _settle(self, changing: bool, stream: Any = None) -> None:
-        with self._turn(stream):
+        with self._lock, self._turn(stream):
             self._engine.settle(changing)
 
     @contextmanager
     def _turn(self, stream: Any = None, *arrays: Any) -> Iterator[int]:
-        """For a call that takes no batch."""
-        with self._lock, self._device.on(stream, arrays) as handle:
+        """For a call that takes no batch. An interrupt can leave it open, so it holds no lock."""
+        with self._device.on(stream, arrays) as handle:
             self._order.wait(handle, True)
             try:
                 yield handle

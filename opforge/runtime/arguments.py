@@ -10,7 +10,7 @@ import numpy as np
 from opforge.dsl.dtypes import F32, FNUZ_OF, OCP_OF, DType
 from opforge.errors import ArgumentError
 from opforge.runtime.device import Array, Device
-from opforge.runtime.views import View, view_of
+from opforge.runtime.views import View, note_write, view_of
 
 Shape = tuple[int | None, ...] | None  # None takes any size, or any shape.
 
@@ -41,6 +41,10 @@ def refuse_other_fp8(name: str, given: np.dtype[Any], dtypes: Sequence[DType]) -
                 f"{name} has dtype {given}; expected {dtype.numpy}, in which the same bytes have "
                 f'other values. Convert it with opforge.convert_fp8(array, "{twin}", "{dtype}")'
             )
+
+
+def no_memory(name: str) -> ArgumentError:
+    return ArgumentError(f"{name} has no memory; its storage has been freed")
 
 
 def refuse_overlap(
@@ -80,13 +84,14 @@ class Arguments:
         if not (given := array is not None):
             host = self.from_host and self.device.gpu is not None
             array = np.empty(shape, dtype.numpy) if host else self.device.empty(shape, dtype.numpy)
-        elif isinstance(array, np.ndarray) and not array.flags.writeable:
-            raise ArgumentError(f"{name} is read-only")
         view = self.checked(name, array, (dtype,), shape)
         if given:
+            if view.read_only:
+                raise ArgumentError(f"{name} is read-only; pass a plain array that may be written")
             others = [(other, seen.pointer, seen.nbytes) for other, seen in self._seen]
             refuse_overlap(name, view.pointer, view.nbytes, others)
             self._seen.append((name, view))
+            note_write(array)
         if view.gpu == self.device.gpu:
             return view, array
         staged = self.device.scratch(view.nbytes)._replace(shape=shape, dtype=view.dtype)
@@ -128,6 +133,8 @@ class Arguments:
                 f"{name} has the strides of a sliced, transposed or broadcast view; pass a "
                 "C-contiguous array"
             )
+        if not view.pointer and view.nbytes:
+            raise no_memory(name)
         if view.pointer % view.dtype.itemsize:
             raise ArgumentError(f"{name} is not aligned to its {view.dtype.itemsize}-byte elements")
         if view.gpu not in (None, self.device.gpu):

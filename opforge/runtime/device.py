@@ -3,6 +3,7 @@
 import operator
 import threading
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
@@ -33,6 +34,11 @@ def check_launch(target: Target, kernel: Kernel, blocks: int) -> None:
             f"{kernel.name} would need {blocks:,} blocks of {kernel.threads} threads, and "
             f"{target.name} launches fewer than 2^32 threads; split the call"
         )
+
+
+def uninterrupted(commands: Sequence[Command]) -> None:
+    """Like `Device.submit`, for commands that give no status and need no turn on a device."""
+    deque(starmap(operator.call, commands), 0)
 
 
 class Device(ABC):

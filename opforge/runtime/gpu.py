@@ -15,7 +15,7 @@ from cupy.cuda import runtime
 from opforge.errors import ArgumentError, DeviceError
 from opforge.lowering.source import Kernel
 from opforge.lowering.targets import Target
-from opforge.runtime.device import Array, Command, Device, Launcher
+from opforge.runtime.device import Array, Command, Device, Launcher, uninterrupted
 from opforge.runtime.views import View, view_of
 
 _PORTABLE, _MAPPED = 1, 2
@@ -80,7 +80,6 @@ class Gpu(Device):
         self.gpu, self.name = index, properties["name"].decode()
         self.processors = properties["multiProcessorCount"]
         self.target = self._target_of(properties)
-        self._side: Any = None
 
     @abstractmethod
     def _target_of(self, properties: dict[str, Any]) -> Target: ...
@@ -144,9 +143,9 @@ class Gpu(Device):
         return memory._replace(owner=(memory.owner, stream))
 
     def _side_stream(self) -> int:
-        if self._side is None:
-            self._side = cupy.cuda.Stream(non_blocking=True, priority=-1)
-        return int(self._side.ptr)
+        if "_side" not in (own := vars(self)):
+            own.setdefault("_side", cupy.cuda.Stream(non_blocking=True, priority=-1))
+        return int(own["_side"].ptr)
 
     def fill_command(self, to: int, nbytes: int, stream: int) -> Command:
         return (runtime.memsetAsync, to, 0, nbytes, stream) if nbytes else (int,)
@@ -174,10 +173,13 @@ class Gpu(Device):
             )
         pinned = runtime.pointerGetAttributes(source.pointer).type != _UNREGISTERED
         each = nbytes if pinned or nbytes > _MOST_INLINE else _INLINE_BYTES
-        for done in range(0, nbytes, each):
-            self._copy(pointer + done, source.pointer + done, min(each, nbytes - done))
-        if pinned:  # The GPU reads it only when the stream gets there.
-            self.wait()
+        stream = cupy.cuda.get_current_stream()
+        copies = [
+            self.copy_command(pointer + at, source.pointer + at, min(each, nbytes - at), stream.ptr)
+            for at in range(0, nbytes, each)
+        ]
+        # The GPU reads pinned memory only when the stream gets there.
+        uninterrupted(copies + [(stream.synchronize,)] * pinned)
 
     def _copy(self, to: int, source: int, nbytes: int) -> None:
         function, *arguments = self.copy_command(

@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import sys
 from typing import Any, NamedTuple
 
 import ml_dtypes
@@ -17,6 +18,7 @@ class View(NamedTuple):
     contiguous: bool
     gpu: int | None  # None for host memory.
     owner: Any  # Keeps the memory alive.
+    read_only: bool = False
 
     @property
     def nbytes(self) -> int:
@@ -45,9 +47,24 @@ class _DLTensor(ctypes.Structure):
     )
 
 
+class _DLVersioned(ctypes.Structure):
+    _fields_ = (
+        ("version", ctypes.c_uint32 * 2),
+        ("manager", ctypes.c_void_p),
+        ("deleter", ctypes.c_void_p),
+        ("flags", ctypes.c_uint64),
+        ("tensor", _DLTensor),
+    )
+
+
+_capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
+    ("PyCapsule_GetName", ctypes.pythonapi)
+)
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
+_READ_ONLY, _COPIED = 1, 2
+_IMMUTABLE = ("jax", "jaxlib", "tensorflow")  # Their capsules do not say so.
 _HOST_DEVICES, _GPU_DEVICES = (1, 3, 11), (2, 10, 13)
 _ROCM, _CUDA_DEFAULT_STREAM = 10, 1  # On ROCm, DLPack calls the default stream 0.
 _DLPACK_DTYPES: dict[tuple[int, int], Any] = {
@@ -68,9 +85,8 @@ def view_of(name: str, array: Any, stream: int = 0) -> View:
     if isinstance(array, View):
         return array
     if isinstance(array, np.ndarray):
-        return View(
-            array.ctypes.data, array.shape, array.dtype, array.flags.c_contiguous, None, array
-        )
+        dense, fixed = array.flags.c_contiguous, not array.flags.writeable
+        return View(array.ctypes.data, array.shape, array.dtype, dense, None, array, fixed)
     if type(array).__module__ == "cupy":
         memory = array.data
         return View(
@@ -81,9 +97,39 @@ def view_of(name: str, array: Any, stream: int = 0) -> View:
             f"{name} is a {type(array).__name__}; expected a NumPy, CuPy or DLPack array"
         )
     try:
-        return _from_dlpack(name, array, stream)
+        if not is_tensor(array):
+            return _from_dlpack(name, array, stream)
+        from opforge.runtime.torch_tensors import shareable
+
+        view = _from_dlpack(name, tensor := shareable(name, array, stream), stream)
+        return view if tensor is array else view._replace(read_only=True)
     except (BufferError, RuntimeError, TypeError) as error:
         raise ArgumentError(f"{name} cannot be shared through DLPack: {error}") from None
+
+
+def is_tensor(array: Any) -> bool:
+    return isinstance(array, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def note_write(array: Any) -> None:
+    """Lets autograd know that the values which it has saved of a tensor are gone."""
+    if is_tensor(array):
+        sys.modules["torch"].autograd.graph.increment_version(array)
+
+
+def _capsule(array: Any, **options: int) -> tuple[Any, _DLTensor, bool]:
+    """And what it describes, and whether that is not to be written."""
+    try:
+        capsule = array.__dlpack__(max_version=(1, 0), **options)
+    except TypeError:  # It is older than DLPack 1.0.
+        capsule = array.__dlpack__(**options)
+    kind, fixed = _capsule_name(capsule), type(array).__module__.partition(".")[0] in _IMMUTABLE
+    if kind != b"dltensor_versioned":
+        return capsule, _DLTensor.from_address(_capsule_pointer(capsule, b"dltensor")), fixed
+    managed = _DLVersioned.from_address(_capsule_pointer(capsule, kind))
+    if managed.version[0] != 1:
+        raise BufferError(f"its capsule is of version {managed.version[0]}, not 1")
+    return capsule, managed.tensor, fixed or bool(managed.flags & (_READ_ONLY | _COPIED))
 
 
 def _from_dlpack(name: str, array: Any, stream: int) -> View:
@@ -94,8 +140,7 @@ def _from_dlpack(name: str, array: Any, stream: int) -> View:
         raise ArgumentError(f"{name} is on a device of DLPack type {device_type}, not a GPU or CPU")
     if not stream and device_type != _ROCM:
         stream = _CUDA_DEFAULT_STREAM
-    capsule = array.__dlpack__(stream=stream) if on_gpu else array.__dlpack__()
-    tensor = _DLTensor.from_address(_capsule_pointer(capsule, b"dltensor"))
+    capsule, tensor, fixed = _capsule(array, stream=stream) if on_gpu else _capsule(array)
     dtype = _DLPACK_DTYPES.get((tensor.code, tensor.bits))
     if dtype is None or tensor.lanes != 1:
         raise ArgumentError(f"{name} has an unsupported dtype (DLPack code {tensor.code})")
@@ -107,4 +152,4 @@ def _from_dlpack(name: str, array: Any, stream: int) -> View:
             dense *= shape[axis]
     pointer = (tensor.data or 0) + tensor.byte_offset
     gpu = tensor.device_id if on_gpu else None
-    return View(pointer, shape, np.dtype(dtype), contiguous, gpu, (array, capsule))
+    return View(pointer, shape, np.dtype(dtype), contiguous, gpu, (array, capsule), fixed)

@@ -20,7 +20,7 @@ from opforge.errors import ArgumentError, CheckpointError
 from opforge.runtime.arguments import real_number, refuse_other_fp8, whole_number
 from opforge.runtime.torch_device import TORCH_DTYPES
 from opforge.torch.scheduling import OPTIMIZERS, TableOptimizer
-from opforge.torch.table_module import TableModule, check_tensors, draw, resolved
+from opforge.torch.table_module import TableModule, checked_tensors, draw, resolved
 from opforge.torch.tables import Lookups, Place, Tables, storages, stored_shape
 
 # The state_dict's `version` has its format in the low byte, and from format 2 on the equations'
@@ -134,15 +134,16 @@ class EmbeddingTables(TableModule):
         batch_sizes: Any = None,
     ) -> Tensor:
         """Looks up and pools. Unless it accumulates, each call's backward is one update."""
-        check_tensors(_BATCH, ids, offsets, sample_weights)
-        weights = None if sample_weights is None else sample_weights.float()
+        ids, offsets, weights = checked_tensors(_BATCH, ids, offsets, sample_weights)
+        weights = None if weights is None else weights.float()
         lookups = Lookups(ids, offsets, weights, self._by_rank("batch_sizes", batch_sizes))
         return self._look_up(lookups)
 
     def prefetch(self, ids: Tensor, offsets: Tensor, *, batch_sizes: Any = None) -> None:
         """Starts to bring a later batch's rows into the cache, beside the step under way."""
-        check_tensors(_BATCH, ids, offsets)
+        ids, offsets, _ = checked_tensors(_BATCH, ids, offsets, None)
         lookups = Lookups(ids, offsets, None, self._by_rank("batch_sizes", batch_sizes))
+        self._check_use(False)
         self._tables.prefetch(self._stored(), lookups)
 
     @property
@@ -165,9 +166,8 @@ class EmbeddingTables(TableModule):
         """Changes the spec's parameters for all later work, replays of graphs included."""
         given = {**(parameters or {}), **more}
         checked = checked_parameters(self._op, given, self.hyperparameters, stacklevel=3)
-        self._set(checked)
-        for optimizer in OPTIMIZERS.get(self, ()):
-            optimizer.show(checked)
+        groups = [optimizer.param_groups[0] for optimizer in OPTIMIZERS.get(self, ())]
+        self._set(checked, *[(dict.update, group, checked) for group in groups])
 
     def optimizer(self) -> torch.optim.Optimizer:
         """For learning-rate schedulers: its one group holds the spec's parameters."""
@@ -213,18 +213,25 @@ class EmbeddingTables(TableModule):
 
     def _set_frozen(self, table: int, frozen: bool) -> None:
         """A table that was made frozen gets its state when it is first thawed."""
-        super()._set_frozen(table, frozen)
-        if self._learned:
-            self._tensor(_name("w", table)).requires_grad_(not frozen)
-        for storage in () if frozen else storages(self._op):
-            places = list(self._tables.places[storage.name])
-            shape = stored_shape(self._op, storage, self._tables.tables[table])
-            if (place := places[table]) and place.shape != shape:
-                tensor = self._allocate(place.tensor, shape, TORCH_DTYPES[storage.dtype])
-                self._buffers[place.tensor] = tensor.fill_(self._initial[storage.name])
-                places[table] = place._replace(shape=shape)
-                self._tables.places = {**self._tables.places, storage.name: places}
-        self._link()
+        table = whole_number("table", table, 0, len(self._inits) - 1)
+        with self._tables.lock:
+            self._notice_writes()
+            for storage in () if frozen else storages(self._op):
+                self._give_state(storage, table)
+            super()._set_frozen(table, frozen)
+            if self._learned:
+                self._tensor(_name("w", table)).requires_grad_(not frozen)
+
+    def _give_state(self, storage: ir.Storage, table: int) -> None:
+        places = list(self._tables.places[storage.name])
+        shape = stored_shape(self._op, storage, replace(self._tables.tables[table], frozen=False))
+        if (place := places[table]) and place.shape != shape:
+            self._plan_anew("which tables are frozen")
+            tensor = self._allocate(place.tensor, shape, TORCH_DTYPES[storage.dtype])
+            self._buffers[place.tensor] = tensor.fill_(self._initial[storage.name])
+            places[table] = place._replace(shape=shape)
+            self._tables.places = {**self._tables.places, storage.name: places}
+            self._link()
 
     def extra_repr(self) -> str:
         shapes = [(table.rows, table.dim) for table in self._tables.tables]
@@ -261,8 +268,7 @@ class EmbeddingTables(TableModule):
         views = {buffer: self._values.data[self._slots[n]] for buffer, n in self._named.items()}
         for buffer, view in (views | {"step": self._step.data[0]}).items():
             self._alias(buffer, view)
-        parameters = [self._buffers[f"parameter_{name}"] for name in self._kept]
-        self._watch(self.version, self.seed, *parameters)
+        self._watch("version", "seed", *(f"parameter_{name}" for name in self._kept))
 
     def _take_up_writes(self) -> None:
         if (version := int(self.version)) % 256:  # Weight averaging, in f32, leaves no low byte.

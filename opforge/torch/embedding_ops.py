@@ -10,8 +10,9 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from opforge.errors import ArgumentError
+from opforge.runtime.torch_tensors import plain
 from opforge.torch.loop import Gradient, Loop, Uses, in_backward, trains
-from opforge.torch.tables import BatchSizes, Lookups, Tables
+from opforge.torch.tables import GRADIENT, BatchSizes, Lookups, Tables
 
 _LIBRARY = torch.library.Library("opforge", "FRAGMENT")
 # They keep scratch memory between calls, which the compiler's own graphs do not allow for.
@@ -51,6 +52,12 @@ def traced() -> bool:
     return bool(torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack())
 
 
+def handle_of(tables: Tables) -> str:
+    """Inductor caches a graph by its text. Any other may be saved, and run in another process."""
+    compiled = torch.compiler.is_dynamo_compiling() and not torch.compiler.is_exporting()
+    return tables.handle if compiled else tables.unique_handle
+
+
 def flat(batch_sizes: BatchSizes) -> list[int]:
     return [size for row in batch_sizes or () for size in row]
 
@@ -73,7 +80,7 @@ def look_up(owner: Owner, lookups: Lookups, shape: tuple[int, ...], dtype: torch
             raise ArgumentError("sparse gradients cannot be traced or compiled")
         sizes, use = flat(lookups.batch_sizes), (anchor, _number()) if training else (None, 0)
         return _ops.embedding_forward(
-            tables.handle, stored, *lookups[:3], sizes, *use, shape, dtype
+            handle_of(tables), stored, *lookups[:3], sizes, *use, shape, dtype
         )
     _begin(owner, training, False)
     out = stored[0].new_empty(size=shape, dtype=dtype)  # By name, it is parsed faster.
@@ -103,6 +110,8 @@ def _begin(owner: Owner, training: bool, traced: bool) -> None:
         owner._loop.join().recomputed = True
     elif traced or not training:
         owner._uses.open_unseen(training, _updates(owner))
+        if training:
+            owner._tables.counts_writes = False
 
 
 def _updates(owner: Owner) -> int:
@@ -135,10 +144,9 @@ class _LookUp(torch.autograd.Function):
         grads = wanted and [None] * len(wanted)
         if updates and trains(anchor):
             if owner._uses.close(ctx) and not loop.waits():
-                tables.update(stored, lookups, grad)
-                torch._C._increment_version([anchor])
+                tables.update(stored, lookups, grad, anchor)
             else:
-                loop.hold(Gradient(tables, stored, anchor, lookups, grad))
+                loop.hold(Gradient(tables, stored, anchor, lookups, plain(GRADIENT, grad)))
         elif any(wanted):
             grads = _those(wanted, _gradients(owner, stored, lookups, grad))
         return None, None, weight_grad, *grads
@@ -165,15 +173,17 @@ def _with_scale(owner: Owner, stored: Sequence[Tensor]) -> Tensor | None:
 
 
 def _weight_gradient(owner: Owner, stored: Any, lookups: Lookups, grad: Tensor, *_: Any) -> Tensor:
-    scale = _with_scale(owner, stored)
-    found = owner._tables.weight_gradient(stored, lookups, grad)
+    with owner._tables.lock:
+        scale = _with_scale(owner, stored)
+        found = owner._tables.weight_gradient(stored, lookups, grad)
     return found if scale is None else found.mul_(scale)
 
 
 def _gradients(owner: Owner, stored: Any, lookups: Lookups, grad: Tensor) -> Sequence[Any]:
-    scale, tables = _with_scale(owner, stored), owner._tables
-    gradients = tables.sparse_gradients if owner._sparse else tables.dense_gradients
-    found = gradients(stored, lookups, grad)
+    with (tables := owner._tables).lock:
+        scale = _with_scale(owner, stored)
+        gradients = tables.sparse_gradients if owner._sparse else tables.dense_gradients
+        found = gradients(stored, lookups, grad)
     return found if scale is None else [None if g is None else g.mul_(scale) for g in found]
 
 
@@ -188,7 +198,10 @@ def _refuse_second_order() -> None:
 
 def live(handle: str) -> Any:
     if handle not in LIVE:
-        raise ArgumentError("the module that this graph was traced from no longer exists")
+        raise ArgumentError(
+            "the module that this graph was traced from no longer exists, or is in another "
+            "process; trace or export it here"
+        )
     return LIVE[handle]
 
 
@@ -216,16 +229,22 @@ def _update(owner: Owner, stored: Any, lookups: Lookups, grad: Tensor) -> None:
     """The compiler reuses its arguments' memory, and `stored` may be copies of the tables."""
     tables, loop, anchor = owner._tables, owner._loop, owner._anchor()
     if loop.recomputed() and owner._uses.outdated(_updates(owner)):
-        owner._uses.close(None)
+        _close_traced(owner)
         raise _later_rows("its recomputation")
     if in_backward() and not trains(anchor):
         return
-    if in_backward() and (not owner._uses.close(None) or loop.waits()):
+    if in_backward() and (not _close_traced(owner) or loop.waits()):
         loop.hold(Gradient(tables, owner._stored(), anchor, lookups, grad).copied())
     else:
-        _with_scale(owner, stored)
-        tables.update(stored, lookups, grad)
-        torch._C._increment_version([anchor])
+        with tables.lock:
+            _with_scale(owner, stored)
+            tables.update(stored, lookups, grad, anchor)
+
+
+def _close_traced(owner: Owner) -> bool:
+    alone = owner._uses.close(None)
+    owner._tables.counts_writes = not owner._uses.traced
+    return alone
 
 
 def _wanted_gradients(owner: Owner, stored: Any, lookups: Any, grad: Tensor, wanted: Any) -> Any:

@@ -1,36 +1,30 @@
 """A module's tensors in host memory, which kernels write while the host runs on."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from opforge.runtime.torch_device import torch_device
-from opforge.torch.tables import Tables
 
 
 class SettlingBuffers(dict[str, Tensor]):
     """A module's `_buffers`, which its parents' `buffers()` read directly."""
 
-    def __init__(self, buffers: Mapping[str, Tensor], tables: Tables) -> None:
+    def __init__(
+        self, buffers: Mapping[str, Tensor], settle: Callable[[torch.device], None]
+    ) -> None:
         super().__init__(buffers)
-        self._tables = tables
+        self._settle = settle
 
     def __reduce__(self) -> tuple[Any, ...]:
         return dict, (dict(self),)
 
     def items(self) -> Any:
-        settle(self._tables, self["_values"].device)
+        self._settle(self["_values"].device)
         return super().items()
-
-
-def settle(tables: Tables, where: torch.device) -> None:
-    """Writes cached rows back, and waits until the host's tensors are current."""
-    tables.flush()
-    if tables.on_host and where.type == "cuda":
-        torch.cuda.current_stream(where).synchronize()
 
 
 def reachable(tensor: Tensor, where: torch.device) -> bool:

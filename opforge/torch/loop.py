@@ -4,9 +4,12 @@ The tables' only lookup updates them at once. Otherwise gradients wait for the e
 that every other use, and every recomputation, sees the rows that its forward saw.
 """
 
+import operator
+import threading
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -18,6 +21,7 @@ from opforge.errors import ArgumentError
 from opforge.torch.tables import Lookups, Tables
 
 _UNPICKLED = "unpickled"  # A scaler's copy would never follow the loop's.
+_ENCLOSING = "opforge.passes"
 
 
 class Gradient(NamedTuple):
@@ -36,7 +40,7 @@ class Gradient(NamedTuple):
 
 
 class Pass:
-    """One backward pass. Only autograd keeps it, so one that fails takes its gradients with it."""
+    """One backward pass. If it fails, its gradients are dropped."""
 
     def __init__(self, loop: "Loop") -> None:
         self.gradients: list[Gradient] = []
@@ -46,14 +50,16 @@ class Pass:
         self._loop = loop
 
     @torch.no_grad()
-    def __call__(self) -> None:
+    def end(self) -> None:
         pairs = [(torch.cuda.current_stream(s.device), s) for s in self.streams]
         pairs = [(here, other) for here, other in pairs if here != other]
         for here, other in pairs:
             here.wait_stream(other)
-        self._loop.finish(self.gradients)
-        for here, other in pairs:
-            other.wait_stream(here)
+        try:
+            self._loop.finish(self.gradients)
+        finally:
+            for here, other in pairs:
+                other.wait_stream(here)
 
 
 class Loop:
@@ -64,8 +70,10 @@ class Loop:
         self.scales = False
         self.accumulated: list[Gradient] = []
         self._ranks, self._device = ranks, device
-        self._accumulating = False
-        self._pass: weakref.ref[Pass] | None = None
+        self._lock = threading.RLock()
+        self._contexts: dict[object, bool] = {}  # Of `accumulate`, in any thread. The last counts.
+        # By autograd's task. Only autograd keeps each one's callback: a traceback may keep a pass.
+        self._passes: dict[int, weakref.ref[partial[None]]] = {}
         self._witnesses: list[_Witness] = []
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Loop":
@@ -101,14 +109,23 @@ class Loop:
 
     @contextmanager
     def accumulate(self, enabled: bool) -> Iterator[None]:
-        before, self._accumulating = self._accumulating, bool(enabled)
+        context = object()
         try:
+            self._contexts[context] = bool(enabled)
             yield
         finally:
-            self._accumulating = before
+            self._contexts.pop(context, None)
+
+    def _accumulating(self) -> bool:
+        return bool(self._contexts) and any([*self._contexts.values()][-1:])
 
     def current(self) -> Pass | None:
-        return self._pass() if self._pass else None
+        """The running backward pass, or one that it is nested in. Other threads have their own."""
+        for task in _running_tasks() if self._passes else ():
+            if (reference := self._passes.get(task)) and (callback := reference()):
+                found: Pass = callback.args[0]
+                return found
+        return None
 
     def recomputed(self) -> bool:
         """Whether this backward pass has looked up again. Not within a reentrant checkpoint."""
@@ -118,14 +135,19 @@ class Loop:
     def join(self) -> Pass:
         """The outermost backward pass that has been seen: a reentrant checkpoint runs its own."""
         if (current := self.current()) is None:
-            current = Pass(self)
-            torch.autograd.Variable._execution_engine.queue_callback(current)
-            self._pass = weakref.ref(current)
+            current, passes = Pass(self), self._passes
+            callback = partial(Pass.end, current)
+            try:
+                torch.autograd.Variable._execution_engine.queue_callback(callback)
+                passes[current.task] = weakref.ref(callback, partial(passes.pop, current.task))
+            finally:
+                del callback
+        torch._C._stash_obj_in_tls(_ENCLOSING, _running_tasks())
         return current
 
     def waits(self) -> bool:
         """Whether even the tables' only lookup cannot update them at once."""
-        return bool(self.scales or self._accumulating or self.accumulated or self.current())
+        return bool(self.scales or self._accumulating() or self.accumulated or self.current())
 
     def hold(self, gradient: Gradient) -> None:
         current = self.join()
@@ -134,26 +156,41 @@ class Loop:
             current.streams.add(torch.cuda.current_stream(gradient.grad.device))
 
     def finish(self, gradients: list[Gradient]) -> None:
-        self._pass = None
+        self._passes.pop(torch._C._current_graph_task_id(), None)
         if not gradients and self._ranks is None:  # It only recomputed.
             return
-        if self._accumulating:
-            self.accumulated += [gradient.copied() for gradient in gradients]
-            return
-        joined, gradients = bool(self.accumulated), self.accumulated + gradients
-        factor = self._unscaling(gradients) if self.scales else None
-        gradients.sort(key=lambda gradient: gradient.tables.handle)
-        for tables, own in groupby(gradients, lambda gradient: gradient.tables):
-            *earlier, last = own
-            if factor is not None:
-                tables.unscale_by(last.stored, factor)
+        with self._lock:
+            if self._accumulating():
+                self.accumulated += [gradient.copied() for gradient in gradients]
+                return
+            joined, gradients = bool(self.accumulated), self.accumulated + gradients
+            factor = self._unscaling(gradients) if self.scales else None
+            gradients.sort(key=lambda gradient: gradient.tables.handle)
             if joined:
-                tables.update_once(last.stored, [each[3:] for each in (*earlier, last)])
-                self.accumulated = [each for each in self.accumulated if each.tables is not tables]
+                left = [list(own) for _, own in groupby(gradients, lambda each: each.tables)]
             else:
-                for each in (*earlier, last):
-                    tables.update(each.stored, each.lookups, each.grad)
-            torch._C._increment_version([last.anchor])
+                left = [[gradient] for gradient in gradients]
+            count = len(left)
+            try:
+                self._update(left, joined, factor)
+            except BaseException:  # Once one update is made, an interrupt waits for the others.
+                if len(left) < count:
+                    self._update(left, joined, factor)
+                raise
+
+    def _update(self, left: list[list[Gradient]], joined: bool, factor: Tensor | None) -> None:
+        """Makes one update of each item, which takes it off the list."""
+        while left:
+            tables, stored, anchor, lookups, grad = left[0][-1]
+            others = [each for each in self.accumulated if each.tables is not tables]
+            then = (operator.delitem, left, 0), (setattr, self, "accumulated", others)
+            with tables.lock:
+                if factor is not None:
+                    tables.unscale_by(stored, factor)
+                if joined:
+                    tables.update_once(stored, [each[3:] for each in left[0]], anchor, *then)
+                else:
+                    tables.update(stored, lookups, grad, anchor, *then)
 
     def _unscaling(self, gradients: list[Gradient]) -> Tensor:
         """1 / scale, or 0 if a gradient has overflowed, which the scaler then learns. No wait."""
@@ -183,11 +220,12 @@ class Uses:
 
     def __init__(self) -> None:
         self._eager: set[weakref.ref[Any]] = set()  # Their nodes. A WeakSet is slower.
-        self._traced = 0  # These cannot be seen to die, so one with no backward always counts.
+        self.traced = 0  # These cannot be seen to die, so one with no backward always counts.
         self._unrecorded = False  # As the first run of a reentrant checkpoint is.
         # Autograd numbers its nodes. These are its counts at the last lookup that has no node of
         # ours, and at the last such before an update.
         self._latest = self._outdated = self._updates = 0
+        self._trainer: int | None = None  # The thread whose counts they are.
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Uses, ()
@@ -197,10 +235,15 @@ class Uses:
 
     def open_unseen(self, traced: bool, updates: int) -> None:
         """A traced lookup, or else an unrecorded one. `updates` is the anchor's version."""
+        # Within an autograd function, such as a reentrant checkpoint, forward mode is off too.
+        if traced or not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled()):
+            self._trainer = threading.get_ident()
+        elif self._trainer not in (None, threading.get_ident()):  # It only evaluates.
+            return
         outdated, self._latest = self._before(updates), torch.autograd._get_sequence_nr()
         self._outdated = outdated if outdated <= self._latest else 0  # Each thread has its count.
         self._updates = updates
-        self._traced += traced
+        self.traced += traced
         self._unrecorded |= not traced
 
     def outdated(self, updates: int) -> bool:
@@ -213,15 +256,22 @@ class Uses:
 
     def close(self, node: Any | None) -> bool:
         """Ends an eager lookup, or else a traced one. Whether it was the only one."""
-        alone = not self._unrecorded and len(self._eager) + self._traced == 1
+        alone = len(self._eager) + self.traced == 1 and not self._unrecorded
         self._unrecorded = False
-        if node is None:
-            alone, self._traced = alone and self._traced == 1, max(self._traced - 1, 0)
+        if node is None:  # With no call between reading and writing it, no other thread runs.
+            alone, self.traced = alone and self.traced == 1, self.traced and self.traced - 1
         elif (reference := weakref.ref(node)) in self._eager:
-            self._eager.remove(reference)
+            self._eager.discard(reference)
         else:
             return False
         return alone
+
+
+def _running_tasks() -> tuple[int, ...]:
+    """Autograd hands a nested pass the thread's state, and restores that after each node."""
+    task, stashed = torch._C._current_graph_task_id(), torch._C._is_key_in_tls(_ENCLOSING)
+    enclosing = torch._C._get_obj_in_tls(_ENCLOSING) if stashed else ()
+    return enclosing if task in enclosing else (*enclosing, task)
 
 
 def _casts_to_f16(device_type: str) -> bool:

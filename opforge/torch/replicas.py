@@ -35,7 +35,7 @@ class Wrappers:
         for wrapper in list(self._seen) if self._seen else ():
             if _replicates(wrapper, module):
                 raise _refusal("DistributedDataParallel")
-            self._seen.remove(wrapper)
+            self._seen.discard(wrapper)
             self._harmless.add(wrapper)
         marks = vars(module)
         if "_is_fsdp_managed_module" in marks and dist.get_world_size() > 1:

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
-from operator import attrgetter
 from typing import Any, Self
 
 import torch
@@ -16,16 +15,20 @@ from opforge.dsl.reference.embedding import initial_values
 from opforge.errors import ArgumentError, CheckpointError
 from opforge.lowering.embedding import hooks
 from opforge.runtime.arguments import whole_number
+from opforge.runtime.device import Command
 from opforge.runtime.embedding.cache import CacheStats
 from opforge.runtime.torch_device import TORCH_DTYPES, torch_device
-from opforge.torch.embedding_ops import LIVE, look_up
-from opforge.torch.host_tensors import SettlingBuffers, host_tensor, reachable, settle
+from opforge.runtime.torch_tensors import plain
+from opforge.torch.callers import called_from
+from opforge.torch.embedding_ops import LIVE, look_up, traced
+from opforge.torch.host_tensors import SettlingBuffers, host_tensor, reachable
 from opforge.torch.loop import Loop, Uses
 from opforge.torch.replicas import Wrappers
-from opforge.torch.tables import BatchSizes, Lookups, Tables, versions
+from opforge.torch.tables import BatchSizes, Lookups, Tables
+from opforge.torch.watch import Watch
 
 _DRAWN_AT_ONCE = 2**26  # Elements.
-_VERSION = attrgetter("_version")
+_address = Tensor.data_ptr
 _NO_TORCHSCRIPT = "torch.jit cannot script or trace these tables; use torch.compile"
 
 
@@ -36,15 +39,19 @@ def resolved(op: EmbeddingOp, where: torch.device) -> ir.Embedding:
     return replace(op, _emulate=True)._expected
 
 
-def check_tensors(names: Sequence[str], ids: Any, offsets: Any, weights: Any = None) -> None:
-    """`names` are the caller's for them."""
+def checked_tensors(names: Sequence[str], *given: Any) -> Sequence[Any]:
+    """Ids, offsets and weights or None, out of any wrappers. `names` are the caller's for them."""
     if torch._C._get_tracing_state():
         raise ArgumentError(_NO_TORCHSCRIPT)
-    if weights is None and isinstance(ids, Tensor) and isinstance(offsets, Tensor):
-        return
-    for name, given in zip(names, (ids, offsets, weights), strict=True):
-        if not isinstance(given, Tensor):
-            raise ArgumentError(f"{name} is a {type(given).__name__}; expected a tensor")
+    ids, offsets, weights = given
+    if type(ids) is type(offsets) is Tensor and (weights is None or type(weights) is Tensor):
+        return given
+    for name, tensor in zip(names, given[:2] if weights is None else given, strict=False):
+        if not isinstance(tensor, Tensor):
+            raise ArgumentError(f"{name} is a {type(tensor).__name__}; expected a tensor")
+    if traced():
+        return given
+    return [None if t is None else plain(name, t) for name, t in zip(names, given, strict=True)]
 
 
 def draw(weights: Tensor, low: float, high: float, generator: torch.Generator | None) -> None:
@@ -77,8 +84,10 @@ class TableModule(nn.Module):
         self._initial = {"w": 0.0} | initial_values(op, tables.parameters)
         self._loop, self._uses, self._wrappers = Loop(), Uses(), Wrappers()
         self._half_loaded = False
-        self._watched: list[Tensor] = []
-        self._versions: list[int] = []
+        self._watched = Watch()
+        self._aliases: set[str] = set()
+        self._linked: list[str] = []  # The buffers that `_link` has taken up, and their addresses.
+        self._addresses: list[int] = []
         names = {place.tensor for places in tables.places.values() for place in places if place}
         self._on_host = sorted(names - set(tables.on_device))
         values = torch.zeros(len(self._slots) + 1, dtype=torch.float32, device=where)
@@ -141,12 +150,27 @@ class TableModule(nn.Module):
             self.flush()
         return super().__getattr__(name)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name not in vars(self).get("_linked", ()) or self._half_loaded:
+            super().__setattr__(name, value)
+            return
+        old, readable = (
+            self._buffers[name],
+            isinstance(value, Tensor) and plain(name, value) is value,
+        )
+        if not readable or (value.shape, value.dtype) != (old.shape, old.dtype):
+            raise ArgumentError(f"{name} must be a plain tensor of {old.dtype} {list(old.shape)}")
+        with self._tables.lock:
+            self._notice_writes()
+            super().__setattr__(name, value.detach() if isinstance(value, nn.Parameter) else value)
+            self._notice_writes()
+
     def __prepare_scriptable__(self) -> None:
         raise ArgumentError(_NO_TORCHSCRIPT)
 
     def flush(self) -> None:
         """Writes cached rows back to host memory and empties the cache. Waits, if there is one."""
-        settle(self._tables, self._values.device)
+        self._tables.settle(self._values.device)
 
     def cache_stats(self, *, reset: bool = False) -> CacheStats:
         """Since the tables were moved, or the last `reset`. Waits."""
@@ -177,24 +201,40 @@ class TableModule(nn.Module):
         self._notice_writes()
 
     def _notice_writes(self) -> None:
-        if self._watched and [*map(_VERSION, self._watched)] != self._versions:
-            self._take_up_writes()
-            self._versions = versions(self._watched)
+        if self._replaced() or self._watched.changed():
+            with self._tables.lock:
+                if replaced := self._replaced():
+                    self.flush()
+                    watched, news = self._watched, [self._buffers[n] for n in self._linked]
+                    replaced = watched.changed() or not watched.is_among(news)
+                    self._link()
+                if replaced or self._watched.changed():
+                    self._take_up_writes()
+                    self._watched.reset()
 
-    def _watch(self, *tensors: Tensor) -> None:
-        """A load may write into the tensors of a `state_dict`, and tell the module nothing."""
-        self._watched = [t for t in tensors if not (t.is_inference() or t.is_meta)]
-        self._versions = versions(self._watched)
+    def _replaced(self) -> bool:
+        return [*map(_address, map(self._buffers.__getitem__, self._linked))] != self._addresses
+
+    def _watch(self, *names: str) -> None:
+        """Ends `_link`. A load may write into a `state_dict`, and tell the module nothing."""
+        watched = Watch(self._buffers[name] for name in names)
+        linked = sorted({*names, *self._aliases, *self._on_host})
+        addresses = [self._buffers[name].data_ptr() for name in linked]
+        updated = {*self._tables.on_device, *self._on_host}.intersection(names)
+        self._tables.watch = watched if updated else None
+        self._watched, self._linked, self._addresses = watched, linked, addresses
 
     def _take_up_writes(self) -> None:
         """Called once a watched tensor has changed."""
 
-    def _set(self, numbers: Mapping[str, float]) -> None:
-        for name, number in numbers.items():
-            if self._numbers.get(name) != number:
+    def _set(self, numbers: Mapping[str, float], *then: Command) -> None:
+        """`then` happens in the same instant."""
+        with self._tables.lock:
+            new = {name: x for name, x in numbers.items() if self._numbers.get(name) != x}
+            if new or then:
                 # Through `data`, so that a backward that is waiting does not see it as changed.
-                self._values.data[self._slots[name]].fill_(number)
-                self._numbers[name] = number
+                fills = [(self._values.data[self._slots[n]].fill_, x) for n, x in new.items()]
+                self._tables.in_turn(*fills, (self._numbers.update, new), *then)
 
     def _by_rank(self, name: str, batch_sizes: Any) -> BatchSizes:
         if batch_sizes is None:
@@ -219,9 +259,9 @@ class TableModule(nn.Module):
 
     def _link(self) -> None:
         """Takes up the tensors, after any of them may have been replaced."""
-        LIVE[self._tables.handle] = self
-        if self._on_host:
-            self._buffers: dict[str, Tensor] = SettlingBuffers(self._buffers, self._tables)
+        LIVE[self._tables.handle] = LIVE[self._tables.unique_handle] = self
+        if self._on_host and not isinstance(self._buffers, SettlingBuffers):
+            self._buffers: dict[str, Tensor] = SettlingBuffers(self._buffers, self._tables.settle)
         if self._values.is_meta:  # Tensors may have been loaded with `assign`.
             tensors = {**self._parameters, **self._buffers}
             loaded = (
@@ -241,6 +281,7 @@ class TableModule(nn.Module):
 
     def _alias(self, name: str, view: Tensor) -> None:
         """Makes a buffer, with its value, a view of what the kernels read."""
+        self._aliases.add(name)
         old = self._buffers[name]
         self._buffers[name] = view if old.is_meta else view.copy_(old)
 
@@ -288,16 +329,19 @@ class TableModule(nn.Module):
     def __getstate__(self) -> dict[str, Any]:
         self._check_use(False)
         self.flush()
-        return dict(super().__getstate__(), _watched=[])
+        return dict(super().__getstate__(), _linked=[], _addresses=[])
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        super().__setstate__({"_aliases": set(), "_linked": []} | state)
         self._link()
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         self._check_use(False)
         self.flush()
         super()._save_to_state_dict(destination, prefix, keep_vars)
+        if called_from("safetensors.torch"):  # It refuses a view of part of a tensor.
+            for name in self._aliases - self._non_persistent_buffers_set:
+                destination[prefix + name] = destination[prefix + name].clone()
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *arguments: Any) -> None:
         """PyTorch alone would load what fits, and only then complain of the rest."""

@@ -2,8 +2,11 @@
 
 import itertools
 import math
+import operator
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import uuid
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -15,12 +18,19 @@ from opforge.api.table_group import TableGroup
 from opforge.dsl import ir
 from opforge.errors import ArgumentError, DeviceError
 from opforge.lowering.embedding import hooks, records
+from opforge.runtime.device import Command, uninterrupted
 from opforge.runtime.embedding.batch import Batch
 from opforge.runtime.embedding.cache import CacheStats
+from opforge.runtime.embedding.memory import Adopted
 from opforge.runtime.torch_device import TORCH_DTYPES, torch_device, torch_view
+from opforge.runtime.torch_tensors import plain
 from opforge.runtime.views import View
+from opforge.torch.host_tensors import host_tensor, reachable
+from opforge.torch.watch import Watch
 
-_HANDLES = (f"tables{number}" for number in itertools.count())
+_HANDLES = map("module{}".format, itertools.count())
+_address, _increment_versions = Tensor.data_ptr, torch._C._increment_version
+GRADIENT = "the output's gradient"
 
 BatchSizes = Sequence[Sequence[int]] | None  # By feature and rank.
 
@@ -67,18 +77,22 @@ class Tables:
     unscales: bool = False
 
     def __post_init__(self) -> None:
-        self.handle = next(_HANDLES)
+        # The first is the same in every run of a program, and the second in no other.
+        self.handle, self.unique_handle = next(_HANDLES), f"module-{uuid.uuid4().hex}"
+        self.lock = threading.RLock()
         self.on_host: dict[str, Tensor] = {}
+        # Not while a compiled lookup waits for its backward, which has saved the tables themselves.
+        self.counts_writes = True
+        self.watch: Watch | None = None  # The module's, if updates write what it watches.
         self.current: TableGroup | None = None  # No other group has rows in its cache.
         self._groups: dict[tuple[int, ...], TableGroup] = {}
-        self._lock = threading.RLock()
-        self._flushed: list[int] | None = None  # The host tensors' versions, if the cache has rows.
+        self._flushed: Watch | None = None  # Of the host tensors, if the cache has rows.
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), tuple(getattr(self, name) for name in self.__match_args__)
 
     def forward(self, stored: Sequence[Tensor], lookups: Lookups, out: Tensor) -> Tensor:
-        with self._lock:
+        with self.lock:
             group, views = (
                 self.group(stored, lookups.sample_weights is not None),
                 _views(lookups, out),
@@ -86,26 +100,60 @@ class Tables:
             group.forward(*views, batch_sizes=lookups.batch_sizes, out=torch_view(out))
         return out
 
-    def update(self, stored: Sequence[Tensor], lookups: Lookups, grad: Tensor) -> None:
-        self._with_grad(TableGroup.backward, stored, lookups, grad)
+    def update(
+        self,
+        stored: Sequence[Tensor],
+        lookups: Lookups,
+        grad: Tensor,
+        anchor: Tensor,
+        *then: Command,
+    ) -> None:
+        """The version of `anchor` counts updates. `then` happens in the same instant."""
+        with self.lock:
+            group = self.group(stored, lookups.sample_weights is not None)
+            given = _with_batch(group, lookups, grad)
+            group._backward(*given, then=[*self._noting_update(stored, anchor), *then])
 
     def update_once(
-        self, stored: Sequence[Tensor], parts: Sequence[tuple[Lookups, Tensor]]
+        self,
+        stored: Sequence[Tensor],
+        parts: Sequence[tuple[Lookups, Tensor]],
+        anchor: Tensor,
+        *then: Command,
     ) -> None:
         """With several batches and their gradients. They are taken all, or not at all."""
         weighted = any(lookups.sample_weights is not None for lookups, _ in parts)
-        with self._lock:
+        with self.lock:
             group, where = self.group(stored, weighted), stored[0].device
+            last = [*self._noting_update(stored, anchor), *then]
             try:
                 for number, ((ids, offsets, weights, sizes), grad) in enumerate(parts, 1):
                     if weighted and weights is None:
                         weights = torch.ones_like(ids, dtype=torch.float32)
                     arrays = [None if t is None else t.to(where) for t in (ids, offsets, weights)]
                     views = _views(Lookups._make((*arrays, sizes)), stored[0])
-                    upstream, more = torch_view(grad.to(where).contiguous()), number < len(parts)
-                    group._backward(upstream, (*views, sizes), more, None, reports=False)
+                    given, more = (_upstream(grad.to(where)), *views, sizes), number < len(parts)
+                    group._backward(
+                        *given, accumulate=more, reports=False, then=() if more else last
+                    )
             finally:
                 group._held = None
+
+    def _noting_update(self, stored: Sequence[Tensor], anchor: Tensor) -> list[Command]:
+        """Advances versions, so that autograd refuses what it has saved of the old values."""
+        if not self.counts_writes:
+            return [(_increment_versions, [anchor])]
+        written = [anchor, *itertools.compress(stored, self._updated), *self._updated_on_host]
+        commands: list[Command] = [(_increment_versions, written)]
+        for watch in (self.watch, self._flushed):
+            if watch:
+                commands.append(watch.excusing(written))
+        return commands
+
+    def in_turn(self, *commands: Command) -> None:
+        """On the current stream, after the calls that have been made on any other."""
+        with self.lock, self.current._turn() if self.current else nullcontext():
+            uninterrupted(commands)
 
     def unscale_by(self, stored: Sequence[Tensor], factor: Tensor) -> None:
         """Sets the last of the values."""
@@ -147,32 +195,66 @@ class Tables:
 
     def group(self, stored: Sequence[Tensor], weighted: bool) -> TableGroup:
         """The group over `stored`, ready for a call."""
-        step, values, *pointers = map(Tensor.data_ptr, stored)
+        step, values, *pointers = map(_address, stored)
         key = (weighted, *pointers)
         group = self._groups.get(key)
         if group is None or group is not self.current:
             self.flush()
             group = self.current = group or self._bind(stored, key)
+        elif self.on_host:
+            self._follow_moves()
         group._memory.pointers = values, step
         if self.cache_bytes is not None:  # It keys the rounding of rows that are written back.
             group._memory.step = torch_view(stored[0])
             self._refuse_lost_writes()
-            self._flushed = versions(self.on_host.values())
+            self._flushed = self._flushed or Watch(self.on_host.values())
         return group
 
     def check(self) -> None:
-        for group in self._groups.values():
-            group.check()
+        with self.lock:
+            for group in self._groups.values():
+                group.check()
 
     def flush(self) -> None:
-        if self.cache_bytes is not None and self.current is not None:
-            with self._lock:
+        with self.lock:
+            if self.on_host and self._groups:
+                self._follow_moves()
+            if self.cache_bytes is not None and self.current is not None:
                 self.current.flush()
                 self._refuse_lost_writes()
                 self._flushed = None
 
-    def _refuse_lost_writes(self) -> None:
-        if self._flushed is not None and self._flushed != versions(self.on_host.values()):
+    def settle(self, where: torch.device) -> None:
+        """Writes cached rows back. Then the host, or the current stream, may use the tensors."""
+        if torch.compiler.is_dynamo_compiling() and not self.on_host:
+            return
+        self.flush()
+        self.in_turn()
+        if self.on_host and where.type == "cuda":
+            torch.cuda.current_stream(where).synchronize()
+
+    def _follow_moves(self) -> None:
+        """A tensor's memory changes when it is shared with a process, or `data` is assigned."""
+        if [*map(_address, self.on_host.values())] == self._addresses:
+            return
+        storages = [tensor.untyped_storage() for tensor in self.on_host.values()]
+        replaced = any(map(operator.is_not, storages, self._storages))
+        for tensor in self.on_host.values():
+            if not reachable(tensor, self._where):
+                tensor.data = host_tensor(tensor.shape, tensor.dtype, self._where).copy_(tensor)
+        for group in self._groups.values():
+            with group._turn():
+                group._memory.follow(self._adopted(group._plan.op, {}))
+        self._note_memory()
+        if replaced and self._flushed:
+            self._refuse_lost_writes(True)
+
+    def _note_memory(self) -> None:
+        self._storages = [tensor.untyped_storage() for tensor in self.on_host.values()]
+        self._addresses = [*map(_address, self.on_host.values())]
+
+    def _refuse_lost_writes(self, certain: bool = False) -> None:
+        if self._flushed and (certain or self._flushed.changed()):
             self._flushed = None
             self.flush()
             raise ArgumentError(
@@ -183,18 +265,21 @@ class Tables:
 
     def prefetch(self, stored: Sequence[Tensor], lookups: Lookups) -> None:
         if self.cache_bytes is not None:
-            weighted = any(key[0] for key, known in self._groups.items() if known is self.current)
-            with self._lock:
+            with self.lock:
+                weighted = any(key[0] for key, one in self._groups.items() if one is self.current)
                 group = self.group(stored, weighted)
                 group.prefetch(*_views(lookups, stored[0])[:2], batch_sizes=lookups.batch_sizes)
 
     def cache_stats(self, reset: bool) -> CacheStats:
-        each = [group.cache_stats(reset=reset) for group in self._groups.values()]
+        with self.lock:
+            each = [group.cache_stats(reset=reset) for group in self._groups.values()]
         return CacheStats(*map(sum, zip(*each, strict=True)))
 
     def release(self) -> None:
         """Lets go of the tensors, with whatever is in the cache."""
-        self.current, self._groups, self._flushed = None, {}, None
+        with self.lock:
+            self.current, self._groups, self._flushed = None, {}, None
+            self._updated_on_host: list[Tensor] = []
 
     def reseed(self, seed: int) -> None:
         self.seed = seed
@@ -214,14 +299,10 @@ class Tables:
         grad: Tensor,
         **more: Any,
     ) -> Any:
-        with self._lock:
+        with self.lock:
             group = self.group(stored, lookups.sample_weights is not None)
-            upstream, last = torch_view(grad.contiguous()), group._forwards.waiting()
-            # Only the batch of the last forward lets a prefetch overlap, and reports nothing again.
-            if last and _same(last[0], lookups):
-                return call(group, upstream, **more)
-            views = _views(lookups, grad)
-            return call(group, upstream, *views, batch_sizes=lookups.batch_sizes, **more)
+            upstream, *views, sizes = _with_batch(group, lookups, grad)
+            return call(group, upstream, *views, batch_sizes=sizes, **more)
 
     def _trained(self) -> list[tuple[int, Place]]:
         places = enumerate(self.places["w"])
@@ -235,17 +316,17 @@ class Tables:
                 f"{where}; leave emulate out, and the tensors decide"
             )
         op = op._on(torch_device(where, op._target))
-        given = dict(zip(self.on_device, stored[2:], strict=True))
-
-        def array(storage: ir.Storage, place: Place | None) -> Any:
-            if place is None:
-                return None
-            whole = given.get(place.tensor, self.on_host.get(place.tensor))
-            _check(place, whole, storage, where if place.tensor in given else torch.device("cpu"))
-            view = torch_view(place.of(whole))
-            return view if place.tensor in given else view.host_array()
-
-        adopted = {s.name: [array(s, p) for p in self.places[s.name]] for s in storages(op._ir)}
+        adopted = self._adopted(op._ir, dict(zip(self.on_device, stored[2:], strict=True)), where)
+        updated = {
+            place.tensor
+            for places in self.places.values()
+            for place, table in zip(places, self.tables, strict=True)
+            if place and not table.frozen
+        }
+        self._updated = [False, False, *(name in updated for name in self.on_device)]
+        self._updated_on_host = [t for name, t in self.on_host.items() if name in updated]
+        before, self._where = self.current, where
+        self._note_memory()
         # The other variant over the same tensors is worth keeping, unless it has a second cache.
         kept = (not key[0], *key[1:]) if self.cache_bytes is None else None
         self.current, self._groups = (
@@ -256,13 +337,26 @@ class Tables:
         group = op._group(self.tables, self.features, *settings, adopted, self.unscales)
         if self.quiet:
             group._engine.faults.pointers = (0, 0)
+        if before and before._device is group._device:
+            group._order = before._order
         self._groups[key] = group
         return group
 
+    def _adopted(
+        self, op: ir.Embedding, given: Mapping[str, Tensor], where: torch.device | None = None
+    ) -> Adopted:
+        """The parts of the host's tensors, and of those that are `given` on `where`."""
 
-def versions(tensors: Iterable[Tensor]) -> list[int]:
-    """They change with each write that PyTorch makes."""
-    return [tensor._version for tensor in tensors if not tensor.is_inference()]
+        def array(storage: ir.Storage, place: Place | None) -> Any:
+            if place and place.tensor in self.on_host:
+                _check(place, whole := self.on_host[place.tensor], storage, torch.device("cpu"))
+                return torch_view(place.of(whole)).host_array()
+            if place and place.tensor in given:
+                _check(place, whole := given[place.tensor], storage, where)
+                return torch_view(place.of(whole))
+            return None
+
+        return {s.name: [array(s, place) for place in self.places[s.name]] for s in storages(op)}
 
 
 def storages(op: ir.Embedding) -> tuple[ir.Storage, ...]:
@@ -288,6 +382,8 @@ def _check(place: Place, tensor: Tensor, storage: ir.Storage, where: torch.devic
             f"{place.tensor} is {tensor.dtype} {list(tensor.shape)} on {tensor.device}; expected "
             f"{least:,} elements of {dtype} on {where}"
         )
+    if plain(place.tensor, tensor) is not tensor or (least and not tensor.data_ptr()):
+        raise ArgumentError(f"{place.tensor} must be a plain tensor, with memory of its own")
     if not tensor.is_contiguous() or tensor.data_ptr() % 16:
         raise ArgumentError(f"{place.tensor} must be contiguous, and aligned to 16 bytes")
 
@@ -309,9 +405,20 @@ def check_device(name: str, tensor: Tensor, where: torch.device) -> None:
 def checked_view(name: str, tensor: Tensor, where: torch.device) -> View:
     check_device(name, tensor, where)
     try:
-        return torch_view(tensor.contiguous())
+        return torch_view(plain(name, tensor).contiguous())
     except KeyError:
         raise ArgumentError(f"{name} has dtype {tensor.dtype}; expected int64 or int32") from None
+
+
+def _upstream(grad: Tensor) -> View:
+    return torch_view(plain(GRADIENT, grad).contiguous())
+
+
+def _with_batch(group: TableGroup, lookups: Lookups, grad: Tensor) -> tuple[Any, ...]:
+    """Only the batch of the last forward lets a prefetch overlap, and reports nothing again."""
+    if (last := group._forwards.waiting()) and _same(last[0], lookups):
+        return _upstream(grad), None, None, None, None
+    return _upstream(grad), *_views(lookups, grad), lookups.batch_sizes
 
 
 def _same(batch: Batch, lookups: Lookups) -> bool:

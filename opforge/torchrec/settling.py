@@ -68,7 +68,7 @@ def settle(module: Any) -> None:
         *(tables, range(len(tables)), True, core.places, core.on_device, module._numbers),
         seed=core.seed ^ 1,  # Or the next update would round as this does.
     )
-    once.on_host = core.on_host
+    once.on_host, once.counts_writes = core.on_host, False
     step, *stored = module._stored()
     zeros = stored[0].new_zeros(1, sum(table.dim for table in tables))
     for number, place in enumerate(places):
@@ -77,7 +77,8 @@ def settle(module: Any) -> None:
                 first, min(first + _ROWS_AT_ONCE, place.shape[0]), device=step.device
             )
             offsets = (torch.arange(len(tables) + 1, device=step.device) > number) * len(ids)
-            once.update([step.clone(), *stored], Lookups(ids, offsets, None, None), zeros)
+            own = step.clone()
+            once.update([own, *stored], Lookups(ids, offsets, None, None), zeros, own)
     if step.is_cuda:
         torch.cuda.current_stream(step.device).synchronize()
 

@@ -248,7 +248,7 @@ def test_the_host_waits_for_every_stream_before_rows_move_or_are_freed(tmp_path)
             group.forward(*arrays(batch), stream=7), group.backward(grad, stream=7)
             cupy.log.clear()
             getattr(group, method)(*given)
-            assert cupy.log[:2] == ["waited", ("cache_flush", 0)]
+            assert cupy.log[cupy.log.index(("cache_flush", 0)) - 1] == "waited"
         group.prefetch(batch.ids, batch.offsets)
         cupy.log.clear()
         del group

@@ -12,9 +12,11 @@ from opforge.api.batches import MOST_IDS, checked_sizes
 from opforge.compat.fbgemm.options import BoundsCheckMode
 from opforge.errors import ArgumentError, BatchError, OpforgeWarning
 from opforge.lowering.embedding.plan import TableShape, plan_group
+from opforge.runtime.arguments import no_memory
 from opforge.runtime.embedding.repair import Repairer
 from opforge.runtime.torch_device import current_stream, torch_device
-from opforge.torch.embedding_ops import define, flat, live, nested, traced
+from opforge.runtime.torch_tensors import plain
+from opforge.torch.embedding_ops import define, flat, handle_of, live, nested, traced
 from opforge.torch.table_module import resolved
 from opforge.torch.tables import BatchSizes, Tables, check_device
 
@@ -37,7 +39,8 @@ class CheckedTables(Tables):
         self, repairs: Tensor, indices: Tensor, offsets: Tensor, sizes: BatchSizes
     ) -> tuple[Tensor, Tensor]:
         """Gives new indices and offsets."""
-        indices, offsets, where = indices.contiguous(), offsets.contiguous(), repairs.device
+        indices, where = plain("indices", indices).contiguous(), repairs.device
+        offsets = plain("offsets", offsets).contiguous()
         bags = self._checked_bags(indices, offsets, sizes, where)
         repairer = self._repairers.get(where) or self._prepare(where)
         self._report(repairer, "an earlier forward skipped it, and this one did nothing")
@@ -61,6 +64,8 @@ class CheckedTables(Tables):
                     f"int64 or int32, with at most {MOST_IDS:,} entries"
                 )
             check_device(name, tensor, where)
+            if not tensor.data_ptr() and tensor.numel():
+                raise no_memory(name)
         entries, features = offsets.numel(), len(self.features)
         bags = (
             (entries - 1) // features
@@ -101,7 +106,7 @@ def repaired(
 ) -> Any:
     if traced() or repairs.is_meta:
         return torch.ops.opforge.embedding_repair(
-            tables.handle, repairs, indices, offsets, flat(sizes)
+            handle_of(tables), repairs, indices, offsets, flat(sizes)
         )
     return tables.repair(repairs, indices, offsets, sizes)
 

@@ -210,7 +210,7 @@ class FlatTables(TableModule):
         for name, slot in self._globals.items():
             self._alias(name, self._values.data[slot : slot + 1])
         stamps = self._stamps()
-        self._watch(*stamps, *[self.max_counter] * bool(stamps))
+        self._watch(*stamps, *["max_counter"] * bool(stamps))
 
     def _leave_meta(self, where: torch.device) -> None:
         super()._leave_meta(where)
@@ -227,20 +227,19 @@ class FlatTables(TableModule):
             for memory in flat.sizes:
                 self._tensor(f"{flat.prefix}_{memory}").fill_(self._initial[name])
 
-    def _stamps(self) -> list[Tensor]:
-        """The step of each row's last update, where FBGEMM's state_dict has no `iter`."""
+    def _stamps(self) -> list[str]:
+        """Those with each row's last step, where FBGEMM's state_dict has no `iter`."""
         if "last" not in self._flats or "iter" not in self._non_persistent_buffers_set:
             return []
-        stamps = (self._buffers[f"prev_iter_{memory}"] for memory in storage.MEMORIES)
-        return [tensor for tensor in stamps if tensor.numel()]
+        names = (f"prev_iter_{memory}" for memory in storage.MEMORIES)
+        return [name for name in names if self._buffers[name].numel()]
 
     def _take_up_writes(self) -> None:
         """The step is at least that of any row's last update."""
-        last = self._watched[-1:]
-        if last and last[0] is self.max_counter and last[0]._version != self._versions[-1]:
+        if self._watched.has_changed(self.max_counter):
             self.iter.zero_()  # Only a load writes to that, and it may go back in time.
-        for stamps in self._stamps():
-            self.iter.copy_(self.iter.maximum(stamps.max().to(self.iter)))
+        for name in self._stamps():
+            self.iter.copy_(self.iter.maximum(self._buffers[name].max().to(self.iter)))
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         """FBGEMM refuses keys that it lacks, so the rest goes in PyTorch's metadata."""

@@ -28,7 +28,7 @@ from opforge.compat.fbgemm.options import (
 from opforge.compat.fbgemm.recipe import PARAMETERS, Default, recipe, refuse
 from opforge.errors import ArgumentError, OpforgeWarning
 from opforge.runtime.arguments import real_number, whole_number
-from opforge.torch.table_module import check_tensors, resolved
+from opforge.torch.table_module import checked_tensors, resolved
 from opforge.torch.tables import Lookups, storages
 
 _BATCH = ("indices", "offsets", "per_sample_weights")
@@ -169,7 +169,7 @@ class SplitTableBatchedEmbeddingBagsCodegen(FlatTables):
         vbe_output_offsets: Tensor | None = None,
     ) -> Tensor:
         """Looks up and pools. Its backward updates the tables."""
-        check_tensors(_BATCH, indices, offsets, per_sample_weights)
+        indices, offsets, weights = checked_tensors(_BATCH, indices, offsets, per_sample_weights)
         if hash_zch_identities is not None or hash_zch_runtime_meta is not None:
             name = "identities" if hash_zch_runtime_meta is None else "runtime_meta"
             raise ArgumentError(f"hash_zch_{name} is not supported: rows are not streamed")
@@ -179,14 +179,13 @@ class SplitTableBatchedEmbeddingBagsCodegen(FlatTables):
             extras.check_buffer(
                 vbe_output, vbe_output_offsets, sizes if self._pooled else None, self._output_dtype
             )
-        weights, buffers = per_sample_weights, self._buffers
         if weights is not None:
             if not self._pooled or weights.shape != indices.shape:
                 raise ArgumentError("per_sample_weights needs pooling, and the shape of indices")
             weights = weights.float()
         if self.embedding_table_index_type is torch.int32:
             indices = indices.int()
-        repairs = buffers["bounds_check_warning"]
+        repairs = self._buffers["bounds_check_warning"]
         ids, offsets = repaired(self._tables, repairs, indices, offsets, sizes)
         scaled = self._mean or feature_requires_grad is not None
         if scaled and weights is not None and weights.requires_grad:
@@ -206,10 +205,11 @@ class SplitTableBatchedEmbeddingBagsCodegen(FlatTables):
         batch_size_per_feature_per_rank: Sequence[Sequence[int]] | None = None,
     ) -> None:
         """Starts to bring a later batch's rows into the cache, if there is one."""
-        check_tensors(_BATCH, indices, offsets)
+        indices, offsets, _ = checked_tensors(_BATCH, indices, offsets, None)
         sizes = self._by_rank("batch_size_per_feature_per_rank", batch_size_per_feature_per_rank)
         if self._tables.cache_bytes is None:
             return
+        self._check_use(False)
         if self.embedding_table_index_type is torch.int32:
             indices = indices.int()
         lookups = Lookups(indices.contiguous(), offsets.to(indices.dtype).contiguous(), None, sizes)

@@ -70,16 +70,32 @@ class GroupMemory:
             device, b"".join(records.TABLE.pack(vars(t)) for t in plan.tables)
         )
         self.lines: list[dict[str, View]] = []  # The arrays of each pool.
-        record = records.storage_record(plan.op, plan.cached)
-        pointers = [
-            dict.fromkeys((field.name for field in record.fields), 0)
-            | {field: self.view(s.name, table.number).pointer for field, s in fields.items()}
-            for table in plan.tables
-        ]
+        self._record = records.storage_record(plan.op, plan.cached)
+        names = [field.name for field in self._record.fields]
+        self._records = [dict.fromkeys(names, 0) for _ in plan.tables]
         if cache:
-            self._add_lines(cache, pointers)
-        self.storage = upload_bytes(device, b"".join(map(record.pack, pointers)))
+            self._add_lines(cache, self._records)
+        self.storage = upload_bytes(device, self._packed())
         jobs.constants |= {"tables": self.tables.pointer, "storage": self.storage.pointer}
+
+    def _packed(self) -> bytes:
+        fields = records.storage_fields(self.plan.op).items()
+        return b"".join(
+            self._record.pack(own | {f: self.view(s.name, table.number).pointer for f, s in fields})
+            for own, table in zip(self._records, self.plan.tables, strict=True)
+        )
+
+    def follow(self, adopted: Adopted) -> None:
+        """To where adopted arrays have moved. Cached rows will be written back there."""
+        self.device.wait_all()
+        for name, arrays in adopted.items():
+            pairs = zip(self.arrays[name], arrays, strict=True)
+            self.arrays[name] = tuple(old if new is None else new for old, new in pairs)
+        vars(self).pop("_extents", None)
+        self.device.copy(
+            self.storage.pointer, view_of("storage", np.frombuffer(self._packed(), "B"))
+        )
+        self.device.wait()
 
     def _check_room(
         self, own: Mapping[tuple[ir.Storage, int], tuple[int, ...]], cache: int
