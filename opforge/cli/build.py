@@ -25,7 +25,7 @@ from opforge.dsl.loader import standard_specs
 from opforge.errors import BundleError, OpforgeError
 from opforge.lowering.targets import DEFAULT_TARGET, TARGETS
 from opforge.runtime import bundle_file
-from opforge.runtime.bundle_file import Bundle, is_bundle, open_bundle, prepare
+from opforge.runtime.bundle_file import Bundle, Stored, is_bundle, open_bundle, prepare
 from opforge.runtime.calls import outdated
 from opforge.runtime.program_json import Json
 
@@ -158,16 +158,15 @@ def _show(arguments: argparse.Namespace) -> int:
     _list(bundle.modules)
     for line in bundle.commands:
         say(f"built by: {line}")
-    programs, cure = bundle.current.programs, f"`opforge bundle {bundle.path} --upgrade`"
-    say(f"{len(programs):,} program(s)")
+    cure = f"`opforge bundle {bundle.path} --upgrade`"
+    say(f"{len(bundle.current.programs):,} program(s)")
     if bundle.earlier:
-        unbuilt = not programs or set(bundle.earlier.commands) - set(bundle.current.commands)
         say(
             f"{len(bundle.earlier.modules):,} module(s) have format 1, and only the release that "
-            "built them runs them" + f"; {cure} builds them for this one" * bool(unbuilt),
+            "built them runs them" + f"; {cure} builds them for this one" * bundle.needs_upgrade,
             "yellow",
         )
-    for reason, count in Counter(filter(None, map(outdated, programs))).items():
+    for reason, count in Counter(map(outdated, _lost(bundle))).items():
         say(f"{count:,} program(s) are not run: {reason}; {cure} builds them again", "yellow")
     say(f"{arguments.folder}: every file matches its checksum", "green")
     return 0
@@ -183,7 +182,9 @@ def _upgrade(bundle: Bundle, parser: argparse.ArgumentParser) -> int:
         except OpforgeError as error:
             complain(error)
             failed.append(line)
-    if recorded := _recorded(bundle):
+    if not bundle.commands:
+        say(f"{bundle.path} holds no build commands")
+    if recorded := _recorded(open_bundle(bundle.path)):
         say(
             f"No command builds these, since they were recorded. Run their job once more with "
             f"OPFORGE_RECORD={bundle.path}, and with compiling on:\n  " + "\n  ".join(recorded),
@@ -218,11 +219,18 @@ def _stored_command(line: str, parser: argparse.ArgumentParser, folder: Path) ->
     return arguments
 
 
+def _lost(bundle: Bundle) -> list[Stored]:
+    """The programs that this release does not run, if none has taken their place."""
+    programs = bundle.current.programs
+    run = {(p.platform, p.op, p.form) for p in programs if not outdated(p)}
+    return [p for p in programs if (p.platform, p.op, p.form) not in run]
+
+
 def _recorded(bundle: Bundle) -> list[str]:
     """What a recording added, and this release does not run."""
     modules = bundle.earlier.modules.values() if bundle.earlier else ()
     names = [f"{m['name']} for {m['platform']}" for m in modules if not m["variants"]]
-    programs = [p for p in bundle.current.programs if p.recorded and outdated(p)]
+    programs = [stored for stored in _lost(bundle) if stored.recorded]
     return list(dict.fromkeys([*names, *(f"{p.name} for {p.platform}" for p in programs)]))
 
 

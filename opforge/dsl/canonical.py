@@ -89,4 +89,5 @@ def _expr(expr: ir.Expr) -> str:
 
 
 def _indices(indices: Iterable[ir.Index]) -> str:
-    return f"[{','.join(i.name + f'/{i.block}' * (i.block > 1) for i in indices)}]"
+    parts = [index.name + f"/{index.block}" * (index.block > 1) for index in indices]
+    return f"[{','.join(parts)}]" if parts else ""

@@ -142,7 +142,7 @@ def _bundles() -> str:
     in_use = bundles.in_use()
     count = sum(len(bundle.modules) for bundle in in_use.bundles)
     found = f"{count} modules are sound; compiling is {'on' if in_use.may_compile else 'off'}"
-    old = [bundle.path for bundle in in_use.bundles if not bundle.current.programs]
+    old = [bundle.path for bundle in in_use.bundles if bundle.needs_upgrade]
     return found + "".join(f"; `opforge bundle {path} --upgrade` is needed" for path in old)
 
 

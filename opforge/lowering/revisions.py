@@ -5,7 +5,8 @@
 # scratch and the cache's directory. Raise it when any of that changes its form or its meaning.
 LAYOUTS = {"embedding": 1, "repair": 1, "gemm": 1, "clear_batch": 1, "quantizer": 1, "recode": 1}
 
-# Raise one when a fix changes what its programs compute, and withdraw those that were wrong.
+# Raise one when its programs call a new function, or when a fix changes what they compute. Then
+# withdraw the revisions that were wrong.
 REVISIONS = {"embedding": 1, "repair": 1, "gemm": 1, "clear_batch": 1, "quantizer": 1, "recode": 1}
 
 # By family and revision, what was wrong with it, such as "it lost the last row of a long bag".

@@ -110,6 +110,12 @@ class Bundle:
     def commands(self) -> list[str]:
         return list(dict.fromkeys(line for each in self.manifests for line in each.commands))
 
+    @property
+    def needs_upgrade(self) -> bool:
+        if self.earlier is None:
+            return False
+        return not (self.current.programs and {*self.earlier.commands} <= {*self.current.commands})
+
     def programs_of(self, platform: str, op: str) -> list[Stored]:
         return self._by_op.get((platform, op), [])
 
@@ -223,11 +229,16 @@ def add(
 def _newest(
     new: Sequence[Stored], old: Sequence[Stored], bodies: Mapping[str, Json]
 ) -> tuple[Stored, ...]:
-    """A build replaces every card's programs for its calls, and a recording its own card's."""
+    """A build replaces every card's programs for its calls, and a recording its own card's.
+
+    Those of another layout or revision stay, for the release that runs them.
+    """
 
     def calls(s: Stored) -> str:
         chosen_by = s.schedule, s.size_key, s.tuning, bodies[s.body]["guards"]
-        return json.dumps([s.platform, s.op, s.form, *chosen_by], sort_keys=True)
+        return json.dumps(
+            [s.platform, s.op, s.form, s.layout, s.revision, *chosen_by], sort_keys=True
+        )
 
     replaced = {(calls(s), s.card if s.recorded else None) for s in new}
     if all(stored.recorded and stored in old for stored in new):

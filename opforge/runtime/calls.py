@@ -7,6 +7,7 @@ from functools import cached_property
 from opforge._version import __version__
 from opforge.dsl import ir
 from opforge.dsl.canonical import canonical, canonical_key, canonical_schedule
+from opforge.dsl.knobs import OPTIONS
 from opforge.dsl.reference import evaluate
 from opforge.lowering import revisions
 from opforge.lowering.program import Program
@@ -84,17 +85,17 @@ class Call:
         return stored.schedule == canonical_schedule(self.schedule)
 
     def _allows(self, stored: Stored) -> bool:
-        """A knob that came after the program is 0 in it."""
-        schedule = self.schedule
+        """An option that came after the program has its first value there."""
+        schedule, unset = self.schedule, {knob: values[0] for knob, values in OPTIONS.items()}
         if stored.size_key != canonical_key(schedule):
             return False
         return self._planned_alike(stored) or all(
-            all(knobs.get(knob, 0) in values for knob, values in schedule.knobs)
+            all(knobs.get(knob) in values for knob, values in schedule.knobs)
             and all(
-                evaluate(rule.condition, dict.fromkeys(rule.names, 0) | dict(knobs))
+                knobs.keys() >= set(rule.names) and evaluate(rule.condition, knobs)
                 for rule in schedule.constraints
             )
-            for knobs in stored.knobs
+            for knobs in (unset | dict(own) for own in stored.knobs)
         )
 
 

@@ -4,6 +4,7 @@ import shlex
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -19,6 +20,8 @@ from opforge.runtime.device import Device
 from opforge.runtime.expressions import evaluate
 
 Lower = Callable[[], Program]
+
+_RECORD = f"run the job once with {bundles.RECORD} set"
 
 
 class Found(NamedTuple):
@@ -133,27 +136,34 @@ def _absence(in_use: bundles.InUse, device: Device, call: Call, inputs: Mapping[
     wanted = f"a program for {call}" + f" at {sizes}" * bool(sizes)
     if not in_use.bundles:
         return f"no bundle is in use to give {wanted}; name one in {bundles.BUNDLE} or `use_bundle`"
-    lacks = f"{in_use} lacks {wanted}"
+    return f"{in_use} lacks {wanted}. {_refusal(device, call, inputs) or _cause(in_use)}"
+
+
+def _refusal(device: Device, call: Call, inputs: Mapping[str, Any]) -> str:
+    """Of a program that is there for this very call."""
     for found in _of_op(device, call):
-        if found.stored.form != call.form or not (objection := call.objection(found.stored)):
-            continue
-        if outdated(found.stored):
-            cure = f"run the job once with {bundles.RECORD} set" if found.stored.recorded else ""
-            return (
-                f"{lacks}. It has one, but {objection}. To cure that, {cure or _upgrade(found[0])}"
-            )
-        if found.takes(inputs):
-            return f"{lacks}. It has one, but {objection}: build it again from this spec"
-    for bundle in (bundle for bundle in in_use.bundles if bundle.earlier):
-        if not bundle.current.programs:
-            return (
-                f"{lacks}. {bundle.path} has format 1, whose modules only the release that built "
-                f"them can run. To cure that, {_upgrade(bundle)}"
-            )
-    return (
-        f"{lacks}. It was built for other variants, sizes, id types or alignments, or the spec has "
-        f"changed: add these with `opforge build`, or run the job once with {bundles.RECORD} set"
-    )
+        bundle, stored = found
+        with suppress(BundleError):  # Another layout's guards may read other inputs.
+            if stored.form == call.form and call.objection(stored) and found.takes(inputs):
+                cure = _RECORD if stored.recorded else _upgrade(bundle)
+                cure = cure if outdated(stored) else "build it again from this spec"
+                return f"It has one, but {call.objection(stored)}. To cure that, {cure}"
+    return ""
+
+
+def _cause(in_use: bundles.InUse) -> str:
+    causes = [
+        f"{bundle.path} has format 1, whose modules only the release that built them can run. "
+        f"To cure that, {_upgrade(bundle)}"
+        for bundle in in_use.bundles
+        if bundle.needs_upgrade
+    ]
+    if not causes or any(bundle.current.programs for bundle in in_use.bundles):
+        causes.append(
+            "It was built for other variants, sizes, id types or alignments, or the spec has "
+            f"changed: add these with `opforge build`, or {_RECORD}"
+        )
+    return ". Or else: ".join(causes)
 
 
 def _upgrade(bundle: Bundle) -> str:

@@ -6,6 +6,7 @@ import struct
 import subprocess
 import sys
 from contextlib import nullcontext
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -19,6 +20,7 @@ from opforge.runtime.bundle_file import module_key, open_bundle
 from opforge.runtime.choose import choose_device
 from opforge.runtime.compilers import toolchain_for
 from opforge.runtime.expressions import passes
+from opforge.runtime.program_json import body_json, kernel_from, kernel_json, program_from
 from tests.hip.machine_code import need_clang
 from tests.hip.stand_in import installed
 
@@ -149,6 +151,20 @@ def test_the_manifest_gives_an_embeddings_and_a_gemms_launches_in_numbers():
     assert tiles["for"] == "m=64 n=256 k=512" and tiles["values"]["k"] == 512
     maps = [value for value in tiles["values"].values() if isinstance(value, dict)]
     assert {(64, 512), (256, 512)} <= {tuple(m["shape"]) for m in maps if m["pitch"] == 512}
+
+
+@pytest.mark.parametrize("target", ["sm_90", "gfx942"])
+@pytest.mark.parametrize("name", ["swiglu", "gemm_grouped_block", "quantize_tensor", "lamb"])
+def test_a_program_comes_back_from_json_as_it_was(name, target):
+    op = opforge.load(f"std.{name}", emulate=True, target=target).op()
+    for _, program, *_ in programs_of(op, TRAINING, False)[""]:
+        kernels = [[kernel_json(*pair) for pair in module.kernels] for module in program.modules]
+        body, kernels = json.loads(json.dumps([body_json(program), kernels]))
+        modules = [
+            replace(module, kernels=tuple(map(kernel_from, own)))
+            for module, own in zip(program.modules, kernels, strict=True)
+        ]
+        assert program_from(body, program.name, program.note, modules) == replace(program, knobs=())
 
 
 def test_the_tuning_entries_of_each_card_are_built(tmp_path):

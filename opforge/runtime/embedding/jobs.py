@@ -32,13 +32,22 @@ def call_of(plan: GroupPlan, job: str, types: BatchTypes) -> Call:
 def bundled_plan(
     device: Device, op: ir.Embedding, plan: Callable[[Tuning], GroupPlan], knobs: Mapping[str, int]
 ) -> GroupPlan | None:
-    """With a `Tuning` for which a bundle has the group's programs; if it can, with these knobs."""
-    known, plans, planned = {f.name for f in fields(Tuning)}, list[GroupPlan](), cache(plan)
+    """With a `Tuning` for which a bundle has the group's programs.
+
+    Of several, it prefers one with these knobs, and then one that lacks none of another's jobs.
+    """
+    known, planned = {f.name for f in fields(Tuning)}, cache(plan)
+    forms: dict[Tuning, set[str]] = {}
     for _, stored in usable(device, Call(op)):
-        made = planned(Tuning(**{f: value for f, value in stored.tuning.items() if f in known}))
-        if stored.form.endswith(f" for {programs.form(made)}"):
-            plans.append(made)
-    return min(plans, key=lambda x: not knobs.items() <= vars(x.tuning).items(), default=None)
+        tuning = Tuning(**{name: value for name, value in stored.tuning.items() if name in known})
+        if stored.form.endswith(f" for {programs.form(planned(tuning))}"):
+            forms.setdefault(tuning, set()).add(stored.form)
+
+    def rank(tuning: Tuning) -> tuple[bool, bool]:
+        fewer = any(forms[tuning] < other for other in forms.values())
+        return not knobs.items() <= vars(tuning).items(), fewer
+
+    return planned(min(forms, key=rank)) if forms else None
 
 
 class Jobs:
