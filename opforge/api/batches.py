@@ -1,8 +1,9 @@
 """Checks the arguments that describe a batch of lookups."""
 
-from array import array
+import struct
 from contextlib import suppress
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -20,18 +21,21 @@ _INDEX_TYPES = (I64, I32)
 
 
 class CheckedSizes(tuple[tuple[int, ...], ...]):
-    """By feature and rank. A call asks for these several times."""
+    """By feature and rank. There may be thousands in every step, so they are read only once."""
+
+    @cached_property
+    def _packed(self) -> bytes:
+        return struct.pack(f"{len(self) * len(self[0])}I", *chain.from_iterable(self))
 
     @cached_property
     def by_feature(self) -> tuple[int, ...]:
-        return tuple(map(sum, self))
+        return tuple(np.asarray(self).sum(1, np.int64).tolist())
 
-    @cached_property
-    def _hash(self) -> int:
-        return super().__hash__()
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray[Any, Any]:
+        return np.frombuffer(self._packed, np.uint32).reshape(len(self), -1)
 
     def __hash__(self) -> int:
-        return self._hash
+        return hash(self._packed)
 
 
 def checked_batch(
@@ -85,8 +89,17 @@ def checked_sizes(batch_sizes: Any, features: int) -> CheckedSizes:
     """A size for each feature and rank, from that or from a size for each feature."""
     if isinstance(batch_sizes, CheckedSizes) and len(batch_sizes) == features:
         return batch_sizes
+    with suppress(TypeError, IndexError, struct.error):  # Lists of ints, as TorchRec gives.
+        batch_sizes = list(batch_sizes)
+        sizes = CheckedSizes(map(tuple, batch_sizes))
+        regular = len(sizes) == features and len(set(map(len, sizes))) == 1
+        if regular and type(sizes[0][0]) is int and np.asarray(sizes).max() <= MOST_IDS:
+            return sizes
     try:
-        rows = [row if type(row) in (list, tuple) else _listed(row) for row in batch_sizes]
+        rows = [
+            list(row) if getattr(row, "ndim", hasattr(row, "__len__")) else [row]
+            for row in batch_sizes
+        ]
     except TypeError:
         rows = []
     if len(rows) != features or len({len(row) for row in rows}) != 1 or not rows[0]:
@@ -94,18 +107,10 @@ def checked_sizes(batch_sizes: Any, features: int) -> CheckedSizes:
             f"batch_sizes must hold a size for each of the {features} features, or equally long "
             "lists of sizes by rank"
         )
-    with suppress(TypeError, OverflowError):  # There may be thousands, in every step.
-        each = [array("i", row) for row in rows]
-        if np.frombuffer(b"".join(each), np.uint32).max() <= MOST_IDS:
-            return CheckedSizes(map(tuple, each))
     return CheckedSizes(
         tuple(whole_number(f"batch_sizes[{feature}]", size, 0, MOST_IDS) for size in row)
         for feature, row in enumerate(rows)
     )
-
-
-def _listed(row: Any) -> list[Any]:
-    return list(row) if getattr(row, "ndim", hasattr(row, "__len__")) else [row]
 
 
 def io_shape(plan: GroupPlan, batch: Batch) -> tuple[int, ...]:

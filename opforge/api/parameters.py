@@ -2,14 +2,14 @@
 
 import difflib
 import warnings
+from array import array
 from collections.abc import Mapping
 from itertools import pairwise
 from typing import Any
 
 from opforge.dsl import ir
-from opforge.dsl.dtypes import F32
 from opforge.dsl.reference.embedding import initial_values
-from opforge.dsl.reference.evaluator import evaluate
+from opforge.dsl.reference.scalars import holds
 from opforge.errors import ArgumentError, OpforgeWarning
 from opforge.runtime.arguments import real_number
 
@@ -87,14 +87,11 @@ def _read(op: ir.Embedding, parameters: Mapping[str, Any], stacklevel: int) -> d
 def broken_rules(op: ir.Op, values: Mapping[str, float], changed: Mapping[str, float]) -> list[str]:
     """The values that each broken rule reads, and its reason."""
     known = {p.name: p.default for p in op.params if p.default is not None} | {**values, **changed}
-    broken = []
+    rounded, broken = dict(zip(known, array("f", known.values()), strict=True)), []
     for rule in op.constraints:
-        if changed.keys() & rule.names and known.keys() >= set(rule.names):
-            read = tuple((name, known[name]) for name in rule.names)
-            if not _holds(rule, read):
-                broken.append(f"{', '.join(f'{n}={x!r}' for n, x in read)}: {rule.reason}")
+        read = not changed.keys().isdisjoint(rule.names) and all(
+            map(known.__contains__, rule.names)
+        )
+        if read and not holds(rule, rounded):
+            broken.append(f"{', '.join(f'{n}={known[n]!r}' for n in rule.names)}: {rule.reason}")
     return broken
-
-
-def _holds(rule: ir.Constraint, read: tuple[tuple[str, float], ...]) -> bool:
-    return bool(evaluate(rule.condition, {name: float(F32.round(x)) for name, x in read}))

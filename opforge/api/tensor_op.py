@@ -1,9 +1,9 @@
 """Calling an op that takes arrays and gives arrays: a GEMM or a quantizer."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property, lru_cache, partial
+from functools import cached_property, partial
 from typing import Any, Self, TypeVar
 
 from opforge.api.op import Op
@@ -17,8 +17,6 @@ from opforge.runtime.calls import Call
 from opforge.runtime.device import Device
 from opforge.runtime.programs import program_for
 from opforge.runtime.scratch import Borrowed, Scratch
-
-_MOST_PARAMETERS = 4096  # Sets of values that are known to be in range.
 
 IR = TypeVar("IR", ir.Gemm, ir.Quantizer)
 
@@ -138,14 +136,8 @@ class TensorOp(Op[IR]):
         if named:
             raise self._misuse(f"got {next(iter(named))} both by position and by name")
         if op.constraints:
-            self._check_ranges(**values)
+            check_ranges(op, values)
         return arrays, [values[param.name] for param in op.params if param.used]
-
-    @cached_property
-    def _check_ranges(self) -> Callable[..., None]:
-        """Takes the parameters by name. Values that it has passed lately cost only a look-up."""
-        op = self._ir
-        return lru_cache(_MOST_PARAMETERS)(lambda **values: check_ranges(op, values))
 
     def _misuse(self, problem: str) -> ArgumentError:
         op, keywords = self._ir, self._keywords

@@ -1,5 +1,6 @@
 """What `EmbeddingTables` and the FBGEMM drop-in share: tables as a module's own tensors."""
 
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
@@ -253,8 +254,7 @@ class TableModule(nn.Module):
         elif lookups.batch_sizes is None:
             shape = (max(lookups.offsets.numel() - 1, 0) // len(self._dims), self._width)
         else:
-            pairs = zip(lookups.batch_sizes, self._dims, strict=True)
-            shape = (sum([sum(row) * dim for row, dim in pairs]),)
+            shape = (sum(map(operator.mul, map(sum, lookups.batch_sizes), self._dims)),)
         return look_up(self, lookups, shape, self._output_dtype)
 
     def _link(self) -> None:

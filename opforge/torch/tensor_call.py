@@ -9,13 +9,14 @@ from typing import Any, NamedTuple
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
 
+from opforge.api.parameters import check_ranges
 from opforge.api.spec import load
 from opforge.api.tensor_op import TensorOp
 from opforge.dsl import ir
 from opforge.dsl.dtypes import DTYPES, DType
 from opforge.dsl.shapes import Measure, measure
 from opforge.errors import ArgumentError, DeviceError
-from opforge.runtime.arguments import refuse_other_fp8, refuse_overlap
+from opforge.runtime.arguments import no_memory, refuse_other_fp8, refuse_overlap
 from opforge.runtime.torch_device import TORCH_DTYPES, torch_device
 
 _OURS = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
@@ -77,17 +78,20 @@ class TensorCall:
         if op is None:
             return results
         if params and signature.constraints:
-            op._check_ranges(**params)
+            check_ranges(op._ir, params)
         arrays = [*map(_contiguous, tensors)]
         if out is not None:
             others = [("an input", array.data_ptr(), array.nbytes) for array in arrays]
             refuse_overlap("output", out.data_ptr(), out.nbytes, others)
             torch.autograd.graph.increment_version(out)
+        addresses = [*map(_address, arrays + results)]
+        if 0 in addresses and any(t.numel() and not t.data_ptr() for t in arrays + results):
+            raise no_memory("a tensor")
         if gpu is None:
             op._refuse_values(arrays, sizes, self._labels)
         stream = 0 if gpu is None else torch._C._cuda_getCurrentRawStream(gpu)
         values = (params or self._defaults).values()
-        op._run(stream, sizes, *map(_address, arrays + results), *values)
+        op._run(stream, sizes, *addresses, *values)
         return results
 
     def _place(self, where: torch.device, fake: bool) -> _Placed:

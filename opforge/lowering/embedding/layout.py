@@ -5,7 +5,6 @@ A span is the bags of one feature that are adjacent in the output: all of them, 
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -72,7 +71,7 @@ def _spans(dims: Array, sizes: BatchSizes, bag: int, io_offset: int) -> tuple[Ar
         return np.array(np.broadcast_arrays(*rows)), count * sizes, int(columns[-1]) * sizes
     # Offsets go by feature and then rank; the output goes by rank and then feature.
     ranks = len(sizes[0])
-    bags = np.fromiter(chain.from_iterable(sizes), np.int64, count * ranks)
+    bags = np.asarray(sizes).astype(np.int64).ravel()
     first_bags, found = _starts(bags), np.empty((5, ranks, count), np.int64)
     found[0], found[4] = features, dims
     found[1], found[2] = (bag + first_bags[:-1]).reshape(count, -1).T, bags.reshape(count, -1).T
@@ -84,5 +83,5 @@ def _spans(dims: Array, sizes: BatchSizes, bag: int, io_offset: int) -> tuple[Ar
 def _starts(counts: Array) -> Array:
     """Of runs of these lengths, and one past the last."""
     starts = np.zeros(len(counts) + 1, np.int64)
-    counts.cumsum(out=starts[1:])
+    np.add.accumulate(counts, out=starts[1:])
     return starts
