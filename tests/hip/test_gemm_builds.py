@@ -147,7 +147,7 @@ def test_build_writes_every_module(amd, tmp_path):
     files = loads(SWIGLU).op().build(tmp_path, amd)
     assert [path.suffix for path in files] == [".hip", ".hsaco"] * 2
     op = loads(SWIGLU, target=amd).op()._described
-    helpers = emit.pad_source(TARGETS[amd]), spare_rows.batch_source(I64, TARGETS[amd])
+    helpers = emit.pad_source(TARGETS[amd]), spare_rows.clear_batch(I64, TARGETS[amd]).modules[0]
     for source in (*emit.sources(plan(op, TARGETS[amd])), *helpers):
         assert not any(code.scratch for code in machine_code(source).values())
 
