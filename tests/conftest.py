@@ -21,6 +21,7 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--every-schedule", action="store_true", help="run all GEMM schedules")
+    parser.addoption("--every-interrupt", action="store_true", help="interrupt calls everywhere")
 
 
 def pytest_collection_finish():

@@ -13,6 +13,7 @@ from torch.autograd import forward_ad
 from torch.utils._pytree import tree_leaves, tree_map
 
 from opforge.errors import OpforgeError
+from opforge.runtime.torch_tensors import is_distributed, unwrapped
 
 _LIBRARY = torch.library.Library("opforge", "FRAGMENT")
 _BACKENDS = ("CPU", "CUDA")
@@ -76,10 +77,17 @@ def _direct(op: Any, body: Callable[..., Any]) -> Any:
         fits = count in counts and all(map(operator.contains, wanted, kinds))
         return [kind in _TENSORS for kind in kinds] if fits else None
 
+    def local(value: Any) -> Any:
+        if type(value) in (list, tuple):
+            return type(value)(map(local, value))
+        return unwrapped(f"an input of {op.__name__}", value) if is_distributed(value) else value
+
     class Direct(OpOverloadPacket):
         def __call__(self, /, *given: Any, **more: Any) -> Any:
             values = (*given, *more.values()) if more else given
             if _watched() or (chosen := tensors_at(tuple(more), *map(type, values))) is None:
+                if not _watched():
+                    given, more = local(given), {name: local(v) for name, v in more.items()}
                 return op(*given, **more)
             recording = torch.is_grad_enabled()
             for tensor in compress(values, chosen):

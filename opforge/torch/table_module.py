@@ -87,7 +87,7 @@ class TableModule(nn.Module):
         self._half_loaded = False
         self._watched = Watch()
         self._aliases: set[str] = set()
-        self._linked: list[str] = []  # The buffers that `_link` has taken up, and their addresses.
+        self._linked: dict[str, Tensor] = {}  # The aliases, and the buffers that are watched.
         self._addresses: list[int] = []
         names = {place.tensor for places in tables.places.values() for place in places if place}
         self._on_host = sorted(names - set(tables.on_device))
@@ -152,7 +152,8 @@ class TableModule(nn.Module):
         return super().__getattr__(name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name not in vars(self).get("_linked", ()) or self._half_loaded:
+        linked = vars(self).get("_linked")
+        if not linked or self._half_loaded or not (name in linked or name in self._on_host):
             super().__setattr__(name, value)
             return
         old, readable = (
@@ -163,8 +164,9 @@ class TableModule(nn.Module):
             raise ArgumentError(f"{name} must be a plain tensor of {old.dtype} {list(old.shape)}")
         with self._tables.lock:
             self._notice_writes()
-            super().__setattr__(name, value.detach() if isinstance(value, nn.Parameter) else value)
-            self._notice_writes()
+            self.flush()
+            self._buffers[name] = value.detach() if value.requires_grad else value
+            self._relink(name)
 
     def __prepare_scriptable__(self) -> None:
         raise ArgumentError(_NO_TORCHSCRIPT)
@@ -202,25 +204,41 @@ class TableModule(nn.Module):
         self._notice_writes()
 
     def _notice_writes(self) -> None:
-        if self._replaced() or self._watched.changed():
+        if self._moved() or self._watched.changed() or (self._on_host and self._swapped()):
             with self._tables.lock:
-                if replaced := self._replaced():
+                if self._swapped():
                     self.flush()
-                    watched, news = self._watched, [self._buffers[n] for n in self._linked]
-                    replaced = watched.changed() or not watched.is_among(news)
-                    self._link()
-                if replaced or self._watched.changed():
+                    self._link_host()
+                if self._watched.changed():
                     self._take_up_writes()
                     self._watched.reset()
+                if self._moved():
+                    pairs = zip(self._linked.items(), self._addresses, strict=True)
+                    self._relink(*[name for (name, t), at in pairs if t.data_ptr() != at])
 
-    def _replaced(self) -> bool:
-        return [*map(_address, map(self._buffers.__getitem__, self._linked))] != self._addresses
+    def _moved(self) -> bool:
+        """As when `data` is assigned."""
+        return [*map(_address, self._linked.values())] != self._addresses
+
+    def _swapped(self) -> bool:
+        """As by `functional_call`."""
+        held = self._tables.on_host
+        return any(map(operator.is_not, held.values(), map(self._buffers.get, held)))
+
+    def _relink(self, *names: str) -> None:
+        """These buffers have other memory now."""
+        written = any(self._watched.has(self._linked.get(name)) for name in names)
+        self.flush()
+        self._link()
+        if written:
+            self._take_up_writes()
+            self._watched.reset()
 
     def _watch(self, *names: str) -> None:
         """Ends `_link`. A load may write into a `state_dict`, and tell the module nothing."""
         watched = Watch(self._buffers[name] for name in names)
-        linked = sorted({*names, *self._aliases, *self._on_host})
-        addresses = [self._buffers[name].data_ptr() for name in linked]
+        linked = {name: self._buffers[name] for name in (*names, *self._aliases)}
+        addresses = [*map(_address, linked.values())]
         updated = {*self._tables.on_device, *self._on_host}.intersection(names)
         self._tables.watch = watched if updated else None
         self._watched, self._linked, self._addresses = watched, linked, addresses
@@ -233,8 +251,8 @@ class TableModule(nn.Module):
         with self._tables.lock:
             new = {name: x for name, x in numbers.items() if self._numbers.get(name) != x}
             if new or then:
-                # Through `data`, so that a backward that is waiting does not see it as changed.
-                fills = [(self._values.data[self._slots[n]].fill_, x) for n, x in new.items()]
+                cells = self._tables.cells(self._buffers["_values"])
+                fills = [(cells[self._slots[name]].fill_, x) for name, x in new.items()]
                 self._tables.in_turn(*fills, (self._numbers.update, new), *then)
 
     def _by_rank(self, name: str, batch_sizes: Any) -> BatchSizes:
@@ -268,6 +286,9 @@ class TableModule(nn.Module):
                 t for name, t in tensors.items() if t is not None and name not in self._on_host
             )
             self._leave_meta(next((t for t in loaded if not t.is_meta), self._values).device)
+        self._link_host()
+
+    def _link_host(self) -> None:
         where = self._values.device
         for name in self._on_host:
             tensor = self._buffers[name]
@@ -329,10 +350,10 @@ class TableModule(nn.Module):
     def __getstate__(self) -> dict[str, Any]:
         self._check_use(False)
         self.flush()
-        return dict(super().__getstate__(), _linked=[], _addresses=[])
+        return dict(super().__getstate__(), _linked={}, _addresses=[])
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__({"_aliases": set(), "_linked": []} | state)
+        super().__setstate__({"_aliases": set(), "_linked": {}} | state)
         self._link()
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:

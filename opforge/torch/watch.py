@@ -29,8 +29,8 @@ class Watch:
         pairs = zip(self._tensors, self._versions, strict=True)
         return any(own is tensor and own._version != version for own, version in pairs)
 
-    def is_among(self, tensors: Iterable[Tensor]) -> bool:
-        return {*map(id, self._tensors)} <= {*map(id, tensors)}
+    def has(self, tensor: Tensor | None) -> bool:
+        return any(own is tensor for own in self._tensors)
 
     def excusing(self, written: Iterable[Tensor]) -> Command:
         """For when an update advances the versions of `written`."""
