@@ -10,7 +10,6 @@ import numpy as np
 
 from opforge.dsl.dtypes import F32, I32, I64
 from opforge.errors import ArgumentError
-from opforge.lowering.embedding.layout import BatchSizes
 from opforge.lowering.embedding.plan import GroupPlan
 from opforge.runtime.arguments import Arguments, whole_number
 from opforge.runtime.embedding.batch import Batch
@@ -50,26 +49,14 @@ def checked_batch(
 ) -> Batch:
     id_view = arguments.input("ids", ids, _INDEX_TYPES, (None,))
     offset_view = arguments.input("offsets", offsets, _INDEX_TYPES, (None,))
-    (id_count,), (entries,), features = id_view.shape, offset_view.shape, len(plan.feature_slots)
-    if max(id_count, entries) > MOST_IDS:
-        raise ArgumentError(f"ids and offsets may have at most {MOST_IDS:,} entries")
-    if batch_sizes is None:
-        if entries % features != 1 % features or not entries:
-            raise ArgumentError(
-                f"offsets has {entries} entries; expected {features} features x batch size + 1"
-            )
-        sizes: BatchSizes = (entries - 1) // features
-    else:
-        sizes = by_rank = checked_sizes(batch_sizes, features)
-        if (expected := sum(by_rank.by_feature) + 1) != entries:
-            raise ArgumentError(f"offsets has {entries} entries; batch_sizes needs {expected}")
     if not only_ids and plan.weighted != (sample_weights is not None):
         raise ArgumentError(
             "sample_weights is missing, and this variant's coef reads it"
             if plan.weighted
             else "sample_weights is given, but this variant's coef does not read sample_weight"
         )
-    weights = None
+    (id_count,), weights = id_view.shape, None
+    sizes = sizes_of(plan, id_count, offset_view.shape[0], batch_sizes)
     if sample_weights is not None:
         weights = arguments.input("sample_weights", sample_weights, (F32,), (id_count,))
     return Batch(
@@ -79,10 +66,29 @@ def checked_batch(
         id_count,
         id_view.dtype.itemsize,
         offset_view.dtype.itemsize,
-        (sizes,),
-        workspace.shaped((sizes,), arguments.stream),
+        sizes,
+        workspace.shaped(sizes, arguments.stream),
         (id_view, offset_view, weights),
     )
+
+
+def sizes_of(
+    plan: GroupPlan, id_count: int, entries: int, batch_sizes: Any
+) -> tuple[int | CheckedSizes]:
+    """Those of a `Batch` with so many ids and offsets."""
+    features = len(plan.feature_slots)
+    if id_count > MOST_IDS or entries > MOST_IDS:
+        raise ArgumentError(f"ids and offsets may have at most {MOST_IDS:,} entries")
+    if batch_sizes is None:
+        if entries % features != 1 % features or not entries:
+            raise ArgumentError(
+                f"offsets has {entries} entries; expected {features} features x batch size + 1"
+            )
+        return ((entries - 1) // features,)
+    sizes = checked_sizes(batch_sizes, features)
+    if (expected := sum(sizes.by_feature) + 1) != entries:
+        raise ArgumentError(f"offsets has {entries} entries; batch_sizes needs {expected}")
+    return (sizes,)
 
 
 def checked_sizes(batch_sizes: Any, features: int) -> CheckedSizes:

@@ -86,7 +86,10 @@ def _read(op: ir.Embedding, parameters: Mapping[str, Any], stacklevel: int) -> d
 
 def broken_rules(op: ir.Op, values: Mapping[str, float], changed: Mapping[str, float]) -> list[str]:
     """The values that each broken rule reads, and its reason."""
-    known = {p.name: p.default for p in op.params if p.default is not None} | {**values, **changed}
+    known = {**values, **changed}
+    for param in op.params:
+        if param.default is not None and param.name not in known:
+            known[param.name] = param.default
     rounded, broken = dict(zip(known, array("f", known.values()), strict=True)), []
     for rule in op.constraints:
         read = not changed.keys().isdisjoint(rule.names) and all(

@@ -91,18 +91,25 @@ class TableGroup:
         stream: Any = None,
     ) -> Array:
         """Looks up and pools. `presort` starts the next backward's sort on a side stream."""
-        engine = self._engine
         with self._lock, self._device.on(stream, (ids, offsets, out)) as handle:
-            waiting = self._forwards.begin()
-            presort = presort and self._held is None
-            writes = bool(presort or engine.cache or engine.sorting)
-            arguments = self._begin(handle, writes)
+            waiting, arguments = self._forwards.begin(), Arguments(self._device, handle)
             batch = self._batch(arguments, ids, offsets, sample_weights, batch_sizes)
             shape = batches.io_shape(self._plan, batch)
             view, result = self._output(arguments, "out", out, self._plan.op.output, shape)
-            commands, later = engine.forward(handle, batch, view, presort, self._keeps_batches)
-            self._end(arguments, [*commands, (waiting.append, later)], writes)
+            self._look_up(handle, batch, view.pointer, view.nbytes, waiting, presort)
+            self._finish(arguments)
         return result
+
+    def _look_up(
+        self, stream: int, batch: Batch, out: int, nbytes: int, waiting: list[Batch], presort: bool
+    ) -> None:
+        """With checked arguments, and the lock held."""
+        engine, presort = self._engine, presort and self._held is None
+        writes = bool(presort or engine.cache or engine.early)
+        self._begin(stream, batch, writes)
+        commands, later = engine.forward(stream, batch, out, nbytes, presort, self._keeps_batches)
+        commands.append((waiting.append, later))
+        self._end(stream, commands, writes)
 
     def prefetch(
         self, ids: Any, offsets: Any, *, batch_sizes: Any = None, stream: Any = None
@@ -110,12 +117,12 @@ class TableGroup:
         """Starts to bring a later batch's rows into the cache, beside the step under way."""
         engine = self._engine
         with self._lock, self._device.on(stream, (ids, offsets)) as handle:
-            arguments = self._begin(handle)
+            arguments, cache = Arguments(self._device, handle), engine.cache
             batch = batches.checked_batch(
                 arguments, self._plan, engine.workspace, ids, offsets, None, batch_sizes, True
             )
-            cache = engine.cache
-            self._end(arguments, cache.prefetch(handle, batch, engine.seed) if cache else [])
+            self._begin(handle, None)
+            self._end(handle, cache.prefetch(handle, batch, engine.seed) if cache else [])
 
     def backward(
         self,
@@ -145,15 +152,29 @@ class TableGroup:
     ) -> None:
         """`then` happens in the same instant."""
         with self._lock, self._device.on(stream, (grad,)) as handle:
-            arguments = self._begin(handle)
+            arguments = Arguments(self._device, handle)
             batch, view, used = self._with_grad(arguments, grad, *given)
-            batch, held = batch if reports else batch._replace(reports=False), None
-            if accumulate:
-                commands, held = self._hold(handle, batch, view)
-            else:
-                commands, batch, pointer = self._gathered(handle, batch, view)
-                commands += self._engine.update(handle, batch, pointer)
-            self._end(arguments, [*commands, used, (setattr, self, "_held", held), *then])
+            batch = batch if reports else batch._replace(reports=False)
+            self._update(handle, batch, view.pointer, view.nbytes, accumulate, [used, *then])
+
+    def _update(
+        self,
+        stream: int,
+        batch: Batch,
+        grad: int,
+        nbytes: int,
+        accumulate: bool,
+        then: list[Command],
+    ) -> None:
+        """With checked arguments, and the lock held."""
+        self._memory.refuse_overlap("grad", grad, nbytes)
+        self._begin(stream, batch)
+        if accumulate:
+            commands, held = self._hold(stream, batch, grad, nbytes)
+        else:
+            held, (commands, batch, grad) = None, self._gathered(stream, batch, grad, nbytes)
+            commands += self._engine.update(stream, batch, grad)
+        self._end(stream, [*commands, (setattr, self, "_held", held), *then])
 
     def gradient(
         self,
@@ -180,9 +201,12 @@ class TableGroup:
         targets = [0] * len(tables)
         trained = [(slot, table) for slot, table in enumerate(tables) if table.trained]
         with self._lock, self._device.on(stream, (grad,)) as handle:
-            arguments, given = self._begin(handle), (ids, offsets, sample_weights, batch_sizes)
-            batch, view, used = self._with_grad(arguments, grad, *given)
-            commands, batch, pointer = self._gathered(handle, batch, view)
+            arguments = Arguments(self._device, handle)
+            batch, view, used = self._with_grad(
+                arguments, grad, ids, offsets, sample_weights, batch_sizes
+            )
+            self._begin(handle, batch)
+            commands, batch, pointer = self._gathered(handle, batch, view.pointer, view.nbytes)
             rows, numbered = list[Any](), None
             if not dense and out is None:
                 self._device.submit(commands)
@@ -198,7 +222,8 @@ class TableGroup:
                     )
                 targets[slot] = target.pointer
             commands += engine.gradient(handle, batch, pointer, targets, numbered)
-            self._end(arguments, [*commands, used, (setattr, self, "_held", None)])
+            self._end(handle, [*commands, used, (setattr, self, "_held", None)])
+            self._finish(arguments)
         return results
 
     def _dense(self, arguments: Arguments, out: Any, table: PlacedTable) -> tuple[View, Array]:
@@ -228,11 +253,14 @@ class TableGroup:
         if not self._plan.weighted:
             raise ArgumentError("this variant's coef does not read sample_weight")
         with self._lock, self._device.on(stream, (grad,)) as handle:
-            arguments, given = self._begin(handle), (ids, offsets, sample_weights, batch_sizes)
-            batch, view, _ = self._with_grad(arguments, grad, *given)
+            arguments = Arguments(self._device, handle)
+            batch, view, _ = self._with_grad(
+                arguments, grad, ids, offsets, sample_weights, batch_sizes
+            )
             target, result = self._output(arguments, "out", out, F32, (batch.id_count,))
-            commands = self._engine.weight_grad(handle, batch, view.pointer, target.pointer)
-            self._end(arguments, commands)
+            self._begin(handle, batch)
+            self._end(handle, self._engine.weight_grad(handle, batch, view.pointer, target.pointer))
+            self._finish(arguments)
         return result
 
     def check(self, stream: Any = None) -> None:
@@ -360,36 +388,45 @@ class TableGroup:
             finally:
                 self._device.submit(self._order.done(handle, True))
 
-    def _begin(self, stream: int, writes: bool = True) -> Arguments:
-        self._need_whole()
-        self._engine.faults.raise_any("an earlier call skipped it, and this call did nothing")
-        self._order.wait(stream, writes)
-        return Arguments(self._device, stream)
+    def _begin(self, stream: int, batch: Batch | None, writes: bool = True) -> None:
+        faults = self._engine.faults
+        if self._half_loaded or faults.arrived[0]:
+            self._need_whole()
+            faults.raise_any("an earlier call skipped it, and this call did nothing")
+        if stream or not self._order.default_only:
+            self._order.wait(stream, writes)
+        if self._strict and batch and batch.reports:
+            if self._device.recording(stream):
+                raise ArgumentError(
+                    "a strict group waits for each batch, so no graph can record it"
+                )
+            with self._device.on(stream):
+                self._device.submit(self._engine.inspect(stream, batch))
+                self._device.wait()
+                faults.raise_any("nothing was changed")
 
-    def _end(self, arguments: Arguments, commands: list[Command], writes: bool = True) -> None:
-        self._device.submit(commands + self._order.done(arguments.stream, writes))
-        if arguments.finish() or self._device.gpu is None:
+    def _end(self, stream: int, commands: list[Command], writes: bool = True) -> None:
+        if stream or not self._order.default_only:
+            commands += self._order.done(stream, writes)
+        self._device.submit(commands)
+        if self._device.gpu is None:
+            self._engine.faults.raise_any()
+
+    def _finish(self, arguments: Arguments) -> None:
+        if arguments.finish():
             self._engine.faults.raise_any()
 
     def _output(
         self, arguments: Arguments, name: str, out: Any, dtype: DType, shape: tuple[int, ...]
     ) -> tuple[View, Array]:
         view, result = arguments.output(name, out, dtype, shape)
-        if out is not None and self._keeps_batches:  # A module makes its own outputs.
-            self._memory.refuse_overlap(name, view_of(name, out, arguments.stream))
+        if out is not None:
+            given = view_of(name, out, arguments.stream)
+            self._memory.refuse_overlap(name, given.pointer, given.nbytes)
         return view, result
 
     def _batch(self, arguments: Arguments, *given: Any) -> Batch:
-        batch = batches.checked_batch(arguments, self._plan, self._engine.workspace, *given)
-        if self._strict:
-            if self._device.capturing():
-                raise ArgumentError(
-                    "a strict group waits for each batch, so no graph can record it"
-                )
-            self._device.submit(self._engine.inspect(arguments.stream, batch))
-            self._device.wait()
-            self._engine.faults.raise_any("nothing was changed")
-        return batch
+        return batches.checked_batch(arguments, self._plan, self._engine.workspace, *given)
 
     def _with_grad(
         self, arguments: Arguments, grad: Any, *given: Any
@@ -403,23 +440,26 @@ class TableGroup:
             )
         shape = batches.io_shape(self._plan, waiting[0])
         view = arguments.input("grad", grad, (self._plan.op.output,), shape)
-        self._memory.refuse_overlap("grad", view)
         return waiting[0], view, (waiting.clear,)
 
-    def _gathered(self, stream: int, batch: Batch, grad: View) -> tuple[list[Command], Batch, int]:
+    def _gathered(
+        self, stream: int, batch: Batch, grad: int, nbytes: int
+    ) -> tuple[list[Command], Batch, int]:
         """`batch` after those that are held, and where the gradient of them all is."""
         if self._held:
-            commands, held = self._hold(stream, batch, grad)
+            commands, held = self._hold(stream, batch, grad, nbytes)
             return commands, *self._engine.joined(stream, held)
-        align = self._engine.align_of(grad.pointer)
-        batches.check_reach(self._plan, batch.id_count, grad.nbytes, align)
-        return [], batch, grad.pointer
+        if nbytes > 2**32:
+            batches.check_reach(self._plan, batch.id_count, nbytes, self._engine.align_of(grad))
+        return [], batch, grad
 
-    def _hold(self, stream: int, batch: Batch, grad: View) -> tuple[list[Command], Held]:
+    def _hold(
+        self, stream: int, batch: Batch, grad: int, nbytes: int
+    ) -> tuple[list[Command], Held]:
         held = self._held or Held()
-        sizes = held.id_count + batch.id_count, held.gradient_bytes + grad.nbytes
+        sizes = held.id_count + batch.id_count, held.gradient_bytes + nbytes
         batches.check_reach(self._plan, *sizes, self._plan.io_align)
-        return self._engine.hold(stream, held, batch, grad)
+        return self._engine.hold(stream, held, batch, grad, nbytes)
 
     def _stored(self, state: str | None, table: int) -> tuple[str, int]:
         if state is not None and state not in self.state:

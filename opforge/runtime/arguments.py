@@ -16,7 +16,7 @@ Shape = tuple[int | None, ...] | None  # None takes any size, or any shape.
 
 
 def real_number(name: str, value: Any) -> float:
-    if not isinstance(value, numbers.Real):
+    if type(value) is not float and not isinstance(value, numbers.Real):
         raise ArgumentError(f"{name} is a {type(value).__name__}; expected a real number")
     number = float(value)
     if math.isnan(number) or F32.largest < abs(number) < math.inf:

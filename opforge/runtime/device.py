@@ -96,7 +96,7 @@ class Device(ABC):
 
     def counters(self, stream: int) -> int:
         """The address of 64 bytes for this stream's kernels. Every program leaves them at zero."""
-        if (found := self._counters.get(key := self.queue_of(stream))) is None:
+        if (found := self._counters.get(key := stream and self.queue_of(stream))) is None:
             with self._submitting:
                 if not self._spare_counters:
                     memory = self._zeros(_COUNTER_BYTES * _COUNTERS_AT_ONCE)

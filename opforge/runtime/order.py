@@ -18,12 +18,12 @@ class Order:
     def __init__(self, device: Device) -> None:
         self._device = device
         self._users: dict[Hashable, Any] = {0: None}  # Each one's event, from the last writer on.
-        self._default_only = True
+        self.default_only = True  # If so, a call on the default stream needs nothing of this.
 
     def wait(self, stream: int, writes: bool) -> None:
         """Before a call. It changes nothing, so the call may still fail."""
         device, users = self._device, self._users
-        if (self._default_only and not stream) or device.recording(stream):
+        if (self.default_only and not stream) or device.recording(stream):
             return
         own = device.queue_of(stream)
         for other in list(users)[: None if writes else int(own not in users)]:
@@ -35,26 +35,27 @@ class Order:
     def done(self, stream: int, writes: bool) -> list[Command]:
         """The commands that end a call."""
         device, users = self._device, self._users
-        if (self._default_only and not stream) or device.recording(stream):
+        if (self.default_only and not stream) or device.recording(stream):
             return []
         own = device.queue_of(stream)
         event = (users.get(own) or device.event()) if stream else None
         users = {own: event} if writes else users | {own: event}
-        change = vars(self).update, {"_users": users, "_default_only": users.keys() == {0}}
+        change = vars(self).update, {"_users": users, "default_only": users.keys() == {0}}
         return [device.record_command(event, stream), change] if stream else [change]
 
 
 class Uploaded:
-    """An array on the device, for any stream. `stream` is current."""
+    """An array on the device, for any stream."""
 
     def __init__(self, device: Device, array: np.ndarray[Any, Any], stream: int) -> None:
-        self._device, self._view, self._event = device, device.upload(array), device.event()
-        self._stream = None if stream == PER_THREAD_STREAM else stream
+        with device.on(stream):
+            self._device, self._view, self._event = device, device.upload(array), device.event()
+        self.stream = None if stream == PER_THREAD_STREAM else stream  # Which need not wait.
         self.pointer = self._view.pointer
         device.submit([device.record_command(self._event, stream)])
 
     def ready(self, stream: int) -> list[Command]:
         """What must come before its use."""
-        if stream == self._stream or self._device.recording(stream):
+        if stream == self.stream or self._device.recording(stream):
             return []
         return [self._device.wait_command(self._event, stream)]

@@ -1,6 +1,7 @@
 """Tensors whose memory does not simply hold their values: wrappers, zeros and negative views."""
 
 import sys
+from collections.abc import Container
 
 import torch
 from torch import Tensor
@@ -9,6 +10,20 @@ from opforge.errors import ArgumentError
 from opforge.runtime.arguments import no_memory
 
 _PLAIN_DISPATCH = Tensor.__torch_dispatch__
+_USUAL = (Tensor, torch.nn.Parameter)
+
+
+def address_of(tensor: Tensor, where: torch.device, dtypes: Container[torch.dtype]) -> int:
+    """0 unless it has one of these dtypes, and kernels on `where` can read it as it is."""
+    usual = (
+        type(tensor) in _USUAL
+        and tensor.dtype in dtypes
+        and tensor.layout is torch.strided
+        and tensor.device == where
+        and tensor.is_contiguous()
+        and not tensor.is_neg()
+    )
+    return 0 if not usual or (address := tensor.data_ptr()) % tensor.itemsize else address
 
 
 def plain(name: str, tensor: Tensor) -> Tensor:

@@ -6,24 +6,25 @@ import operator
 import threading
 import uuid
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from opforge.api.batches import io_shape, sizes_of
 from opforge.api.embedding import EmbeddingOp, Table
 from opforge.api.table_group import TableGroup
 from opforge.dsl import ir
 from opforge.errors import ArgumentError, DeviceError
 from opforge.lowering.embedding import hooks, records
+from opforge.runtime.arguments import Arguments
 from opforge.runtime.device import Command, uninterrupted
 from opforge.runtime.embedding.batch import Batch
 from opforge.runtime.embedding.cache import CacheStats
 from opforge.runtime.embedding.memory import Adopted
-from opforge.runtime.torch_device import TORCH_DTYPES, torch_device, torch_view
-from opforge.runtime.torch_tensors import plain
+from opforge.runtime.torch_device import TORCH_DTYPES, current_stream, torch_device, torch_view
+from opforge.runtime.torch_tensors import address_of, plain
 from opforge.runtime.views import View
 from opforge.torch.host_tensors import host_tensor, reachable
 from opforge.torch.watch import Watch
@@ -31,6 +32,7 @@ from opforge.torch.watch import Watch
 _HANDLES = map("module{}".format, itertools.count())
 _address, _increment_versions = Tensor.data_ptr, torch._C._increment_version
 GRADIENT = "the output's gradient"
+INDEX_TYPES, _WEIGHT_TYPES = (torch.int64, torch.int32), (torch.float32,)
 
 BatchSizes = Sequence[Sequence[int]] | None  # By feature and rank.
 
@@ -86,6 +88,7 @@ class Tables:
         self.watch: Watch | None = None  # The module's, if updates write what it watches.
         self.current: TableGroup | None = None  # No other group has rows in its cache.
         self._groups: dict[tuple[int, ...], TableGroup] = {}
+        self._cells: tuple[int | None, Sequence[Tensor]] = None, ()
         self._flushed: Watch | None = None  # Of the host tensors, if the cache has rows.
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -93,11 +96,10 @@ class Tables:
 
     def forward(self, stored: Sequence[Tensor], lookups: Lookups, out: Tensor) -> Tensor:
         with self.lock:
-            group, views = (
-                self.group(stored, lookups.sample_weights is not None),
-                _views(lookups, out),
-            )
-            group.forward(*views, batch_sizes=lookups.batch_sizes, out=torch_view(out))
+            group, where = self.group(stored, lookups.sample_weights is not None), out.device
+            waiting, stream = group._forwards.begin(), current_stream(where)
+            batch = _batch(group, lookups, where, stream)
+            group._look_up(stream, batch, out.data_ptr(), out.nbytes, waiting, False)
         return out
 
     def update(
@@ -111,8 +113,19 @@ class Tables:
         """The version of `anchor` counts updates. `then` happens in the same instant."""
         with self.lock:
             group = self.group(stored, lookups.sample_weights is not None)
-            given = _with_batch(group, lookups, grad)
-            group._backward(*given, then=[*self._noting_update(stored, anchor), *then])
+            last, after = group._forwards.waiting(), [*self._noting_update(stored, anchor), *then]
+            address = address_of(grad, self._where, self._grad_types)
+            if (
+                address
+                and last
+                and _same(last[0], lookups)
+                and grad.shape == io_shape(group._plan, last[0])
+            ):
+                after.append((last.clear,))
+                stream = current_stream(self._where)
+                group._update(stream, last[0], address, grad.nbytes, False, after)
+            else:
+                group._backward(*_with_batch(group, lookups, grad), then=after)
 
     def update_once(
         self,
@@ -131,7 +144,7 @@ class Tables:
                     if weighted and weights is None:
                         weights = torch.ones_like(ids, dtype=torch.float32)
                     arrays = [None if t is None else t.to(where) for t in (ids, offsets, weights)]
-                    views = _views(Lookups._make((*arrays, sizes)), stored[0])
+                    views = _views(Lookups._make((*arrays, sizes)), where)
                     given, more = (_upstream(grad.to(where)), *views, sizes), number < len(parts)
                     group._backward(
                         *given, accumulate=more, reports=False, then=() if more else last
@@ -152,8 +165,18 @@ class Tables:
 
     def in_turn(self, *commands: Command) -> None:
         """On the current stream, after the calls that have been made on any other."""
-        with self.lock, self.current._turn() if self.current else nullcontext():
-            uninterrupted(commands)
+        with self.lock:
+            group = self.current
+            if not group or (group._order.default_only and not current_stream(self._where)):
+                return uninterrupted(commands)
+            with group._turn():
+                return uninterrupted(commands)
+
+    def cells(self, values: Tensor) -> Sequence[Tensor]:
+        """Each of its elements. Through `data`, so that a waiting backward sees no change."""
+        if self._cells[0] != values.data_ptr():
+            self._cells = values.data_ptr(), values.data.unbind()
+        return self._cells[1]
 
     def unscale_by(self, stored: Sequence[Tensor], factor: Tensor) -> None:
         """Sets the last of the values."""
@@ -268,7 +291,7 @@ class Tables:
             with self.lock:
                 weighted = any(key[0] for key, one in self._groups.items() if one is self.current)
                 group = self.group(stored, weighted)
-                group.prefetch(*_views(lookups, stored[0])[:2], batch_sizes=lookups.batch_sizes)
+                group.prefetch(*_views(lookups, self._where)[:2], batch_sizes=lookups.batch_sizes)
 
     def cache_stats(self, reset: bool) -> CacheStats:
         with self.lock:
@@ -325,7 +348,7 @@ class Tables:
         }
         self._updated = [False, False, *(name in updated for name in self.on_device)]
         self._updated_on_host = [t for name, t in self.on_host.items() if name in updated]
-        before, self._where = self.current, where
+        before, self._where, self._grad_types = self.current, where, [TORCH_DTYPES[op._ir.output]]
         self._note_memory()
         # The other variant over the same tensors is worth keeping, unless it has a second cache.
         kept = (not key[0], *key[1:]) if self.cache_bytes is None else None
@@ -388,8 +411,33 @@ def _check(place: Place, tensor: Tensor, storage: ir.Storage, where: torch.devic
         raise ArgumentError(f"{place.tensor} must be contiguous, and aligned to 16 bytes")
 
 
-def _views(lookups: Lookups, beside: Tensor) -> list[Any]:
-    (ids, offsets, weights, _), where = lookups, beside.device
+def _batch(group: TableGroup, lookups: Lookups, where: torch.device, stream: int) -> Batch:
+    """Tensors that kernels cannot read as they are take the long way, which copies or refuses."""
+    (ids, offsets, weights, batch_sizes), plan = lookups, group._plan
+    first, second = address_of(ids, where, INDEX_TYPES), address_of(offsets, where, INDEX_TYPES)
+    third = 0 if weights is None else address_of(weights, where, _WEIGHT_TYPES)
+    weighs = weights is None or (third and weights.shape == ids.shape)
+    if (
+        first
+        and second
+        and weighs
+        and ids.dim() == offsets.dim() == 1
+        and plan.weighted == bool(third)
+    ):
+        sizes = sizes_of(plan, count := ids.numel(), offsets.numel(), batch_sizes)
+        shape, types = (
+            group._engine.workspace.shaped(sizes, stream),
+            (ids.itemsize, offsets.itemsize),
+        )
+        return Batch._make(
+            (first, second, third, count, *types, sizes, shape, lookups[:3], True, None)
+        )
+    batch = group._batch(Arguments(group._device, stream), *_views(lookups, where), batch_sizes)
+    return batch._replace(owners=tuple(view and view.owner for view in batch.owners))
+
+
+def _views(lookups: Lookups, where: torch.device) -> list[Any]:
+    ids, offsets, weights, _ = lookups
     return [
         checked_view("ids", ids, where),
         checked_view("offsets", offsets, where),
@@ -418,16 +466,18 @@ def _with_batch(group: TableGroup, lookups: Lookups, grad: Tensor) -> tuple[Any,
     """Only the batch of the last forward lets a prefetch overlap, and reports nothing again."""
     if (last := group._forwards.waiting()) and _same(last[0], lookups):
         return _upstream(grad), None, None, None, None
-    return _upstream(grad), *_views(lookups, grad), lookups.batch_sizes
+    return _upstream(grad), *_views(lookups, grad.device), lookups.batch_sizes
 
 
 def _same(batch: Batch, lookups: Lookups) -> bool:
     (sizes,), given = batch.sizes, lookups.batch_sizes
     if (None if isinstance(sizes, int) else sizes) is not given and sizes != given:
         return False
+    if all(map(operator.is_, batch.owners, lookups)):
+        return batch[:2] == (lookups.ids.data_ptr(), lookups.offsets.data_ptr())
     return all(
-        view is tensor or (view and tensor is not None and view.owner.is_set_to(tensor))
-        for view, tensor in zip(batch.owners, lookups, strict=False)
+        own is other or (own is not None and other is not None and own.is_set_to(other))
+        for own, other in zip(batch.owners, lookups, strict=False)
     )
 
 

@@ -8,19 +8,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opforge.api.batches import MOST_IDS, checked_sizes
+from opforge.api.batches import sizes_of
 from opforge.compat.fbgemm.options import BoundsCheckMode
 from opforge.errors import ArgumentError, BatchError, OpforgeWarning
 from opforge.lowering.embedding.plan import TableShape, plan_group
 from opforge.runtime.arguments import no_memory
 from opforge.runtime.embedding.repair import Repairer
 from opforge.runtime.torch_device import current_stream, torch_device
-from opforge.runtime.torch_tensors import plain
+from opforge.runtime.torch_tensors import address_of, plain
 from opforge.torch.embedding_ops import define, flat, handle_of, live, nested, traced
 from opforge.torch.table_module import resolved
-from opforge.torch.tables import BatchSizes, Tables, check_device
+from opforge.torch.tables import INDEX_TYPES, BatchSizes, Tables, check_device
 
-_INDEX_TYPES = (torch.int64, torch.int32)
 _CONTIGUOUS = torch.contiguous_format
 
 
@@ -39,44 +38,33 @@ class CheckedTables(Tables):
         self, repairs: Tensor, indices: Tensor, offsets: Tensor, sizes: BatchSizes
     ) -> tuple[Tensor, Tensor]:
         """Gives new indices and offsets."""
-        indices, where = plain("indices", indices).contiguous(), repairs.device
-        offsets = plain("offsets", offsets).contiguous()
-        bags = self._checked_bags(indices, offsets, sizes, where)
-        repairer = self._repairers.get(where) or self._prepare(where)
-        self._report(repairer, "an earlier forward skipped it, and this one did nothing")
+        where = repairs.device
+        given = address_of(indices, where, INDEX_TYPES), address_of(offsets, where, INDEX_TYPES)
+        if 0 in given or indices.dim() != 1 or offsets.dim() != 1:
+            indices, offsets = (
+                _readable("indices", indices, where),
+                _readable("offsets", offsets, where),
+            )
+            given = indices.data_ptr(), offsets.data_ptr()
+        repairer, count, entries = (
+            self._repairers.get(where) or self._prepare(where),
+            indices.numel(),
+            offsets.numel(),
+        )
+        (bags,) = sizes_of(repairer.plan, count, entries, sizes)
+        if repairer.faults.arrived[0]:
+            self._report(repairer, "an earlier forward skipped it, and this one did nothing")
         results = new_ids, new_offsets = _results(repairs, indices, offsets)
         repairer.repair(
-            *(current_stream(where), indices.itemsize, offsets.itemsize, bags, offsets.numel() - 1),
-            *(indices.data_ptr(), offsets.data_ptr(), new_ids.data_ptr(), new_offsets.data_ptr()),
-            *(repairs.data_ptr() * self._counts, indices.numel()),
+            current_stream(where),
+            (indices.itemsize, offsets.itemsize),
+            bags if isinstance(bags, int) else bags.by_feature,
+            *(entries - 1, *given, new_ids.data_ptr(), new_offsets.data_ptr()),
+            *(repairs.data_ptr() * self._counts, count),
         )
         if repairs.is_cpu:
             self._report(repairer, "no table was changed")
         return results
-
-    def _checked_bags(
-        self, indices: Tensor, offsets: Tensor, sizes: BatchSizes, where: torch.device
-    ) -> int | tuple[int, ...]:
-        for name, tensor in (("indices", indices), ("offsets", offsets)):
-            if tensor.dtype not in _INDEX_TYPES or tensor.dim() != 1 or tensor.numel() > MOST_IDS:
-                raise ArgumentError(
-                    f"{name} is {tensor.dtype} {list(tensor.shape)}; expected one dimension of "
-                    f"int64 or int32, with at most {MOST_IDS:,} entries"
-                )
-            check_device(name, tensor, where)
-            if not tensor.data_ptr() and tensor.numel():
-                raise no_memory(name)
-        entries, features = offsets.numel(), len(self.features)
-        bags = (
-            (entries - 1) // features
-            if sizes is None
-            else checked_sizes(sizes, features).by_feature
-        )
-        total = bags * features if isinstance(bags, int) else sum(bags)
-        if total + 1 != entries or not entries:
-            expected = f"{features} features x batch size + 1" if sizes is None else total + 1
-            raise ArgumentError(f"offsets has {entries} entries; expected {expected}")
-        return bags
 
     def _report(self, repairer: Repairer, if_fatal: str) -> None:
         if self.mode is BoundsCheckMode.FATAL:
@@ -99,6 +87,19 @@ class CheckedTables(Tables):
             made = Repairer(device, plan, rows, self.names)
             device.wait()  # So that the next call may come on any stream.
         return self._repairers.setdefault(where, made)
+
+
+def _readable(name: str, tensor: Tensor, where: torch.device) -> Tensor:
+    tensor = plain(name, tensor).contiguous()
+    if tensor.dtype not in INDEX_TYPES or tensor.dim() != 1:
+        raise ArgumentError(
+            f"{name} is {tensor.dtype} {list(tensor.shape)}; expected one dimension of "
+            "int64 or int32"
+        )
+    check_device(name, tensor, where)
+    if not tensor.data_ptr() and tensor.numel():
+        raise no_memory(name)
+    return tensor
 
 
 def repaired(

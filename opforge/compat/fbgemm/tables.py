@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from opforge.api.embedding import checked_tables
-from opforge.api.parameters import checked_parameters, initial_parameters
+from opforge.api.parameters import check_ranges, checked_parameters, initial_parameters
 from opforge.api.spec import Spec
 from opforge.compat.fbgemm import extras, options, storage
 from opforge.compat.fbgemm.bounds import CheckedTables, repaired
@@ -228,8 +228,11 @@ class SplitTableBatchedEmbeddingBagsCodegen(FlatTables):
         return self._numbers.get("lr", self._learning_rate)
 
     def set_learning_rate(self, lr: float) -> None:
-        if self._numbers.get("lr") != lr:
+        if (now := self._numbers.get("lr")) is None or isinstance(lr, Tensor):
             self.update_hyper_parameters({"lr": lr})
+        elif lr != now:
+            check_ranges(self._op, changed := {"lr": real_number("lr", lr)}, self._numbers)
+            self._set(changed)
 
     def update_hyper_parameters(self, params_dict: Mapping[str, float]) -> None:
         """Takes FBGEMM's names, and those of a user's spec."""

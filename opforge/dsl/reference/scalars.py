@@ -1,6 +1,5 @@
 """A rule as a Python function of single numbers. A training loop checks some at every step."""
 
-import operator
 import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -10,40 +9,35 @@ import numpy as np
 from opforge.dsl import ir
 from opforge.dsl.builtins import BUILTINS
 
-Scalar = Callable[[Mapping[str, Any]], Any]
-
-# Those that mean the same on Python's reals as on NumPy's, which are far slower one at a time.
-_PLAIN: dict[str, Callable[[Any, Any], Any]] = {
-    **{"and": operator.and_, "or": operator.or_, "==": operator.eq, "!=": operator.ne},
-    **{"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge},
-    **{"+": operator.add, "-": operator.sub, "*": operator.mul},
-    "min": lambda x, y: x if x < y or x != x else y,
-    "max": lambda x, y: x if x > y or x != x else y,
-}
-_KNOWN: dict[int, Scalar] = {}  # By a rule's id, since hashing one walks all of it.
+# These mean the same on Python's reals as on NumPy's, which are far slower one at a time.
+_OPERATORS = ("and", "or", "==", "!=", "<", "<=", ">", ">=", "+", "-", "*")
+_EXTREMES = ("min", "max")  # And these, if no value is NaN.
+_KNOWN: dict[int, Callable[..., Any]] = {}  # By a rule's id, since hashing one walks all of it.
 
 
 def holds(rule: ir.Constraint, values: Mapping[str, float]) -> bool:
+    """No value is NaN."""
     if (function := _KNOWN.get(id(rule))) is None:
-        function = _KNOWN[id(rule)] = _compiled(rule.condition)
+        scope = {"general": _general, "inf": np.inf, "nan": np.nan}
+        function = _KNOWN[id(rule)] = eval(f"lambda values: {_python(rule.condition)}", scope)
         weakref.finalize(rule, _KNOWN.pop, id(rule), None)
     return bool(function(values))
 
 
-def _compiled(expr: ir.Expr) -> Scalar:
+def _python(expr: ir.Expr) -> str:
     if isinstance(expr, ir.Const):
-        value = float(np.float32(expr.value)) if expr.kind == "real" else expr.value
-        return lambda _: value
+        return repr(float(np.float32(expr.value)) if expr.kind == "real" else expr.value)
     if isinstance(expr, ir.Ref):
-        return operator.itemgetter(expr.name)
+        return f"values[{expr.name!r}]"
     assert isinstance(expr, ir.Call), "a rule has no reduction"
-    parts, general = [*map(_compiled, expr.args)], BUILTINS[expr.function].numpy
-    if (plain := _PLAIN.get(expr.function)) and expr.kind != "int":
-        left, right = parts
-        return lambda values: plain(left(values), right(values))
+    parts = [*map(_python, expr.args)]
+    if expr.function in _OPERATORS and expr.kind != "int":
+        return f"({parts[0]} {expr.function} {parts[1]})"
+    if all(node.function in _EXTREMES for node in ir.walk(expr) if isinstance(node, ir.Call)):
+        return f"{expr.function}({', '.join(parts)})"
+    return f"general({expr.function!r}, {', '.join(parts)})"
 
-    def call(values: Mapping[str, Any]) -> Any:
-        with np.errstate(all="ignore"):
-            return general(*[np.asarray(part(values)) for part in parts]).item()
 
-    return call
+def _general(function: str, *values: Any) -> Any:
+    with np.errstate(all="ignore"):
+        return BUILTINS[function].numpy(*map(np.asarray, values)).item()

@@ -5,7 +5,7 @@ A method gives a call's commands, and changes nothing until they are submitted.
 
 import math
 from collections.abc import Mapping, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,7 +21,7 @@ from opforge.runtime.embedding.jobs import Jobs
 from opforge.runtime.embedding.memory import Adopted, GroupMemory
 from opforge.runtime.embedding.workspace import Workspace
 from opforge.runtime.scratch import Borrowed, Scratch, Shared
-from opforge.runtime.views import View, view_of
+from opforge.runtime.views import view_of
 
 _UNREPORTED = (0, 0)
 _NOT_KEPT = (0, 0, 0)
@@ -58,14 +58,9 @@ class Engine:
         self._soon = ("update",) * bool(plan.op.optimizer and self._trains) + ("admit",) * bool(
             cache
         )
-        self._early: Sorted | None = None
+        self.early: Sorted | None = None  # What a forward has started, and no call has waited for.
         # A sink's Storage is one pointer. Dense gradients mostly go to the same arrays each time.
         self._targets = lru_cache(4)(lambda to: device.upload(np.array(to, np.uint64)))
-
-    @property
-    def sorting(self) -> bool:
-        """Whether a forward has started a sort that no call has waited for."""
-        return self._early is not None
 
     def align_of(self, pointer: int) -> int:
         """In elements, of every row of an output or a gradient that starts at `pointer`."""
@@ -76,22 +71,21 @@ class Engine:
         return self._commands("inspect", stream, self.lookups, batch, 1)
 
     def forward(
-        self, stream: int, batch: Batch, out: View, presort: bool, keep: bool
+        self, stream: int, batch: Batch, out: int, nbytes: int, presort: bool, keep: bool
     ) -> tuple[list[Command], Batch]:
         """And the batch for backward. With `keep` that is a copy, so the caller's may change."""
-        commands, later, kept = self._unsorted(stream), batch._replace(reports=False), _NOT_KEPT
+        later, kept = Batch._make((*batch[:9], False, None)), _NOT_KEPT
         if keep:
             memory, kept = self.workspace.kept(batch.id_count, batch.shape.layout.bag_count, stream)
             later = Batch._make((*kept, *later[3:]))._replace(copy=memory)
             self.workspace.note_use(stream, memory)
-        given = out.pointer, out.nbytes, *(_NOT_KEPT if presort else kept)
-        align = self.align_of(out.pointer)
+        given, align = (out, nbytes, *(_NOT_KEPT if presort else kept)), self.align_of(out)
         lookup = self._commands("forward", stream, self.lookups, batch, align, *given)
+        if not (self.cache or self.early or presort):
+            return lookup, later
         admission, prefetch = self.cache.admit(stream, batch, self.seed) if self.cache else ((), ())
-        commands += admission
-        if presort:
-            commands += self._presort(stream, batch, later)
-        return [*commands, *prefetch, *lookup], later
+        sort = self._presort(stream, batch, later) if presort else ()
+        return [*self._unsorted(stream), *admission, *sort, *prefetch, *lookup], later
 
     def _presort(self, stream: int, batch: Batch, later: Batch) -> list[Command]:
         """The sort cannot wait for the lookup's copy of the batch, so it makes its own."""
@@ -101,7 +95,7 @@ class Engine:
         commands, event = device.forked(
             stream, lambda side: self._commands("sort", side, memory, later, self.plan.io_align)
         )
-        return [*copies, *commands, (setattr, self, "_early", Sorted(later, memory, event))]
+        return [*copies, *commands, (setattr, self, "early", Sorted(later, memory, event))]
 
     def weight_grad(self, stream: int, batch: Batch, gradient: int, out: int) -> list[Command]:
         joins, align = self.cache.join(stream, batch) if self.cache else [], self.align_of(gradient)
@@ -110,14 +104,14 @@ class Engine:
         )
 
     def update(self, stream: int, batch: Batch, gradient: int) -> list[Command]:
-        commands = self._unsorted(stream)
+        commands = self._unsorted(stream) if self.early else []
         if not self._trains:
             return commands
         if self.cache:  # A table-wide value reads every row's state.
             whole = self.plan.op.optimizer and self.plan.op.optimizer.aggregates
             commands += self.cache.join(stream, None if whole else batch)
         align = self.align_of(gradient)
-        memory = self._presorted(batch, align)
+        memory = self.early and self._presorted(batch, align)
         given = bool(memory), gradient
         return commands + self._commands(
             "update", stream, memory or self.sorts, batch, align, *given
@@ -152,22 +146,20 @@ class Engine:
         )
 
     def hold(
-        self, stream: int, held: Held, batch: Batch, gradient: View
+        self, stream: int, held: Held, batch: Batch, gradient: int, nbytes: int
     ) -> tuple[list[Command], Held]:
         """`batch` copied to the end of `held`, and their gradients likewise."""
-        extend, (_, ids, bags, kept, _) = self.workspace.extend, held
+        extend, (_, ids, bags, kept, _) = partial(self.workspace.extend, stream=stream), held
         more_ids, more_bags = ids + batch.id_count, bags + batch.shape.layout.bag_count + 1
         weight_size = 4 * self.plan.weighted
         buffers = (
             extend("ids", 8 * ids, 8 * more_ids).pointer,
             extend("offsets", 8 * bags, 8 * more_bags).pointer,
             extend("weights", weight_size * ids, weight_size * more_ids).pointer,
-            extend("gradient", kept, kept + gradient.nbytes).pointer,
+            extend("gradient", kept, kept + nbytes).pointer,
         )
-        given = gradient.pointer, gradient.nbytes, ids, bags, *buffers[:3], buffers[3] + kept
-        longer = Held(
-            (held.sizes, *batch.sizes), more_ids, more_bags, kept + gradient.nbytes, buffers
-        )
+        given = gradient, nbytes, ids, bags, *buffers[:3], buffers[3] + kept
+        longer = Held((held.sizes, *batch.sizes), more_ids, more_bags, kept + nbytes, buffers)
         return self._commands("hold", stream, self.lookups, batch, 1, *given), longer
 
     def joined(self, stream: int, held: Held) -> tuple[Batch, int]:
@@ -192,24 +184,26 @@ class Engine:
     ) -> list[Command]:
         soon, shape = self._soon if job == "forward" else (), batch.shape
         bound = self._jobs.get(job, (align, batch.id_size, batch.offset_size), soon)
-        self.workspace.note_use(stream, shape)
         commands: list[Command] = bound(
             *(stream, scratch.take, *batch[:4], *shape.inputs),
             *(self.faults.pointers if batch.reports else _UNREPORTED),
             *(*self.memory.pointers, self.seed, *more),
         )
+        if not stream and shape.uploaded.stream == 0:
+            return commands
+        self.workspace.note_use(stream, shape)
         return shape.uploaded.ready(stream) + commands
 
     def _presorted(self, batch: Batch, align: int) -> Shared | None:
-        early = self._early
+        early = self.early
         fits = early and early.batch.owners is batch.owners and align == self.plan.io_align
         return early.memory if early and fits else None
 
     def _unsorted(self, stream: int) -> list[Command]:
         """Orders the stream after a sort on the side stream, whose memory may then be reused."""
-        if self._early is None:
+        if self.early is None:
             return []
         return [
-            self.device.wait_command(self._early.event, stream),
-            (setattr, self, "_early", None),
+            self.device.wait_command(self.early.event, stream),
+            (setattr, self, "early", None),
         ]

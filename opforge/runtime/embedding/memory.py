@@ -143,10 +143,10 @@ class GroupMemory:
         }
         return sorted((v.pointer + v.nbytes, v.pointer, n) for n, v in views.items() if v.nbytes)
 
-    def refuse_overlap(self, name: str, view: View) -> None:
-        at = bisect(self._extents, (view.pointer + 1,))
+    def refuse_overlap(self, name: str, pointer: int, nbytes: int) -> None:
+        at = bisect(self._extents, (pointer + 1,))
         for end, start, other in self._extents[at : at + 1]:
-            refuse_overlap(name, view.pointer, view.nbytes, [(other, start, end - start)])
+            refuse_overlap(name, pointer, nbytes, [(other, start, end - start)])
 
     def is_adopted(self, name: str, table: int) -> bool:
         return name in self._adopted and self._adopted[name][table] is not None

@@ -35,7 +35,7 @@ class Repairer:
     def __init__(
         self, device: Device, plan: GroupPlan, rows: Sequence[int], names: Sequence[str] | None
     ) -> None:
-        self.device, self.faults = device, Faults(device, plan, names)
+        self.device, self.plan, self.faults = device, plan, Faults(device, plan, names)
         self._recorded: set[Uploaded] = set()  # What graphs use.
         constants = dict(zip(("claimed", "fault"), self.faults.pointers, strict=True))
         constants["feature_count"] = len(rows)
@@ -61,11 +61,11 @@ class Repairer:
         self._features, self._bound = features, bound
 
     def repair(
-        self, stream: int, id_size: int, offset_size: int, bags: int | tuple[int, ...], *given: int
+        self, stream: int, sizes: tuple[int, int], bags: int | tuple[int, ...], *given: int
     ) -> None:
-        """`bags` are by feature, and `given` has the inputs from `bag_count` on."""
+        """`sizes` are an id's and an offset's, `bags` by feature, and `given` the other inputs."""
         features = self._features(bags)
         if stream and self.device.recording(stream):
             self._recorded.add(features)
-        commands = self._bound(id_size, offset_size)(stream, None, features.pointer, *given)
+        commands = self._bound(*sizes)(stream, None, features.pointer, *given)
         self.device.submit(features.ready(stream) + commands)

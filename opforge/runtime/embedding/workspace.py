@@ -59,14 +59,16 @@ class Workspace:
         memory = self._threads.scratch.take(ids + offsets + weights, stream)
         return memory, (memory.pointer, memory.pointer + ids, memory.pointer + ids + offsets)
 
-    def extend(self, name: str, kept: int, nbytes: int) -> View:
+    def extend(self, name: str, kept: int, nbytes: int, stream: int) -> View:
         """A buffer of at least `nbytes` whose first `kept` bytes are as they were."""
         old = self._held.get(name)
         if old is None or old.nbytes < nbytes:
             with self._device.allocation_allowed():
                 new = self._device.scratch(capacity(nbytes))
             if old is not None:
-                self._device.copy(new.pointer, old._replace(shape=(kept,)))
+                self._device.submit(
+                    [self._device.copy_command(new.pointer, old.pointer, kept, stream)]
+                )
             self._held[name] = new
         return self._held[name]
 
