@@ -33,7 +33,8 @@ def torch_view(tensor: torch.Tensor) -> View:
 
 
 def current_stream(where: torch.device) -> int:
-    return torch._C._cuda_getCurrentRawStream(where.index) if where.type == "cuda" else 0
+    """Of a tensor's device. Only a GPU has an index, which is far quicker to read than its type."""
+    return 0 if (index := where.index) is None else torch._C._cuda_getCurrentRawStream(index)
 
 
 def torch_device(where: torch.device, target: str | None = None) -> Device:

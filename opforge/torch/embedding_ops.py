@@ -74,7 +74,7 @@ def look_up(owner: Owner, lookups: Lookups, shape: tuple[int, ...], dtype: torch
     recorded = torch.is_grad_enabled()
     training = recorded and anchor is not None and anchor.requires_grad
     if training or (recorded and anchor is None and tables.clips):
-        owner._loop.check_scaling(stored[0].device.type)
+        owner._loop.check_scaling("cuda" if stored[0].is_cuda else stored[0].device.type)
     if traced() or stored[0].is_meta:
         if owner._sparse and recorded:
             raise ArgumentError("sparse gradients cannot be traced or compiled")

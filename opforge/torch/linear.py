@@ -113,7 +113,7 @@ class FP8Linear(nn.Module):
         self.register_buffer("bias", bias)
 
     def forward(self, input: Tensor) -> Tensor:
-        kind = input.device.type
+        kind = "cuda" if input.is_cuda else input.device.type  # That is slow to read.
         autocast = kind != "meta" and torch.is_autocast_enabled(kind)
         dtype = torch.get_autocast_dtype(kind) if autocast else input.dtype
         return _fp8_linear(

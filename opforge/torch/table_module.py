@@ -9,7 +9,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from opforge.api.batches import checked_sizes
+from opforge.api.batches import CheckedSizes, checked_sizes
 from opforge.api.embedding import EmbeddingOp
 from opforge.dsl import ir
 from opforge.dsl.reference.embedding import initial_values
@@ -272,7 +272,9 @@ class TableModule(nn.Module):
         elif lookups.batch_sizes is None:
             shape = (max(lookups.offsets.numel() - 1, 0) // len(self._dims), self._width)
         else:
-            shape = (sum(map(operator.mul, map(sum, lookups.batch_sizes), self._dims)),)
+            sizes = lookups.batch_sizes
+            bags = sizes.by_feature if isinstance(sizes, CheckedSizes) else map(sum, sizes)
+            shape = (sum(map(operator.mul, bags, self._dims)),)
         return look_up(self, lookups, shape, self._output_dtype)
 
     def _link(self) -> None:
