@@ -12,7 +12,7 @@ from tests.needs import need
 ROOT = Path(__file__).parents[1]
 LAYERS = [
     *("dsl", "lowering", "runtime", "api", "verify", "torch", "compat", "torchrec"),
-    *("bench", "tune", "bundle", "inspection", "cli"),
+    *("bench", "tune", "inspection", "bundle", "cli"),
 ]
 MAY_IMPORT = {
     "cupy": {"runtime", "bench"},

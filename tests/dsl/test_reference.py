@@ -128,6 +128,6 @@ def test_wrong_arguments_are_named():
         reference.forward(tables_op(weighted=True), table, {}, batch, {}, 1, {})
     with pytest.raises(ArgumentError, match="no parameter `lr`"):
         reference.forward(tables_op(), table, {}, batch, {"lr": 1}, 1, {})
-    with pytest.raises(ArgumentError, match="`b` has shape"):
+    with pytest.raises(ArgumentError, match="b has shape"):
         op = op_of(gemm(f"y[m, n] = {PRODUCT}"))
         reference.gemm(op, {"a": np.ones((2, 3)), "b": np.ones((2, 4))}, {})

@@ -7,14 +7,14 @@ from functools import cache
 from pathlib import Path
 
 import pytest
-from opforge.runtime.embedding.modules import _JOBS
 
 import opforge
 from opforge.dsl.dtypes import E4M3, E4M3FNUZ
 from opforge.dsl.recoding import recoding
 from opforge.lowering import recode
 from opforge.lowering.embedding.plan import TableShape, plan_group
-from opforge.lowering.embedding.sources import BatchTypes, fill_source
+from opforge.lowering.embedding.programs import JOBS, program
+from opforge.lowering.embedding.sources import BatchTypes
 from opforge.lowering.targets import TARGETS
 from opforge.runtime.binaries import Elf, amd_kernels
 from opforge.runtime.clang import HIPRTC_OPTIONS, LINE_OPTIONS
@@ -100,7 +100,7 @@ def check(source):
         lambda: instructions("gfx942"),
         lambda: conversions(GFX942),
         lambda: conversions(TARGETS["gfx90a"]),
-        lambda: recode.source(recoding(E4M3, E4M3FNUZ).codes, GFX942),
+        lambda: recode.program(recoding(E4M3, E4M3FNUZ).codes, GFX942).modules[0],
     ],
     ids=["functions", "lanes", "formats", "gfx90a", "converter"],
 )
@@ -128,11 +128,10 @@ def test_every_module_of_an_embedding():
     spec = opforge.load("std.rowwise_adagrad_counter", target="gfx942")
     op = spec.op(wt="fp8", weighted=True)._described
     plan = plan_group(op, GFX942, (TableShape(1000, 128),), (0,))
-    check(fill_source(plan))
-    for job, modules in _JOBS.items():
-        if job != "gradient":  # It is the update with another formula.
-            for source in modules(plan, BatchTypes(plan.io_align)):
-                check(source)
+    jobs = JOBS.keys() - {"gradient"}  # It is the update with another formula.
+    programs = [program(plan, job, BatchTypes(plan.io_align)) for job in sorted(jobs)]
+    for source in dict.fromkeys(module for each in programs for module in each.modules):
+        check(source)
 
 
 def test_without_our_options_cupy_would_flush_subnormals():
