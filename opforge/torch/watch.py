@@ -23,7 +23,7 @@ class Watch:
         self._versions = [*map(_VERSION, self._tensors)]
 
     def changed(self) -> bool:
-        return [*map(_VERSION, self._tensors)] != self._versions
+        return self._versions != [] and [*map(_VERSION, self._tensors)] != self._versions
 
     def has_changed(self, tensor: Tensor) -> bool:
         pairs = zip(self._tensors, self._versions, strict=True)
