@@ -18,12 +18,14 @@ from opforge.errors import (
     CheckpointError,
     CompileError,
     DeviceError,
+    Diagnostic,
     MissingKernelError,
     OpforgeError,
     OpforgeWarning,
     SpecError,
     VariantError,
 )
+from opforge.inspection.checking import check
 from opforge.inspection.explanation import Explanation, explain
 from opforge.inspection.stages import diff, emit
 from opforge.runtime.bundles import use_bundle
@@ -39,6 +41,7 @@ __all__ = [
     "CheckpointError",
     "CompileError",
     "DeviceError",
+    "Diagnostic",
     "EmbeddingOp",
     "Explanation",
     "GemmOp",
@@ -55,6 +58,7 @@ __all__ = [
     "VariantError",
     "__version__",
     "autotune",
+    "check",
     "convert_fp8",
     "diff",
     "emit",

@@ -1,4 +1,49 @@
-"""Every exception and warning that opforge raises on purpose."""
+"""Every exception and warning that opforge raises on purpose, and a spec's diagnostics."""
+
+import unicodedata
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Literal
+
+_WINDOW = 80  # Characters shown on each side of the caret.
+
+
+@dataclass(frozen=True, order=True)
+class Diagnostic:
+    """An error or a warning at one place in a spec.
+
+    `line` and `column` count from 1, in characters. `fix` is advice in words, and may be empty.
+    `text` is the whole line, which `str` quotes.
+    """
+
+    file: str
+    line: int
+    column: int
+    severity: Literal["error", "warning"]
+    message: str
+    fix: str = ""
+    text: str = field(default="", compare=False, repr=False)
+
+    def __str__(self) -> str:
+        start, end = max(0, self.column - 1 - _WINDOW), self.column + _WINDOW
+        before = ("..." if start else "") + _visible(self.text[start : self.column - 1])
+        after = _visible(self.text[self.column - 1 : end]) + ("..." if self.text[end:] else "")
+        message = "\n".join(map(_visible, self.message.split("\n")))
+        lines = [f"{self.file}:{self.line}:{self.column}: {self.severity}: {message}"]
+        if self.text.strip():
+            lines += [f"    {before}{after}".rstrip(), f"    {' ' * _width(before)}^"]
+        if self.fix:
+            lines.append(f"  fix: {_visible(self.fix)}")
+        return "\n".join(lines)
+
+
+def _visible(text: str) -> str:
+    return "".join(c if c.isprintable() else "    " if c == "\t" else " " for c in text)
+
+
+def _width(text: str) -> int:
+    spacing = (c for c in text if unicodedata.category(c) not in ("Mn", "Me"))
+    return sum(2 if unicodedata.east_asian_width(c) in "WF" else 1 for c in spacing)
 
 
 class OpforgeError(Exception):
@@ -6,7 +51,11 @@ class OpforgeError(Exception):
 
 
 class SpecError(OpforgeError):
-    """A spec cannot be read or is wrong. The message holds every located error of the file."""
+    """A spec cannot be read or is wrong. `diagnostics` holds every error, and so does the text."""
+
+    def __init__(self, message: str, diagnostics: Iterable[Diagnostic] = ()):
+        super().__init__(message)
+        self.diagnostics = tuple(diagnostics)
 
 
 class VariantError(OpforgeError, ValueError):

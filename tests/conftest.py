@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+from opforge.cli import main
 from opforge.runtime.choose import choose_device, why_no_gpu
 
 os.environ.setdefault("OPFORGE_CACHE_DIR", str(Path(tempfile.gettempdir(), "opforge-test-cache")))
@@ -35,6 +36,15 @@ def pytest_runtest_setup(item):
         why_no_gpu() or choose_device().target.vendor != "cuda"
     ):
         pytest.skip("needs an NVIDIA GPU")
+
+
+@pytest.fixture
+def cli(capsys):
+    def run(*arguments):
+        status = main([str(argument) for argument in arguments])
+        return status, *capsys.readouterr()
+
+    return run
 
 
 @pytest.fixture(

@@ -20,15 +20,6 @@ from tests.hip.machine_code import need_clang
 EXAMPLES = sorted((Path(__file__).parents[1] / "examples").glob("*.op"))
 
 
-@pytest.fixture
-def cli(capsys):
-    def run(*arguments):
-        status = main([str(argument) for argument in arguments])
-        return status, *capsys.readouterr()
-
-    return run
-
-
 def test_check_passes_all_that_ships(cli):
     status, out, _ = cli("check", *EXAMPLES, *standard_specs())
     assert (status, out.count(": ok")) == (0, len(EXAMPLES) + len(standard_specs()))

@@ -35,6 +35,7 @@ def test_the_wheel_runs_outside_the_checkout(tmp_path):
     )
     zipfile.ZipFile(wheel).extractall(tmp_path / "site")
     assert files_of(tmp_path / "site" / "opforge") == files_of(ROOT / "opforge")
+    assert (tmp_path / "site" / "opforge" / "py.typed").exists()
     program = """
 import sys, opforge.cli, opforge.bench.workloads as w
 assert not {"torch", "cupy", "matplotlib"} & set(sys.modules)

@@ -1,15 +1,12 @@
-"""Located errors: collecting them and laying them out."""
+"""Located errors: collecting them, and suggesting their fixes."""
 
 import difflib
-import unicodedata
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from opforge.dsl import limits
 from opforge.dsl.ir import Loc
-from opforge.errors import SpecError
-
-_WINDOW = 80  # Characters shown on each side of the caret.
+from opforge.errors import Diagnostic, SpecError
 
 
 class Problem(Exception):
@@ -20,31 +17,24 @@ class Problem(Exception):
         self.loc, self.cause, self.fix = loc, cause, fix
 
     def __str__(self) -> str:
-        loc = self.loc
-        start = max(0, loc.column - 1 - _WINDOW)
-        end = loc.column + _WINDOW
-        before = ("..." if start else "") + _visible(loc.text[start : loc.column - 1])
-        after = _visible(loc.text[loc.column - 1 : end]) + ("..." if loc.text[end:] else "")
-        lines = [f"{place(loc)}: error: {_visible(self.cause)}"]
-        if loc.text.strip():
-            lines += [f"    {before}{after}".rstrip(), f"    {' ' * _width(before)}^"]
-        if self.fix:
-            lines.append(f"  fix: {_visible(self.fix)}")
-        return "\n".join(lines)
+        return str(error_at(self.loc, self.cause, self.fix))
+
+    def as_error(self) -> SpecError:
+        return SpecError(str(self), [error_at(self.loc, self.cause, self.fix)])
 
 
 class Report:
-    """The problems found so far. One too many raises `SpecError` at once."""
+    """The errors found so far. One too many raises `SpecError` at once."""
 
     def __init__(self) -> None:
-        self._problems: dict[tuple[Loc, str], Problem] = {}
+        self._errors: dict[tuple[Loc, str], Diagnostic] = {}
         self.count = 0  # Repeats included, so that any failed step moves it.
 
     def add(self, loc: Loc, cause: str, fix: str = "") -> None:
         self.count += 1
-        if (loc, cause) not in self._problems and len(self._problems) == limits.ERRORS:
-            raise SpecError(f"{self}\nstopped after {limits.ERRORS} errors")
-        self._problems.setdefault((loc, cause), Problem(loc, cause, fix))
+        if (loc, cause) not in self._errors and len(self._errors) == limits.ERRORS:
+            raise SpecError(f"{self}\nstopped after {limits.ERRORS} errors", self.errors)
+        self._errors.setdefault((loc, cause), error_at(loc, cause, fix))
 
     @contextmanager
     def catching(self) -> Iterator[None]:
@@ -53,14 +43,24 @@ class Report:
         except Problem as problem:
             self.add(problem.loc, problem.cause, problem.fix)
 
+    @property
+    def errors(self) -> list[Diagnostic]:
+        return sorted(self._errors.values(), key=lambda e: (e.file, e.line, e.column))
+
     def raise_any(self) -> None:
-        if self._problems:
-            raise SpecError(str(self)) from None
+        if self._errors:
+            raise SpecError(str(self), self.errors) from None
 
     def __str__(self) -> str:
-        found = self._problems.values()
-        ordered = sorted(found, key=lambda p: (p.loc.file, p.loc.line, p.loc.column))
-        return "\n".join(map(str, ordered))
+        return "\n".join(map(str, self.errors))
+
+
+def error_at(loc: Loc, message: str, fix: str = "") -> Diagnostic:
+    return Diagnostic(loc.file, loc.line, loc.column, "error", message, fix, loc.text)
+
+
+def warning_at(loc: Loc, message: str, fix: str = "") -> Diagnostic:
+    return Diagnostic(loc.file, loc.line, loc.column, "warning", message, fix, loc.text)
 
 
 def place(loc: Loc) -> str:
@@ -79,12 +79,3 @@ def suggest(word: str, known: Iterable[str], otherwise: str = "") -> str:
     if match := closest(word, names):
         return f"did you mean `{match}`?"
     return otherwise or (f"use one of {', '.join(names)}" if names else "")
-
-
-def _visible(text: str) -> str:
-    return "".join(c if c.isprintable() else "    " if c == "\t" else " " for c in text)
-
-
-def _width(text: str) -> int:
-    spacing = (c for c in text if unicodedata.category(c) not in ("Mn", "Me"))
-    return sum(2 if unicodedata.east_asian_width(c) in "WF" else 1 for c in spacing)

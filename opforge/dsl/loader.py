@@ -15,8 +15,6 @@ from opforge.dsl.diagnostics import Problem, Report, suggest
 from opforge.dsl.ir import Loc
 from opforge.dsl.parser import parse
 from opforge.dsl.scopes import FileScope
-from opforge.errors import SpecError
-from opforge.paths import local_path
 
 _STANDARD = Path(__file__).parent.parent / "specs"
 
@@ -60,6 +58,22 @@ class Module:
         return "\n".join(lines)
 
 
+@dataclass(frozen=True)
+class File:
+    """What is known of one file, errors or not. `imports` has the file of each dotted path."""
+
+    path: Path
+    text: source.SpecText
+    statements: tuple[syntax.Node, ...]
+    scope: FileScope
+    ops: Mapping[str, checked.Op]
+    imports: Mapping[tuple[str, ...], "File"]
+
+    @property
+    def module(self) -> Module:
+        return Module(self.text.name, tuple(map(OpInfo, self.ops.values())))
+
+
 def standard_specs() -> tuple[str, ...]:
     """The names, such as `std.adam`, that `load_module` and `import` take."""
     return tuple(f"std.{name.removesuffix('.op')}" for name in source.specs_in(_STANDARD))
@@ -69,13 +83,28 @@ def load_module(spec: str | os.PathLike[str]) -> Module:
     """Loads a path, or `std.NAME`. Raises `SpecError` with every error of the file."""
     if isinstance(spec, str) and _is_standard(spec):
         return _standard_module(spec)
-    path, name = local_path(spec, SpecError), os.path.expanduser(os.fsdecode(spec))
-    return _module(name, path, lambda: source.from_file(path, name))
+    return _module(lambda report: load_file(spec, report))
 
 
 def module_from_text(text: str, name: str = "<string>") -> Module:
     """Imports are looked for beside `name`, which by default is in the current directory."""
-    return _module(name, Path(name), lambda: source.from_text(text, name))
+    return _module(lambda report: file_from_text(text, name, report))
+
+
+def load_file(spec: str | os.PathLike[str], report: Report) -> File:
+    """Errors go to `report`, but one that leaves nothing to show is raised as a `Problem`."""
+    if isinstance(spec, str) and _is_standard(spec):
+        name, path = spec, _standard_path(spec, source.start_of(spec))
+    else:
+        name, path = source.located(spec)
+    return _load(source.from_file(path, name), path, report, {})
+
+
+def file_from_text(
+    text: str, name: str, report: Report, unsaved: Mapping[str, str] | None = None
+) -> File:
+    """`unsaved` has, by real path, the text to use for files that an editor holds."""
+    return _load(source.from_text(text, name), Path(name), report, unsaved or {})
 
 
 def _is_standard(spec: str) -> bool:
@@ -91,10 +120,7 @@ def _standard_path(name: str, loc: Loc) -> Path:
 
 @cache
 def _standard_module(name: str) -> Module:
-    def read() -> source.SpecText:
-        return source.from_file(_standard_path(name, source.start_of(name)), name)
-
-    return _module(name, _STANDARD / f"{name[4:]}.op", read)
+    return _module(lambda report: load_file(name, report))
 
 
 def _standard_tables() -> checked.Embedding:
@@ -103,42 +129,44 @@ def _standard_tables() -> checked.Embedding:
     return tables
 
 
-def _module(name: str, path: Path, read: Callable[[], source.SpecText]) -> Module:
+def _module(load: Callable[[Report], File]) -> Module:
     report = Report()
-    ops: dict[str, checked.Op] = {}
     with report.catching():
-        try:
-            _, ops = _Importer(report).load(read(), path)
-        except RecursionError:
-            cause = "the spec is nested too deeply for what is left of Python's stack"
-            raise Problem(source.start_of(name), cause, "split its longest expression") from None
+        file = load(report)
     report.raise_any()
-    return Module(name, tuple(map(OpInfo, ops.values())))
+    return file.module
+
+
+def _load(text: source.SpecText, path: Path, report: Report, unsaved: Mapping[str, str]) -> File:
+    try:
+        return _Importer(report, unsaved).load(text, path)
+    except RecursionError:
+        cause = "the spec is nested too deeply for what is left of Python's stack"
+        raise Problem(source.start_of(text.name), cause, "split its longest expression") from None
 
 
 class _Importer:
-    def __init__(self, report: Report):
-        self._report = report
-        self._loaded: dict[str, FileScope] = {}  # By real path.
+    def __init__(self, report: Report, unsaved: Mapping[str, str]):
+        self._report, self._unsaved = report, unsaved
+        self._loaded: dict[str, File] = {}  # By real path.
         self._open: dict[str, str] = {}  # The chain of imports: real path to name.
 
-    def load(self, text: source.SpecText, path: Path) -> tuple[FileScope, dict[str, checked.Op]]:
+    def load(self, text: source.SpecText, path: Path) -> File:
         key = os.path.realpath(path)
         self._open[key] = text.name
-        file = FileScope()
+        scope, imports = FileScope(), {}
         statements = list(placed(parse(text, self._report), "file", self._report))
-        for statement in statements:
-            if isinstance(statement, syntax.Import):
-                self._import(statement, path.parent, file)
-        ops = check_file(statements, file, self._report, _standard_tables)
+        for statement in (s for s in statements if isinstance(s, syntax.Import)):
+            with self._report.catching():
+                imports[statement.path] = self._find(statement, path.parent)
+            other = imports.get(statement.path)
+            self._import(statement, other.scope if other else None, scope)
+        ops = check_file(statements, scope, self._report, _standard_tables)
         del self._open[key]
-        self._loaded[key] = file
-        return file, ops
+        self._loaded[key] = File(path, text, tuple(statements), scope, ops, imports)
+        return self._loaded[key]
 
-    def _import(self, statement: syntax.Import, folder: Path, file: FileScope) -> None:
-        other = None
-        with self._report.catching():
-            other = self._find(statement, folder)
+    def _import(self, statement: syntax.Import, other: FileScope | None, file: FileScope) -> None:
         for word in statement.names:
             if other is None or (word.text in other.broken and not _exports(other, word.text)):
                 file.broken.add(word.text)
@@ -155,14 +183,14 @@ class _Importer:
             if name in theirs and ours.setdefault(name, theirs[name]) is not theirs[name]:
                 self._report.add(word.loc, f"`{name}` is already imported", "remove one import")
 
-    def _find(self, statement: syntax.Import, folder: Path) -> FileScope:
+    def _find(self, statement: syntax.Import, folder: Path) -> File:
         dotted, loc = ".".join(statement.path), statement.loc
         if statement.path[0] == "std":
             path, name = _standard_path(dotted, loc), dotted
         else:
             path = folder.joinpath(*statement.path).with_suffix(".op")
             name = str(path)
-            if not os.path.isfile(path):
+            if not os.path.isfile(path) and os.path.realpath(path) not in self._unsaved:
                 nearby = [n.removesuffix(".op") for n in source.specs_in(path.parent)]
                 fix = suggest(path.stem, nearby, "a standard spec is imported as `std.NAME`")
                 raise Problem(loc, f"cannot import `{dotted}`: there is no file {name}", fix)
@@ -174,7 +202,9 @@ class _Importer:
             return self._loaded[key]
         if len(self._loaded) + len(self._open) >= limits.FILES:
             raise Problem(loc, f"over the limit of {limits.FILES} files", "merge some imports")
-        return self.load(source.from_file(path, name), path)[0]
+        if key in self._unsaved:
+            return self.load(source.from_text(self._unsaved[key], name), path)
+        return self.load(source.from_file(path, name), path)
 
 
 def _tables(file: FileScope) -> tuple[dict[str, Any], ...]:

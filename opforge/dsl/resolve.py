@@ -11,7 +11,7 @@ from opforge.dsl.loader import Module
 from opforge.dsl.platforms import FNUZ_ARCH, VENDOR_OF
 from opforge.dsl.specialize import specialize
 from opforge.dsl.variants import choose
-from opforge.errors import SpecError, VariantError
+from opforge.errors import VariantError
 
 
 def resolve(module: Module, op: str | None, arch: str, choices: Mapping[str, object]) -> ir.Op:
@@ -24,7 +24,7 @@ def resolve(module: Module, op: str | None, arch: str, choices: Mapping[str, obj
         folder = Folder(dict(variant.values), arch)
         result = specialize(definition, variant, folder)
     except Problem as problem:
-        raise SpecError(str(problem)) from None
+        raise problem.as_error() from None
     _check_dtypes(folder, arch)
     aliases = dict.fromkeys(line for _, meaning in folder.types_used for line in meaning.reasons)
     return replace(result, variant=replace(variant, reasons=(*variant.reasons, *aliases)))

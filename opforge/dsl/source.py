@@ -1,6 +1,7 @@
 """The lines of a spec, from a file or a string."""
 
 import errno
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,7 +9,8 @@ from pathlib import Path
 from opforge.dsl import limits
 from opforge.dsl.diagnostics import Problem, suggest
 from opforge.dsl.ir import Loc
-from opforge.paths import read_text
+from opforge.errors import ArgumentError
+from opforge.paths import local_path, read_text
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,15 @@ class SpecText:
 
 def start_of(name: str) -> Loc:
     return Loc(name, 1, 1, "")
+
+
+def located(spec: str | os.PathLike[str]) -> tuple[str, Path]:
+    """The name by which errors cite a spec, and its path."""
+    name = os.path.expanduser(os.fsdecode(spec))
+    try:
+        return name, local_path(spec)
+    except ArgumentError as error:
+        raise Problem(start_of(name), str(error)) from None
 
 
 def from_text(text: str, name: str) -> SpecText:
@@ -50,6 +61,31 @@ def specs_in(folder: Path) -> list[str]:
         return sorted(path.name for path in folder.glob("*.op"))
     except OSError:
         return []
+
+
+def specs_under(spec: str | os.PathLike[str]) -> list[str | os.PathLike[str]]:
+    """The `.op` files at any depth of a folder. Anything else stands for itself.
+
+    Hidden files and folders are left out, and so are virtual environments.
+    """
+    name, root = located(spec)
+    if not name or not os.path.isdir(root):
+        return [spec]
+
+    def refuse(error: OSError) -> None:
+        raise Problem(start_of(error.filename), f"cannot read the folder: {error.strerror}")
+
+    found: list[Path] = []
+    for parent, folders, files in os.walk(root, onerror=refuse):
+        folders[:] = [
+            folder
+            for folder in folders
+            if folder[0] != "." and not os.path.exists(Path(parent, folder, "pyvenv.cfg"))
+        ]
+        found += [Path(parent, file) for file in files if file.endswith(".op") and file[0] != "."]
+    if not found:
+        raise Problem(start_of(name), "this folder holds no `.op` file", "name one that does")
+    return [*sorted(found)]
 
 
 def _too_long(name: str) -> Problem:
