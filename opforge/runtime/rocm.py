@@ -1,8 +1,11 @@
 """An AMD GPU, through CuPy's build for ROCm."""
 
+import ctypes
+import importlib
 import os
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache, partial
 from typing import Any
 
 import cupy
@@ -18,6 +21,19 @@ from opforge.runtime.gpu import Gpu, external_stream
 from opforge.runtime.line_info import Located
 
 VARIABLE = "OPFORGE_HIP_COMPILER"
+_RELAXED = 2  # hipStreamCaptureModeRelaxed
+
+
+@cache
+def _library() -> ctypes.CDLL:
+    """For the calls that CuPy lacks. Its own module leads to the libamdhip64 that it runs on."""
+    runtime = importlib.import_module("cupy_backends.cuda.api.runtime")
+    return ctypes.CDLL(runtime.__file__)
+
+
+def _call(name: str, *arguments: Any) -> None:
+    if status := _library()[name](*arguments):
+        raise DeviceError(f"HIP reported error {status} from {name}")
 
 
 class RocmGpu(Gpu):
@@ -84,6 +100,22 @@ class RocmGpu(Gpu):
             return launch, (x, y, z), block, (np.frombuffer(arguments, by_value),)
 
         return command
+
+    def recording(self, stream: int) -> int:
+        if not (stream and cupy.cuda.runtime.streamIsCapturing(stream)):
+            return 0
+        state, number = ctypes.pointer(ctypes.c_int()), ctypes.pointer(ctypes.c_uint64())
+        _call("hipStreamGetCaptureInfo", ctypes.c_void_p(stream), state, number)
+        return 1 + number.contents.value  # HIP promises that it is unique, not that it is positive.
+
+    @contextmanager
+    def allocation_allowed(self) -> Iterator[None]:
+        mode = ctypes.pointer(ctypes.c_int(_RELAXED))
+        _call("hipThreadExchangeStreamCaptureMode", mode)
+        try:
+            yield
+        finally:
+            _call("hipThreadExchangeStreamCaptureMode", mode)
 
     def _failed(self, status: int, commands: Sequence[Command]) -> None:
         raise DeviceError(f"HIP reported error {status}")

@@ -4,6 +4,7 @@ It holds every launch against the metadata of the real code object, then runs it
 """
 
 import ctypes
+import importlib
 import sys
 import threading
 from contextlib import contextmanager
@@ -136,7 +137,8 @@ class Function:
             self._cupy.libraries[self._source] = emulator.compile(self._source)
         kernel = replace(self._kernel, threads=block[0], shared_bytes=shared_mem)
         launchers = emulator._open(self._cupy.libraries[self._source], {"it": kernel})
-        emulator.submit([launchers["it"](*(*grid, 1, 1)[:3], given.tobytes(), 0)])
+        command = launchers["it"](*(*grid, 1, 1)[:3], given.tobytes(), 0)
+        self._cupy.graphs.queue(self._cupy.log[-1][1], partial(emulator.submit, [command]))
 
 
 class RawModule:
@@ -156,6 +158,44 @@ class RawModule:
         built = Path(self.path) if self.path else clang.compile_source(source).path
         assert self.path or self.code == Located(source).saved()
         return Function(self.cupy, source, name, amd_kernels(built.read_bytes())[name])
+
+
+class Graphs:
+    """Stream capture in the global mode, as `torch.cuda.graph` uses it."""
+
+    def __init__(self):
+        self.open, self.count, self.mode = {}, 0, 0
+
+    @contextmanager
+    def recording(self, stream):
+        """Gives what replays the graph."""
+        work = []
+        self.open[stream.ptr], self.count = (self.count, work), self.count + 1
+        try:
+            yield lambda: [each() for each in work]
+        finally:
+            del self.open[stream.ptr]
+
+    def queue(self, stream, work):
+        return self.open[stream][1].append(work) if stream in self.open else work()
+
+    def library(self):
+        """The functions of libamdhip64, with their types in C."""
+
+        def capture_info(stream, state, number):
+            state[0], number[0] = 1, self.open[stream][0]
+            return 0
+
+        def exchange_mode(mode):
+            mode[0], self.mode = self.mode, mode[0]
+            return 0
+
+        status, to_int = ctypes.c_int, ctypes.POINTER(ctypes.c_int)
+        info = ctypes.CFUNCTYPE(status, ctypes.c_void_p, to_int, ctypes.POINTER(ctypes.c_uint64))
+        return {
+            "hipStreamGetCaptureInfo": info(capture_info),
+            "hipThreadExchangeStreamCaptureMode": ctypes.CFUNCTYPE(status, to_int)(exchange_mode),
+        }
 
 
 def _streams(cupy):
@@ -180,12 +220,7 @@ def _streams(cupy):
             local.current = self.before
 
         def synchronize(self):
-            pass
-
-        def is_capturing(self):
-            raise RuntimeError("stream capture is not supported on ROCm")
-
-        begin_capture = is_capturing
+            assert self.ptr not in cupy.graphs.open, "a stream that records cannot be waited for"
 
     class Event:
         def __init__(self, disable_timing=False):
@@ -207,6 +242,7 @@ def _cupy(arch):
     cupy = ModuleType("cupy")
     cupy.__spec__ = ModuleSpec("cupy", None)
     cupy.arch, cupy.compiler_failure, cupy.timing = arch, None, False
+    cupy.graphs = graphs = Graphs()
     cupy.log, cupy.modules, cupy.libraries, cupy.host_memory = [], [], {}, {}
     properties = {
         "name": b"AMD stand-in",
@@ -218,10 +254,14 @@ def _cupy(arch):
 
     def fill(pointer, value, nbytes, stream=0):
         cupy.log.append(("fill", stream))
-        ctypes.memset(pointer, value, nbytes)
+        graphs.queue(stream, partial(ctypes.memset, pointer, value, nbytes))
 
     def copy(to, source, nbytes, kind, stream):
-        ctypes.memmove(to, source, nbytes)
+        graphs.queue(stream, partial(ctypes.memmove, to, source, nbytes))
+
+    def empty(shape, dtype=float):
+        assert not graphs.open or graphs.mode == 2, "allocating would spoil the recording"
+        return _empty(shape, dtype)
 
     def wait(stream, event):
         assert event.time is not None
@@ -248,6 +288,7 @@ def _cupy(arch):
         memcpyAsync=copy,
         eventRecord=lambda event, stream: event.record(stream),
         streamWaitEvent=wait,
+        streamIsCapturing=graphs.open.__contains__,
         pointerGetAttributes=lambda pointer: SimpleNamespace(type=0),
     )
     cupy.cuda = SimpleNamespace(
@@ -262,7 +303,7 @@ def _cupy(arch):
     pool, rng = SimpleNamespace(free_bytes=int, free_all_blocks=int), np.random.default_rng(0)
     cupy.get_default_memory_pool = lambda: pool
     cupy.RawModule = lambda **keywords: RawModule(cupy, **keywords)
-    cupy.ndarray, cupy.empty, cupy.asnumpy = Array, _empty, lambda x: np.array(_unwrap(x))
+    cupy.ndarray, cupy.empty, cupy.asnumpy = Array, empty, lambda x: np.array(_unwrap(x))
     cupy.asarray = lambda x, dtype=None: x if isinstance(x, Array) else Array(np.array(x, dtype))
     cupy.random = SimpleNamespace(
         random=_lifted(rng.random), standard_normal=_lifted(rng.standard_normal)
@@ -306,6 +347,8 @@ def installed(arch):
             patch.setitem(sys.modules, "cupy.cuda", cupy.cuda)
             for name in _NVIDIA_ONLY:
                 patch.setitem(sys.modules, name, None)
+            rocm = importlib.import_module("opforge.runtime.rocm")
+            patch.setattr(rocm, "_library", cupy.graphs.library)
             patch.setattr(Device, "load", watched)
             patch.setattr(timing, "_FILL_BYTES", 2**22)
             patch.setattr(timing, "_COPIED_BYTES", 2**20)

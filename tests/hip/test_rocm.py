@@ -2,6 +2,7 @@
 
 import json
 import sys
+import weakref
 from dataclasses import replace
 
 import numpy as np
@@ -14,6 +15,7 @@ from opforge.lowering.records import Field, Record
 from opforge.runtime import views
 from opforge.runtime.choose import choose_device
 from opforge.runtime.clang import HIPRTC_OPTIONS
+from opforge.runtime.scratch import Scratch
 from tests.hip.probe import ARGUMENTS, THREADS, launch, probe
 from tests.hip.stand_in import CompileException, installed
 
@@ -95,6 +97,40 @@ def test_device_arrays_stay_there_and_work_goes_to_the_stream(cupy):
     q, s = op(cupy.asarray(X.reshape(2, -1)), stream=stream)
     np.testing.assert_allclose(s.get(), [63 / 240, 127 / 240], rtol=1e-6)
     assert q.get()[:, -1].tolist() == [0x7F, 0x7F] and {on for _, on in cupy.log} == {stream.ptr}
+
+
+def test_each_graph_keeps_scratch_of_its_own(cupy):
+    device, stream = choose_device(), cupy.cuda.Stream()
+    scratch = Scratch(device)
+
+    def take(nbytes):
+        return weakref.ref(scratch.take(nbytes, stream.ptr).owner)
+
+    with stream:
+        taken = [take(64)]
+        for _ in range(2):
+            with cupy.graphs.recording(stream):
+                assert device.capturing()
+                taken.append(take(64))
+        assert not device.capturing() and cupy.graphs.mode == 0
+        take(4096)
+    eager, first, second = (each() for each in taken)
+    assert eager is None and None is not first is not second is not None
+
+
+def test_a_replay_follows_its_input_after_a_larger_call(cupy):
+    op, stream = opforge.load("std.quantize_tensor").op(x_format="f32"), cupy.cuda.Stream()
+    x = cupy.asarray(X.reshape(2, -1))
+    with stream:
+        q, s = op(x)
+        with cupy.graphs.recording(stream) as replay:
+            op(x, out=(q, s))
+            with pytest.raises(DeviceError, match="cannot record a copy from the host"):
+                choose_device().copy(0, views.view_of("x", X))
+        op(cupy.ones((64, 4096), np.float32))
+        x[0, 0] = 480
+        replay()
+    assert s.get() == 2 and q.get()[0, 0] == 0x7F
 
 
 @pytest.mark.parametrize(("device_type", "default_stream"), [(10, 0), (2, 1)])
