@@ -7,6 +7,7 @@ from typing import Any
 
 from opforge.api.gemm_planner import Planner
 from opforge.api.tensor_op import TensorOp
+from opforge.api.tuned import spell
 from opforge.dsl import ir
 from opforge.lowering.gemm import emit
 from opforge.lowering.gemm.plan import plan
@@ -33,7 +34,7 @@ class GemmOp(TensorOp[ir.Gemm]):
         if found := bundled(self._device, Call(self._ir), self._inputs_at(sizes)):
             bundle, stored = found
             return f"{stored.note}\nthe bundle {bundle.path} has it, from opforge {stored.opforge}"
-        origin = self._planner.origin(sizes)
+        origin = f"pinned: {spell(self._pins)}\n" * bool(self._pins) + self._planner.origin(sizes)
         if self._device.takes_bundles and not bundles.in_use().may_compile:
             origin += "; but no bundle has it and compiling is off, so the call would raise"
         return f"{self._planner.plan(sizes)}\n{origin}"

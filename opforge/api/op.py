@@ -8,6 +8,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Generic, Self, TypeVar
 
+from opforge.api.interface import ArrayType, html_of, inputs_of, outputs_of
+from opforge.api.pinned import Pinned
 from opforge.api.tuned import Tuned
 from opforge.dsl import ir
 from opforge.dsl.loader import OpInfo
@@ -75,8 +77,35 @@ class Op(ABC, Generic[IR]):
         """The run-time parameters that this variant reads, with their defaults."""
         return {param.name: param.default for param in self._expected.params if param.used}
 
+    @property
+    def inputs(self) -> Mapping[str, ArrayType]:
+        """The arrays that a call takes, in order. For an embedding, those of `forward`."""
+        return inputs_of(self._expected)
+
+    @property
+    def outputs(self) -> Mapping[str, ArrayType]:
+        """The arrays that it gives, in order."""
+        return outputs_of(self._expected)
+
+    def with_schedule(self, /, **knobs: int) -> Self:
+        """A copy in which these knobs have these values. The spec's `schedule` still holds."""
+        if not knobs:
+            return self
+        if not isinstance(pinned := self._resolve, Pinned):
+            pinned = Pinned(pinned, self._tuned, {})
+        pinned = pinned.more(knobs, expected_target(self._target, self._emulate))
+        return replace(self, _resolve=pinned, _tuned=pinned.agreeing())
+
+    @property
+    def _pins(self) -> Mapping[str, int]:
+        return self._resolve.knobs if isinstance(self._resolve, Pinned) else {}
+
     def __repr__(self) -> str:
-        return f"<{type(self).__name__} {self._expected.variant.of(self.name)}>"
+        pins = "".join(f" {knob}={value}" for knob, value in self._pins.items())
+        return f"<{type(self).__name__} {self._expected.variant.of(self.name)}{pins}>"
+
+    def _repr_html_(self) -> str:
+        return html_of(self._expected, self._pins)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy has no device, kernels or scratch until it is used."""

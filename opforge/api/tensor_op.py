@@ -4,8 +4,10 @@ from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
+from keyword import iskeyword
 from typing import Any, Self, TypeVar
 
+from opforge.api.interface import CallSignature, keywords_of
 from opforge.api.op import Op
 from opforge.api.parameters import check_ranges
 from opforge.dsl import ir, shapes
@@ -23,12 +25,14 @@ IR = TypeVar("IR", ir.Gemm, ir.Quantizer)
 
 @dataclass(frozen=True, repr=False)
 class TensorOp(Op[IR]):
+    __signature__ = CallSignature()
+
     def __call__(self, /, *inputs: Any, out: Any = None, stream: Any = None, **named: Any) -> Any:
         """Computes the outputs: one array, or a tuple in their declared order.
 
         Inputs go by position, in their declared order, or by name; parameters go by name. One that
-        the spec calls `out` or `stream` takes a trailing underscore. `out` is the array to fill, or
-        a tuple with an array or None for each output.
+        the spec calls `out`, `stream` or a keyword of Python takes a trailing underscore. `out` is
+        the array to fill, or a tuple with an array or None for each output.
         """
         op = self._ir
         arrays: list[Any]
@@ -102,15 +106,7 @@ class TensorOp(Op[IR]):
 
     @cached_property
     def _keywords(self) -> dict[str, str]:
-        """The keyword for each input and parameter."""
-        names = [value.name for value in self._ir.inputs + self._ir.params]
-        keywords = {}
-        for name in names:
-            keyword = name
-            while keyword in ("out", "stream") or (keyword != name and keyword in names):
-                keyword += "_"
-            keywords[name] = keyword
-        return keywords
+        return keywords_of(self._ir)
 
     def _bind(
         self, inputs: tuple[Any, ...], named: dict[str, Any]
@@ -121,6 +117,9 @@ class TensorOp(Op[IR]):
             raise self._misuse(f"takes {len(op.inputs)} inputs, not {len(inputs)}")
         for keyword in named:
             if keyword not in keywords.values():
+                if iskeyword(keyword) and keywords.get(keyword, keyword) not in named:  # By `**`.
+                    named[keywords[keyword]] = named.pop(keyword)
+                    return self._bind(inputs, named)
                 raise self._misuse(f"has no input or parameter {keyword}")
         arrays, values = list(inputs), {}
         for tensor in op.inputs[len(inputs) :]:

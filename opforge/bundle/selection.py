@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from itertools import product
 from typing import Any
 
+from opforge.api.pinned import knobs_of
 from opforge.api.spec import Spec
 from opforge.errors import ArgumentError, SpecError, VariantError
 
@@ -81,3 +82,16 @@ def select(wanted: Sequence[Family], most: int = MOST_VARIANTS) -> Selection:
         if len(ops) == before:
             raise refusals[0]
     return Selection(ops, total - len(ops))
+
+
+def pinned(chosen: Selection, knobs: Mapping[str, int]) -> Selection:
+    """A knob applies to the ops that have it."""
+    known = [knobs_of(op._described) for op in chosen.ops]
+    for knob in knobs:
+        if not any(knob in own for own in known):
+            chosen.ops[known.index(max(known, key=len))].with_schedule(**{knob: 0})  # Says why.
+    ops = [
+        op.with_schedule(**{knob: value for knob, value in knobs.items() if knob in own})
+        for op, own in zip(chosen.ops, known, strict=True)
+    ]
+    return Selection(ops, chosen.refused)

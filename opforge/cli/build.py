@@ -20,7 +20,16 @@ from opforge import Table, load
 from opforge.bundle import builder, selection
 from opforge.bundle.usage import CALLS, Shape, Usage
 from opforge.cli import flags
-from opforge.cli.common import Commands, chosen_op, command, complain, console, say, setting
+from opforge.cli.common import (
+    Commands,
+    add_schedule,
+    chosen_op,
+    command,
+    complain,
+    console,
+    say,
+    setting,
+)
 from opforge.dsl.loader import standard_specs
 from opforge.errors import BundleError, OpforgeError
 from opforge.lowering.targets import DEFAULT_TARGET, TARGETS
@@ -43,6 +52,7 @@ def register(commands: Commands) -> None:
     add("--op", metavar="NAME", help="needed if the file has several ops, except for a bundle")
     add("--set", action="append", default=[], type=setting, metavar="AXIS=VALUE[,VALUE...]")
     add("--target", action="append", default=[], metavar="T,...", help=f"of {', '.join(TARGETS)}")
+    add_schedule(build)
     add = build.add_argument_group(
         "bundles", "Any of these, several specs or a list with commas makes DIR a bundle."
     ).add_argument
@@ -90,7 +100,7 @@ def register(commands: Commands) -> None:
 def _build(arguments: argparse.Namespace) -> int:
     if not (arguments.specs or arguments.all):
         arguments.parser.error("name a SPEC, or give --all for every standard one")
-    plain = ("action", "parser", "argv", "specs", "output", "op", "set", "target")
+    plain = ("action", "parser", "argv", "specs", "output", "op", "set", "target", "schedule")
     given = [*(("--target", text) for text in arguments.target), *arguments.set]
     several = len(arguments.specs) > 1 or any("," in text for _, text in given)
     asked = any(value for name, value in vars(arguments).items() if name not in plain)
@@ -119,6 +129,7 @@ def _bundle(arguments: argparse.Namespace, line: str) -> None:
         values[axis] = _words(",".join(text for name, text in arguments.set if name == axis))
     wanted = selection.families(specs, arguments.op, values, arguments.all)
     chosen = selection.select(wanted, arguments.max_variants or selection.MOST_VARIANTS)
+    chosen = selection.pinned(chosen, dict(arguments.schedule))
     refused = f"; the rules refuse {chosen.refused:,} other combinations" * bool(chosen.refused)
     each = f"{', '.join(targets[:-1])} and {targets[-1]} together" if targets[1:] else targets[0]
     say(f"{len(chosen.ops):,} variant(s) for {each}{refused}", "bold")

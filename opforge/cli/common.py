@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 import sys
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -16,6 +17,7 @@ from opforge.lowering.embedding.plan import PLACEMENTS
 from opforge.lowering.targets import TARGETS
 
 Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
+_PAIR = r"[^\s,=]*\s*=\s*[^\s,]*|[^\s,]+"  # Commas part them, or spaces, as `explain` prints them.
 
 
 def console(stderr: bool = False) -> Console:
@@ -43,10 +45,15 @@ def complain(error: Exception) -> None:
 def chosen_op(arguments: argparse.Namespace, emulate: bool | None = None) -> Any:
     """With `emulate`, the machine's GPU has no say in the variant."""
     spec = load(arguments.spec, target=arguments.target, emulate=emulate)
-    op = spec.op(arguments.op, **dict(arguments.set))
+    op = configured(spec.op(arguments.op, **dict(arguments.set)), arguments)
     for reason in op._expected.variant.reasons:
         say(f"note: {reason}", "dim", stderr=True)
     return op
+
+
+def configured(op: Any, arguments: argparse.Namespace) -> Any:
+    """With the knobs of `--schedule` pinned."""
+    return op.with_schedule(**dict(arguments.schedule))
 
 
 def setting(text: str) -> tuple[str, str]:
@@ -60,8 +67,30 @@ def add_stage(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--stage", choices=STAGES, default="source", help="%(default)s if left out")
 
 
+def add_schedule(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--schedule",
+        action="extend",
+        default=[],
+        type=lambda text: [_knob(part) for part in re.findall(_PAIR, text) or [text]],
+        metavar="KNOB=N,...",
+        help="pin knobs of the schedule",
+    )
+
+
+def _knob(text: str) -> tuple[str, int]:
+    name, value = setting(text)
+    if not re.fullmatch(r"[0-9]{1,9}", value):
+        raise argparse.ArgumentTypeError(f"{name} is {value!r}; expected a whole number")
+    return name, int(value)
+
+
 def add_call(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--placement", choices=PLACEMENTS, default="device", help="of the tables")
+    add_size(parser)
+
+
+def add_size(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--size",
         action="extend",
@@ -105,4 +134,6 @@ def command(
             help="choose a variant",
         )
         sub.add_argument("--target", help=f"one of {', '.join(TARGETS)}")
+    if specs == 1:
+        add_schedule(sub)
     return sub
