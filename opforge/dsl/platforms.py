@@ -2,15 +2,18 @@
 
 from opforge.dsl.dtypes import FNUZ_OF, DType
 
+# Each of these follows what a spec says `on` its kin, unless the spec names it too. So a spec that
+# lists the other architectures covers these as well, and any that is added has to be here.
+KIN = {
+    "sm_75": "sm_80",
+    "sm_86": "sm_80",
+    "sm_103": "sm_100",
+    "sm_110": "sm_100",
+    "sm_121": "sm_120",
+}
 VENDOR_OF = {
-    "sm_80": "cuda",
-    "sm_89": "cuda",
-    "sm_90": "cuda",
-    "sm_100": "cuda",
-    "sm_120": "cuda",
-    "gfx90a": "hip",
-    "gfx942": "hip",
-    "gfx950": "hip",
+    **dict.fromkeys(("sm_80", "sm_89", "sm_90", "sm_100", "sm_120"), "cuda"),
+    **dict.fromkeys(("gfx90a", "gfx942", "gfx950"), "hip"),
 }
 FNUZ_ARCH = "gfx942"
 

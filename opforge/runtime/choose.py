@@ -22,7 +22,9 @@ def choose_device(target: str | None = None, emulate: bool | None = None) -> Dev
         absent = why_no_gpu()
         if absent is None:
             device = _current_gpu()
-            if wanted not in (None, device.target):
+            if target in device.target.platforms[1:]:
+                return _current_gpu(wanted)
+            if target and target != device.target.name:
                 raise DeviceError(
                     f"{device.name} is {device.target.name} and cannot run {target}; leave the "
                     "target out, or emulate it"
@@ -30,7 +32,7 @@ def choose_device(target: str | None = None, emulate: bool | None = None) -> Dev
             return device
         if emulate is False:
             raise DeviceError(f"a GPU is needed, but {absent}")
-        _announce(absent)
+        _announce(f"running kernels on the CPU emulator, slowly: {absent}")
     return _emulator(wanted or DEFAULT_TARGET)
 
 
@@ -68,8 +70,8 @@ def why_no_gpu() -> str | None:
 
 
 @cache
-def _announce(reason: str) -> None:
-    print(f"opforge: running kernels on the CPU emulator, slowly: {reason}", file=sys.stderr)
+def _announce(notice: str) -> None:
+    print(f"opforge: {notice}", file=sys.stderr)
 
 
 class _BundledEmulator(Emulator):
@@ -88,14 +90,15 @@ def _emulator(target: Target) -> Device:
     return _BundledEmulator(target)
 
 
-def _current_gpu() -> Device:
+def _current_gpu(older: Target | None = None) -> Device:
     import cupy
 
-    return _gpu(cupy.cuda.runtime.getDevice())
+    return _gpu(cupy.cuda.runtime.getDevice(), older)
 
 
 @cache
-def _gpu(index: int) -> Device:
+def _gpu(index: int, older: Target | None) -> Device:
+    """With `older`, the card runs that target's kernels."""
     import cupy
 
     if cupy.cuda.runtime.is_hip:
@@ -104,4 +107,11 @@ def _gpu(index: int) -> Device:
         return RocmGpu(index)
     from opforge.runtime.nvidia import NvidiaGpu
 
-    return NvidiaGpu(index)
+    device, said = NvidiaGpu(index), cupy.cuda.runtime.getDeviceProperties(index)
+    if (arch := f"sm_{said['major']}{said['minor']}") != device.target.name and not older:
+        _announce(
+            f"{device.name} is {arch}, which this release does not know; it gets the kernels of "
+            f"{device.target.name}"
+        )
+    device.target = older or device.target
+    return device

@@ -11,42 +11,50 @@ from opforge.runtime import clang, nvrtc
 from opforge.runtime.cache import Binary
 from opforge.runtime.emulator import compiler as host
 
-_BY_VENDOR = {"cuda": nvrtc, "hip": clang}
+_BY_VENDOR = {
+    "cuda": (nvrtc.identity, nvrtc.loadable),
+    "hip": (clang.identity, clang.compile_source),
+}
 
 
 @dataclass(frozen=True)
 class Toolchain:
     """For a bundle. Only `identity` and `compile` need the compiler to be installed."""
 
-    platform: str  # What its binaries run on.
+    platforms: tuple[str, ...]  # What its binaries are for, then those whose binaries run there.
     suffixes: tuple[str, str]  # Of a source and of a binary.
     identity: Callable[[], str]
     compile: Callable[[Source], Binary]
     command: tuple[str, ...]  # With a file's name, it compiles without opforge.
     text: Callable[[Source], str] = str  # All that the compiler reads.
 
+    @property
+    def platform(self) -> str:
+        return self.platforms[0]
+
 
 def toolchain_for(target: Target, emulated: bool = False) -> Toolchain:
     if emulated:
         return Toolchain(
-            f"{target.name}-emulated-{platform.machine()}",
+            tuple(f"{name}-emulated-{platform.machine()}" for name in target.names),
             (".cpp", ".so"),
             host.identity,
             host.compile_source,
             (),
             host.whole_text,
         )
-    arch, compiler = target.compiler_arch, _BY_VENDOR[target.vendor]
+    arch = target.successor or target.compiler_arch
+    identity, build = _BY_VENDOR[target.vendor]
     commands = {
         "cuda": ("nvcc", "-std=c++17", f"-arch={arch}", "-cubin"),
         "hip": ("clang", *clang._OPTIONS, f"--offload-arch={arch}"),
     }
     return Toolchain(
-        target.name,
-        (target.source_suffix, target.binary_suffix),
-        compiler.identity,
+        target.platforms,
+        (target.source_suffix, ".bin" if target.successor else target.binary_suffix),
+        identity,
         # A line table holds the builder's paths, and the lines of just one of a module's variants.
-        partial(compiler.compile_source, lines=False),
+        partial(build, lines=False),
         commands[target.vendor],
     )
 

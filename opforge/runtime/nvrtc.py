@@ -5,6 +5,7 @@ CuPy's own `RawModule(code=)` is not used, because it forces flush-to-zero and i
 
 import os
 import warnings
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -57,11 +58,24 @@ def compile_source(source: Source, lines: bool = True) -> Binary:
     return fetch(key, source.target.binary_suffix, build)
 
 
+def loadable(source: Source, lines: bool = True) -> Binary:
+    """What the card loads. For one that is later than NVRTC, that is PTX for its driver."""
+    if not (later := source.target.successor):
+        return compile_source(source, lines)
+    if int(later.removeprefix("sm_")) not in _library()[0].nvrtcGetSupportedArchs()[1]:
+        return _ptx(source)
+    own = replace(source.target, compiler_arch=later)
+    return compile_source(replace(source, target=own), lines)
+
+
 def ptx(source: Source) -> str:
+    return _ptx(source).path.read_text().rstrip("\0")
+
+
+def _ptx(source: Source) -> Binary:
     options = _options(source)
     key = Key(source.text, (*options, "PTX"), identity(), source.target.name)
-    found = fetch(key, ".ptx", lambda: _compile(source, source.text, options, "PTX"))
-    return found.path.read_text().rstrip("\0")
+    return fetch(key, ".ptx", lambda: _compile(source, source.text, options, "PTX"))
 
 
 def _options(source: Source) -> tuple[str, ...]:
