@@ -35,6 +35,13 @@ _SANITIZE = (
 )
 # Linking the C++ library, which is not used, would take as long as compiling a small module.
 _LEAN = ("-nostdlib", "-lm", "-lc", "-lgcc") if sys.platform == "linux" else ()
+# Any working toolchain builds this, with any of the options above.
+_PROBE = """#include <math.h>
+#include <stdint.h>
+#include <string.h>
+inline constexpr int one = 1;
+extern "C" float probe(float x) { return expf(x) + one; }
+"""
 _COMMENT = re.compile(r"^ *//.*(?<!\\)$", re.MULTILINE)
 _ONE_SUPPORT_AT_A_TIME = threading.Lock()
 
@@ -45,7 +52,10 @@ def _sanitizing() -> bool:
 
 @cache
 def _compiler() -> tuple[tuple[str, ...], str]:
-    chosen = shlex.split(os.environ.get("CXX", ""))
+    try:
+        chosen = shlex.split(os.environ.get("CXX", ""))
+    except ValueError as error:
+        raise broken(str(error)) from None
     known = [["c++"], ["g++"], ["clang++"]]
     if (package := find_spec("ziglang")) and package.origin:
         zig = str(Path(package.origin).with_name("zig"))
@@ -53,9 +63,11 @@ def _compiler() -> tuple[tuple[str, ...], str]:
         if sys.platform == "linux" and shutil.which("g++") and not _sanitizing():
             known.insert(0, [zig, "clang"])  # Faster than g++, whose linker and libraries it uses.
     for command in [chosen] if chosen else known:
-        if shutil.which(command[0]):
-            version = subprocess.run([*command, "--version"], capture_output=True, text=True).stdout
-            return tuple(command), f"{version.partition(chr(10))[0]} on {platform.machine()}"
+        if program := shutil.which(command[0]):
+            command = [os.path.abspath(program), *command[1:]]  # It is run in another folder.
+            version = _run([*command, "--version"]).stdout.partition("\n")[0]
+            flags = f" with {shlex.join(chosen[1:])}" if chosen[1:] else ""  # They change the code.
+            return tuple(command), f"{version}{flags} on {platform.machine()}"
     missing = f"CXX names {chosen[0]}, which was not found" if chosen else "none was found"
     raise CompileError(
         f"running without a GPU needs a C++17 compiler, and {missing}; install g++, clang++ "
@@ -112,21 +124,54 @@ def _support() -> Path:
 
 
 def _compile(name: str, text: str, options: tuple[str, ...], *linked: str) -> tuple[bytes, str]:
-    command, version = _compiler()
-    # A preloaded sanitizer is meant for the kernels, and would only slow the compiler.
-    environment = {key: value for key, value in os.environ.items() if key != "LD_PRELOAD"}
+    output, said = _attempt(text, (*linked, *options))
+    if output:
+        return output, said
+    # With nothing linked, this was the emulator's own code, which is the same for every spec.
+    probed, about_probe = _attempt(_PROBE, options) if linked else (None, said)
+    if not probed:
+        raise broken(about_probe)
+    raise CompileError(
+        f"{_compiler()[1]} refused {name}. This is a bug in opforge; please report it with the "
+        f"spec.\n{said}"
+    )
+
+
+def _attempt(text: str, options: tuple[str, ...]) -> tuple[bytes | None, str]:
+    """What the compiler made, if anything, and what it said."""
     with tempfile.TemporaryDirectory(prefix="opforge-") as folder:
         Path(folder, "kernel.cpp").write_text(text)
-        done = subprocess.run(
-            [*command, "kernel.cpp", *linked, *options, "-o", "output"],
+        done = _run([*_compiler()[0], "kernel.cpp", *options, "-o", "output"], folder)
+        if done.returncode < 0:
+            raise broken(f"it was killed by signal {-done.returncode}\n{done.stderr}")
+        output = Path(folder, "output")
+        if done.returncode or not output.exists():
+            return None, done.stderr or f"it wrote nothing, and exited with {done.returncode}"
+        return output.read_bytes(), done.stderr
+
+
+def _run(command: list[str], folder: str | None = None) -> subprocess.CompletedProcess[str]:
+    # A preloaded sanitizer is meant for the kernels, and would only slow the compiler.
+    environment = {key: value for key, value in os.environ.items() if key != "LD_PRELOAD"}
+    try:
+        return subprocess.run(
+            command,
             cwd=folder,
             env=environment,
+            stdin=subprocess.DEVNULL,
             capture_output=True,
-            text=True,
+            errors="replace",
         )
-        if done.returncode:
-            raise CompileError(
-                f"{version} refused {name}. This is a bug in opforge; please report it with the "
-                f"spec.\n{done.stderr}"
-            )
-        return Path(folder, "output").read_bytes(), done.stderr
+    except OSError as error:
+        raise broken(str(error)) from None
+
+
+def broken(said: str) -> CompileError:
+    """For a fault of the machine's toolchain."""
+    if chosen := os.environ.get("CXX", "").strip():
+        cause, fix = f"CXX is {chosen!r}, which does not work", "Correct CXX, or unset it"
+    else:
+        cause, fix = "this machine's does not work", "Mend it, or name another in CXX"
+    return CompileError(
+        f"running without a GPU needs a C++17 compiler, and {cause}. {fix}.\n{said}"
+    )
