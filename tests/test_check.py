@@ -90,3 +90,152 @@ def test_annotations_keep_a_users_text_as_text(cli):
         "::error file=a%2Cb%3A%3A100%25%0A.op,line=2,col=11,title=opforge::"
         "expected a value, found `%25`%0Afix: the form is `NAME = VALUE`\n"
     )
+
+
+GEMM = """gemm plain {
+  variant steady in {false, true}
+  input a[m, k], w[n, k]: e4m3
+  output y[m, n]: bf16
+  y[m, n] = sum(k: a[m, k] * w[n, k])
+}
+"""
+TOO_BIG = "{\n  tune tile_m in {256}\n  tune tile_n in {256}\n  tune stages in {8}\n}\n"
+SPLIT = (
+    'schedule plain {\n  tune split_k in {2}\n  require split_k == 1 or not steady because "x"\n}'
+)
+THREADS = (
+    'schedule o {\n  tune threads in {64}\n  require threads > 64 or wt != bf16 because "x"\n}'
+)
+FNUZ = "embedding e {\n  variant t in {f32, e4m3fnuz}\n  table w[d]: t\n}\n"
+NARROW = "embedding e {\n  variant t in {f16, f32}\n  table w[d]: t cached f16\n}\n"
+OVERFLOW = (
+    "optimizer o(lr) {\n  variant n in {1, 2}\n  w'[d] = g[d] / (n * largest(e4m3) - 480) * lr\n}"
+)
+
+
+@pytest.mark.parametrize(
+    ("text", "target", "variant", "line", "message", "works_on"),
+    [
+        (GEMM, "gfx90a", {}, 1, "no FP8 instructions", "gfx942"),
+        (f"{GEMM}schedule plain {TOO_BIG}", "gfx90a", {}, 1, "no FP8 instructions", None),
+        (f"{GEMM}schedule plain on sm_90 {TOO_BIG}", "sm_90", {}, 7, "no tiling", "sm_89"),
+        (
+            f"{GEMM}schedule plain {{}}\nschedule plain on hip {TOO_BIG}",
+            "gfx942",
+            {},
+            8,
+            "no tiling",
+            "sm_89",
+        ),
+        (GEMM + SPLIT, "sm_90", {"steady": "true"}, 7, "with steady=true: the schedule", None),
+        (GOOD + THREADS, "gfx950", {"wt": "bf16"}, 4, "with wt=bf16: no point", None),
+        (FNUZ, "sm_90", {"t": "e4m3fnuz"}, 3, "with t=e4m3fnuz: sm_90 has no", "gfx942"),
+        (NARROW, "sm_90", {"t": "f32"}, 3, "narrower than a table", None),
+        (OVERFLOW, "gfx942", {"n": "2"}, 3, "with n=2: division by zero", "sm_90"),
+    ],
+)
+def test_check_refuses_what_emit_refuses(text, target, variant, line, message, works_on):
+    save({"s.op": text})
+    with pytest.raises(opforge.OpforgeError):
+        opforge.emit(opforge.load("s.op", target=target).op(**variant))
+    (found,) = opforge.check("s.op", target=target)
+    assert (found.severity, found.line) == ("error", line) and message in found.message
+    assert not works_on or opforge.check("s.op", target=works_on) == []
+
+
+def test_only_variants_that_can_be_chosen_must_build():
+    save({"s.op": GEMM + SPLIT})
+    assert opforge.check("s.op", variant={"steady": False}) == []
+    rule = opforge.check("s.op")[0].fix.split("`")[-2]
+    save({"s.op": GEMM.replace("  input", f"  {rule}\n  input") + SPLIT})
+    assert opforge.check("s.op") == []
+
+
+def test_one_bad_combination_is_found_among_too_many_to_try():
+    axes = "".join(f"  variant v{n} in {{false, true}}\n" for n in range(20))
+    rule = 'schedule plain {\n  require tile_m < 0 or not (v0 and v7 and v19) because "x"\n}\n'
+    save({"s.op": GEMM.replace("  input", f"{axes}  input") + rule})
+    (found,) = opforge.check("s.op", target="sm_89")
+    assert found.message.startswith("with v0=true, v19=true, v7=true:")
+
+
+STEP = "w'[d] = w[d] - lr * g[d]"
+PRODUCT = "input a[m, k], b[n, k]: e4m3; output y[m, n]: bf16"
+SUM = "sum(k: a[m, k] * b[n, k])"
+
+
+def warnings_in(text):
+    save({"s.op": text})
+    found = opforge.check("s.op", target="sm_89")
+    assert all(each.severity == "warning" and each.fix for each in found), found
+    return [(text[each.column - 1 :], each.message) for each in found]
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (f"optimizer o(lr, wd = 0) {{ {STEP} }}", [("wd = 0", "parameter `wd` is never used")]),
+        (
+            f'optimizer o(lr, wd) {{ require wd > 0 because "x"; {STEP} }}',
+            [("wd)", "parameter `wd` is never used")],
+        ),
+        (
+            f"optimizer o(lr, wd) {{ r[d] = wd * w[d]; u[d] = r[d]; {STEP} }}",
+            [("wd)", "`wd` has no effect"), ("u[d] =", "equation `u` is never used")],
+        ),
+        (f"optimizer o(lr) {{ c = 2; {STEP} }}", [("c = 2", "equation `c` is never used")]),
+        (f"optimizer o(lr) {{ state m[d]: f32; {STEP} + m[d] }}", [("m[d]:", "never updated")]),
+        (f"optimizer o(lr) {{ state m: f32; m' = m; {STEP} }}", [("m:", "never updated")]),
+        (
+            f"optimizer o(lr) {{ state n: f32; n' = 1; global t = max(row: n) every 1; {STEP} }}",
+            [("t = max", "global `t` is never used")],
+        ),
+        ("optimizer o(lr) { w'[d] = w[d] - lr * w[d] }", [("w'[d]", "ignores the gradient")]),
+        (
+            "optimizer o(lr) { state m[d]: f32; m'[d] = g[d]; w'[d] = lr * w[d] }",
+            [("w'[d]", "ignores the gradient")],
+        ),
+        (
+            "fn first(a, b) = a; optimizer o() { w'[d] = first(w[d], g[d]) }",
+            [("b) =", "parameter `b` is never used"), ("w'[d]", "ignores the gradient")],
+        ),
+        ("embedding e(c) { table w[d]: f32; dy'[d] = c }", [("dy'", "ignores the gradient")]),
+        ("embedding e(c) { table w[d]: f32 }", [("c)", "parameter `c` is never used")]),
+        (
+            f"gemm g {{ {PRODUCT}; input s[m]: f32; y[m, n] = {SUM} }}",
+            [("s[m]", "input `s` is never used")],
+        ),
+        (
+            "quantizer q { input x[m, n], t: f32; output y[m, n]: e4m3; y[m, n] = x[m, n] }",
+            [("t:", "input `t` is never used")],
+        ),
+    ],
+)
+def test_warnings(text, expected):
+    for (rest, message), (start, words) in zip(warnings_in(text), expected, strict=True):
+        assert rest.startswith(start) and words in message
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"optimizer o(lr, _old = 0) {{ state _kept: f32; _u = 1; {STEP} }}",
+        "optimizer o(lr) { r[d] = g[d]; c = 2; w'[d] = w[d] - c * lr * r[d] }",
+        "optimizer o(lr) { variant on in {false, true}; w'[d] = if on then lr * g[d] else w[d] }",
+        "optimizer o(lr) { state m[d]: f32; m'[d] = g[d]; w'[d] = w[d] - lr * m[d] }",
+        "optimizer o(lr) { state b: f32; b' = b - lr * sum(d: g[d]); w'[d] = w[d]; read w[d] + b }",
+        f"optimizer o(lr) {{ state start[d]: f32 = w[d]; {STEP} - lr * (w[d] - start[d]) }}",
+        f"optimizer o(lr, first) {{ state n: f32 = first; n' = n + 1; {STEP} }}",
+        f"optimizer o(lr, p) {{ state n: f32; n' = 1; global t = max(row: n) every p; {STEP}*t }}",
+    ],
+)
+def test_no_false_alarm(text):
+    assert warnings_in(text) == []
+
+
+def test_a_warning_fails_only_a_strict_check_and_belongs_to_its_own_file(cli):
+    save({"a.op": GOOD.replace("(lr)", "(lr, wd)"), "b.op": "import a (o)\n"})
+    status, out, err = cli("check", "a.op")
+    assert (status, out) == (0, "a.op: ok (o)\n") and "a.op:1:17: warning: the parameter" in err
+    assert cli("check", "a.op", "--format", "github")[1].startswith("::warning file=a.op,line=1,")
+    assert [cli("check", "--strict", name)[0] for name in ("a.op", "b.op")] == [1, 0]

@@ -21,7 +21,7 @@ EXAMPLES = sorted((Path(__file__).parents[1] / "examples").glob("*.op"))
 
 
 def test_check_passes_all_that_ships(cli):
-    status, out, _ = cli("check", *EXAMPLES, *standard_specs())
+    status, out, _ = cli("check", "--strict", *EXAMPLES, *standard_specs())
     assert (status, out.count(": ok")) == (0, len(EXAMPLES) + len(standard_specs()))
 
 

@@ -3,10 +3,11 @@
 Names, kinds and indices are checked for all variants at once. What is left depends on folding: a
 divisor that becomes 0, or a sum over k that is no matrix product. So an op is specialized for each
 combination of the axes that one expression mentions, within a budget, and never for the whole
-product of its axes. `resolve` reports what these trials miss.
+product of its axes. `resolve` reports what these trials miss, and `check` asks it for more.
 """
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice, product, zip_longest
 
 from opforge.dsl import checked, ir, nodes
@@ -18,6 +19,7 @@ from opforge.dsl.variants import Solver, conflict
 _ARCH = "sm_90"
 _TRIALS = 256
 _NODE_BUDGET = 30_000
+_BUILD_NODE_BUDGET = 100_000
 
 
 def probe(block: checked.Op | checked.Optimizer, report: Report) -> None:
@@ -29,14 +31,53 @@ def probe(block: checked.Op | checked.Optimizer, report: Report) -> None:
             others = ", ".join(str(rule.loc.line) for rule in core[:-1])
             fix = f"it conflicts with the rule on line {others}" if others else "weaken the rule"
             raise Problem(core[-1].loc, "no variant satisfies this rule", fix)
-        size = sum(nodes.measure(equation.expr, equation.loc) for equation in block.equations)
-        size += sum(4 * nodes.measure(rule.condition, rule.loc) for rule in required)
-        tried = []
-        for chosen in islice(_trials(block), min(_TRIALS, 2 + _NODE_BUDGET // (size + 1))):
+        tried, most = [], _affordable(block.equations, required, _NODE_BUDGET)
+        for chosen in islice(_trials(axes, _groups(block)), most):
             values = Solver(axes, _ARCH).solve(required, chosen)
             if values is not None and values not in tried:
                 tried.append(values)
                 _try(block, values, default, report)
+
+
+def choices_to_build(op: checked.Op, fixed: Mapping[str, object]) -> Iterator[dict[str, object]]:
+    """`fixed`, and then with each combination of the other axes, legal or not.
+
+    Where those are too many, it is with each combination of the axes that meet somewhere.
+    """
+    free = [axis for axis in op.interface.axes if axis.name not in fixed]
+    equations, groups = op.equations, [*_groups(op), *_stored_together(op)]
+    if isinstance(op, checked.Embedding) and op.optimizer:
+        equations += op.optimizer.equations
+        groups += _groups(op.optimizer)
+    most = _affordable(equations, op.interface.rules, _BUILD_NODE_BUDGET)
+    if math.prod(len(axis.values) for axis in free) <= most:
+        groups = [frozenset(axis.name for axis in free)]
+    groups = [group - set(fixed) for group in groups]
+    return ({**fixed, **chosen} for chosen in islice(_trials(free, groups), 1 + most))
+
+
+def _stored_together(op: checked.Op) -> Iterator[frozenset[str]]:
+    """The axes that decide, with the target, whether types exist and a schedule fits."""
+    if isinstance(op, checked.Embedding):
+        uses = [op.table.type, op.cache, op.output]
+    else:
+        uses = [tensor.type for tensor in op.inputs + op.outputs]
+    types = frozenset(use.axis for use in uses if use and use.axis)
+    yield from (frozenset([axis]) for axis in sorted(types))
+    for schedule in op.schedules:
+        rules = frozenset[str]().union(*(checked.axes_in(r.condition) for r in schedule.rules))
+        yield rules
+        if isinstance(op, checked.Gemm):
+            yield rules | types | checked.axes_in(op.fast)
+    yield types
+
+
+def _affordable(
+    equations: Iterable[ir.Equation], rules: Iterable[checked.Rule], budget: int
+) -> int:
+    size = sum(nodes.measure(equation.expr, equation.loc) for equation in equations)
+    size += sum(4 * nodes.measure(rule.condition, rule.loc) for rule in rules)
+    return min(_TRIALS, 2 + budget // (size + 1))
 
 
 def _try(
@@ -56,10 +97,12 @@ def _try(
         report.add(problem.loc, problem.cause, problem.fix + (f" (with {case})" if case else ""))
 
 
-def _trials(block: checked.Op | checked.Optimizer) -> Iterator[dict[str, str]]:
+def _trials(
+    axes: Iterable[checked.Axis], linked: Iterable[frozenset[str]]
+) -> Iterator[dict[str, str]]:
     yield {}
-    values = {axis.name: axis.values for axis in block.interface.axes}
-    groups = dict.fromkeys(tuple(sorted(group)) for group in _groups(block) if group)
+    values = {axis.name: axis.values for axis in axes}
+    groups = dict.fromkeys(tuple(sorted(group)) for group in linked if group)
 
     def combinations(group: tuple[str, ...]) -> Iterator[dict[str, str]]:
         for combination in product(*(values[name] for name in group)):

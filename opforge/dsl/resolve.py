@@ -16,7 +16,7 @@ from opforge.errors import VariantError
 
 def resolve(module: Module, op: str | None, arch: str, choices: Mapping[str, object]) -> ir.Op:
     """Raises `VariantError` for a wrong request, and `SpecError` for a dtype that `arch` lacks."""
-    definition = _pick(module, op)
+    definition = pick(module, op)
     if arch not in VENDOR_OF:
         raise VariantError(f"unknown architecture {arch!r}. Known: {', '.join(VENDOR_OF)}")
     try:
@@ -30,7 +30,7 @@ def resolve(module: Module, op: str | None, arch: str, choices: Mapping[str, obj
     return replace(result, variant=replace(variant, reasons=(*variant.reasons, *aliases)))
 
 
-def _pick(module: Module, name: str | None) -> checked.Op:
+def pick(module: Module, name: str | None) -> checked.Op:
     ops = module.ops
     if not ops:
         raise VariantError(f"{module.name} defines no embedding, optimizer, gemm or quantizer")
