@@ -36,12 +36,7 @@ _SANITIZE = (
 # Linking the C++ library, which is not used, would take as long as compiling a small module.
 _LEAN = ("-nostdlib", "-lm", "-lc", "-lgcc") if sys.platform == "linux" else ()
 # Any working toolchain builds this, with any of the options above.
-_PROBE = """#include <math.h>
-#include <stdint.h>
-#include <string.h>
-inline constexpr int one = 1;
-extern "C" float probe(float x) { return expf(x) + one; }
-"""
+_PROBE = "inline constexpr int one = 1; int probe() { return one; }"
 _COMMENT = re.compile(r"^ *//.*(?<!\\)$", re.MULTILINE)
 _ONE_SUPPORT_AT_A_TIME = threading.Lock()
 
