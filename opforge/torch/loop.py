@@ -4,6 +4,7 @@ The tables' only lookup updates them at once. Otherwise gradients wait for the e
 that every other use, and every recomputation, sees the rows that its forward saw.
 """
 
+import ctypes
 import operator
 import threading
 import weakref
@@ -21,7 +22,7 @@ from opforge.errors import ArgumentError
 from opforge.torch.tables import Lookups, Tables
 
 _UNPICKLED = "unpickled"  # A scaler's copy would never follow the loop's.
-_ENCLOSING = "opforge.passes"
+_MARK = object()
 
 
 class Gradient(NamedTuple):
@@ -121,8 +122,8 @@ class Loop:
 
     def current(self) -> Pass | None:
         """The running backward pass, or one that it is nested in. Other threads have their own."""
-        for task in _running_tasks() if self._passes else ():
-            if (reference := self._passes.get(task)) and (callback := reference()):
+        for task, reference in sorted(self._passes.copy().items()) if self._passes else ():
+            if _is_running(task) and (callback := reference()):
                 found: Pass = callback.args[0]
                 return found
         return None
@@ -142,7 +143,7 @@ class Loop:
                 passes[current.task] = weakref.ref(callback, partial(passes.pop, current.task))
             finally:
                 del callback
-        torch._C._stash_obj_in_tls(_ENCLOSING, _running_tasks())
+        _mark_running()
         return current
 
     def waits(self) -> bool:
@@ -267,11 +268,15 @@ class Uses:
         return alone
 
 
-def _running_tasks() -> tuple[int, ...]:
+def _mark_running() -> None:
     """Autograd hands a nested pass the thread's state, and restores that after each node."""
-    task, stashed = torch._C._current_graph_task_id(), torch._C._is_key_in_tls(_ENCLOSING)
-    enclosing = torch._C._get_obj_in_tls(_ENCLOSING) if stashed else ()
-    return enclosing if task in enclosing else (*enclosing, task)
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(_MARK))  # PyTorch 2.11 steals a reference.
+    torch._C._stash_obj_in_tls(f"opforge.pass{torch._C._current_graph_task_id()}", _MARK)
+
+
+def _is_running(task: int) -> bool:
+    own = task == torch._C._current_graph_task_id()
+    return bool(own or torch._C._is_key_in_tls(f"opforge.pass{task}"))
 
 
 def _casts_to_f16(device_type: str) -> bool:

@@ -209,7 +209,7 @@ def test_a_table_freezes_and_thaws_in_mid_run(device, kind, placement):
     for each in (module, resumed):
         train(each, [3], device)
     same(trained(module), trained(resumed))
-    assert not torch.equal(weights_of(module)[0], first[0])
+    assert not torch.equal(weights_of(module)[0].cpu(), first[0].cpu())
     with pytest.raises(opforge.ArgumentError, match="table is 2"):
         module.freeze(2)
 
