@@ -4,6 +4,7 @@ The function checks the guards, packs the arguments and gives the commands, for 
 It changes nothing, so any thread may call it.
 """
 
+import ast
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -15,6 +16,11 @@ from opforge.runtime.expressions import FUNCTIONS, inputs_of
 # Takes the stream, a `Scratch.take` and the arguments. It gives None if a guard fails.
 Bound = Callable[..., list[Command]]
 _MOST_SIZES = 4096
+_WRITTEN_OUT = {
+    "ceil": "-(-({}) // ({}))",
+    "min": "{t}a if ({t}a := ({})) <= ({t}b := ({})) else {t}b",
+    "max": "{t}a if ({t}a := ({})) >= ({t}b := ({})) else {t}b",
+}
 
 
 def bind(
@@ -35,9 +41,23 @@ def bind(
             scope[f"_launch{number}"] = launchers[step.module][step.role]
             scope[f"_pack{number}"] = program.kernel(step).arguments.packer
     head = f"def _bound(_stream, _take, {', '.join(arguments)}):"
-    exec(compile("\n ".join([head, *_body(program)]), f"<program {program.name}>", "exec"), scope)
+    tree = ast.fix_missing_locations(
+        _Inlined().visit(ast.parse("\n ".join([head, *_body(program)])))
+    )
+    exec(compile(tree, f"<program {program.name}>", "exec"), scope)
     bound: Bound = scope.pop("_bound")
     return bound
+
+
+class _Inlined(ast.NodeTransformer):
+    """Writes out the functions of two numbers, whose calls would cost more than their work."""
+
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        self.generic_visit(node)
+        if (form := _WRITTEN_OUT.get(ast.unparse(node.func))) is None or len(node.args) != 2:
+            return node
+        place = f"_{node.lineno}_{node.col_offset}"
+        return ast.parse(form.format(*map(ast.unparse, node.args), t=place), mode="eval").body
 
 
 def _body(program: Program) -> Iterator[str]:
@@ -92,18 +112,18 @@ class Dispatcher:
         self._device, self._arguments, self._find = device, arguments, find
         self._constants = constants
         self._bounds: list[Bound] = []
-        self._recent: dict[tuple[int, ...], Bound] = {}  # Saves trying each one's guards.
+        self.recent: dict[tuple[int, ...], Bound] = {}  # Saves trying each one's guards.
 
     def commands(self, stream: int, take: Any, sizes: tuple[int, ...], *rest: Any) -> list[Command]:
         """The arguments are `sizes` and then `rest`."""
-        bound = self._recent.get(sizes)
+        bound = self.recent.get(sizes)
         if bound and (commands := bound(stream, take, *sizes, *rest)) is not None:
             return commands
         for bound in self._candidates((*sizes, *rest)):
             if (commands := bound(stream, take, *sizes, *rest)) is not None:
-                if len(self._recent) >= _MOST_SIZES:
-                    self._recent.clear()
-                self._recent[sizes] = bound
+                if len(self.recent) >= _MOST_SIZES:
+                    self.recent.clear()
+                self.recent[sizes] = bound
                 return commands
         raise AssertionError("a program fails its guards on the call that it was found for")
 

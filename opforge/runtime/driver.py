@@ -33,18 +33,12 @@ def _checked(result: tuple[Any, ...]) -> tuple[Any, ...]:
 @cache
 def _launch() -> Any:
     """Through ctypes, it takes the configuration as bytes, which no two calls share."""
-    launch, text, address = (
-        ctypes.CDLL("libcuda.so.1").cuLaunchKernelEx,
-        ctypes.c_char_p,
-        ctypes.c_void_p,
-    )
-    launch.argtypes = (text, address, ctypes.POINTER(text), address)
-    return launch
+    return ctypes.CDLL("libcuda.so.1").cuLaunchKernelEx  # `argtypes` would only slow it.
 
 
 def launcher(function: Any, kernel: Kernel) -> Launcher:
     """`function` is CuPy's, and keeps its module loaded."""
-    launch, pack, pointer = _launch(), CONFIGURATION.pack, ctypes.c_char_p
+    launch, pack, pointer, byref = _launch(), CONFIGURATION.pack, ctypes.c_char_p, ctypes.byref
     handle, threads, shared = (
         ctypes.c_void_p(function.kernel.ptr),
         kernel.threads,
@@ -56,7 +50,7 @@ def launcher(function: Any, kernel: Kernel) -> Launcher:
         x: int, y: int, z: int, arguments: bytes, stream: int, _: Any = function
     ) -> Command:
         configuration = pack(x, y, z, threads, 1, 1, shared, stream, attributes, count)
-        return launch, configuration, handle, pointer(arguments), None
+        return launch, configuration, handle, byref(pointer(arguments)), None
 
     return command
 

@@ -1,7 +1,7 @@
 """The device of a PyTorch tensor. A GPU takes PyTorch's allocator and its current stream."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import cache
 from typing import Any
@@ -35,6 +35,13 @@ def torch_view(tensor: torch.Tensor) -> View:
 def current_stream(where: torch.device) -> int:
     """Of a tensor's device. Only a GPU has an index, which is far quicker to read than its type."""
     return 0 if (index := where.index) is None else torch._C._cuda_getCurrentRawStream(index)
+
+
+def allocator(where: torch.device) -> Callable[..., torch.Tensor]:
+    """From a shape, strides and a dtype, on the current GPU. It is Inductor's, and the quickest."""
+    found: Callable[..., torch.Tensor]
+    found = getattr(torch._C._dynamo.guards, f"_empty_strided_{where.type}")
+    return found
 
 
 def torch_device(where: torch.device, target: str | None = None) -> Device:

@@ -1,10 +1,6 @@
 """Registers custom ops that have no gradient."""
 
-import inspect
-import operator
-from collections.abc import Callable
-from functools import lru_cache
-from itertools import compress
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -64,48 +60,46 @@ def inference_op(schema: str) -> Callable[[Callable[..., Any]], Any]:
 
 def _direct(op: Any, body: Callable[..., Any]) -> Any:
     """The same op. While nothing traces or records, plain tensors skip the dispatcher."""
-    declared, named = op.default._schema.arguments, inspect.signature(body).parameters
-    types = [_TYPES.get(str(argument.real_type), ()) for argument in declared]
-    by_name = {a.name: kinds for a, kinds in zip(declared, types, strict=True) if a.name in named}
-    counts = range(sum(not argument.has_default_value() for argument in declared), len(types) + 1)
-
-    @lru_cache(64)
-    def tensors_at(names: tuple[str, ...], *kinds: type) -> list[bool] | None:
-        """Which arguments are tensors. None if the dispatcher must convert or refuse some."""
-        count = len(kinds) - len(names)
-        wanted = [*types[:count], *(by_name.get(name, ()) for name in names)]
-        fits = count in counts and all(map(operator.contains, wanted, kinds))
-        return [kind in _TENSORS for kind in kinds] if fits else None
 
     def local(value: Any) -> Any:
         if type(value) in (list, tuple):
             return type(value)(map(local, value))
         return unwrapped(f"an input of {op.__name__}", value) if is_distributed(value) else value
 
-    class Direct(OpOverloadPacket):
-        def __call__(self, /, *given: Any, **more: Any) -> Any:
-            values = (*given, *more.values()) if more else given
-            if _watched() or (chosen := tensors_at(tuple(more), *map(type, values))) is None:
-                if not _watched():
-                    given, more = local(given), {name: local(v) for name, v in more.items()}
-                return op(*given, **more)
-            recording = torch.is_grad_enabled()
-            for tensor in compress(values, chosen):
-                if (
-                    (recording and tensor.requires_grad)
-                    or tensor.is_neg()
-                    or tensor._is_zerotensor()
-                ):
-                    return op(*given, **more)
-            return body(*given, **more)
+    def dispatch(*given: Any) -> Any:
+        return op(*given) if _watched() else op(*local(given))
 
-    direct: Any = object.__new__(Direct)
+    declared = op.default._schema.arguments
+    scope = {f"default{at}": argument.default_value for at, argument in enumerate(declared)}
+    scope |= {f"types{at}": _TYPES.get(str(a.real_type), ()) for at, a in enumerate(declared)}
+    scope |= {"_body": body, "_dispatch": dispatch, "_watched": _watched}
+    scope["_recording"] = torch.is_grad_enabled
+    exec("\n ".join(_call_source(declared)), scope)
+    direct: Any = object.__new__(type("Direct", (OpOverloadPacket,), {"__call__": scope["call"]}))
     vars(direct).update(vars(op))
     return direct
 
 
-def _watched() -> bool:
-    return bool(
+def _call_source(declared: Sequence[Any]) -> Iterator[str]:
+    """Straight-line, since it would else take longer than the launch."""
+    names = ", ".join(argument.name for argument in declared)
+    head = (a.name + f"=default{at}" * a.has_default_value() for at, a in enumerate(declared))
+    tensors = {
+        a.name: f"{a.name} is not None and " * str(a.real_type).startswith("Optional")
+        for a in declared
+        if "Tensor" in str(a.real_type)
+    }
+    unusual = [f"type({a.name}) not in types{at}" for at, a in enumerate(declared)]
+    unusual += ["_watched()"]
+    unusual += [f"{given}{t}.is_neg()" for t, given in tensors.items()]
+    needed = " or ".join(f"{given}{t}.requires_grad" for t, given in tensors.items())
+    yield f"def call(_self, /, {', '.join(head)}):"
+    yield f"if {' or '.join(unusual)} or ({needed}) and _recording(): return _dispatch({names})"
+    yield f"return _body({names})"
+
+
+def _watched() -> Any:
+    return (
         _modes()
         or _function_mode()
         or _transforms()

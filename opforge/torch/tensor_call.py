@@ -1,30 +1,28 @@
 """Runs a GEMM or a quantizer on torch tensors, real or fake: the inside of a custom op."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import cache, partial
-from operator import attrgetter
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
 
-from opforge.api.parameters import check_ranges
 from opforge.api.spec import load
 from opforge.api.tensor_op import TensorOp
 from opforge.dsl import ir
 from opforge.dsl.dtypes import DTYPES, DType
 from opforge.dsl.shapes import Measure, measure
 from opforge.errors import ArgumentError, DeviceError
-from opforge.runtime.arguments import no_memory, refuse_other_fp8, refuse_overlap
+from opforge.runtime.arguments import no_memory, refuse_other_fp8
 from opforge.runtime.torch_device import TORCH_DTYPES, torch_device
+from opforge.runtime.torch_tensors import plain
+from opforge.torch.runner import Run, fitting, runner
 
 _OURS = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
 FLOATS = ("bf16", "f16", "f32")
 FP8 = ("e4m3", "e5m2")
 _unsafe_view = torch.ops.aten._unsafe_view.default
-_kind, _shape = attrgetter("dtype", "device"), attrgetter("shape")
-_contiguous, _address = torch.Tensor.contiguous, torch.Tensor.data_ptr
 
 
 def format_of(name: str, dtype: torch.dtype, formats: Sequence[str]) -> str:
@@ -41,14 +39,11 @@ def has_values(tensor: torch.Tensor) -> bool:
 
 
 class _Placed(NamedTuple):
-    """What calls on one device need. Fake and meta tensors have no `op`."""
+    """What calls on one device need. Fake and meta tensors have nothing to `run`."""
 
-    op: TensorOp[Any] | None
     signature: ir.TensorOp
     measure: Measure
-    kinds: list[tuple[torch.dtype, torch.device]]
-    outputs: list[partial[torch.Tensor]]
-    gpu: int | None
+    run: Run | None
 
 
 class TensorCall:
@@ -58,6 +53,7 @@ class TensorCall:
         self._op, self._labels = op, labels or {}
         self._defaults = dict(op.parameters)
         self._placed = cache(self._place)
+        self._latest: Run = lambda *_: None
 
     def __call__(
         self,
@@ -66,33 +62,32 @@ class TensorCall:
         out: torch.Tensor | None = None,
     ) -> list[torch.Tensor]:
         """`out` takes the place of the only output. `params` has all of them, in order."""
-        where, fake = tensors[0].device, type(tensors[0]) is FakeTensor
-        op, signature, measure, kinds, outputs, gpu = self._placed(where, fake)
-        if [*map(_kind, tensors)] != kinds:
-            self._check(signature, tensors)
-        sizes, shapes = measure(*map(_shape, tensors))
-        if out is None:
-            results = [*map(_allocated, outputs, shapes)]
-        else:
-            results = [_fit(out, shapes[0], outputs[0].keywords["dtype"], where)]
-        if op is None:
-            return results
-        if params and signature.constraints:
-            check_ranges(op._ir, params)
-        arrays = [*map(_contiguous, tensors)]
-        if out is not None:
-            others = [("an input", array.data_ptr(), array.nbytes) for array in arrays]
-            refuse_overlap("output", out.data_ptr(), out.nbytes, others)
-            torch.autograd.graph.increment_version(out)
-        addresses = [*map(_address, arrays + results)]
-        if 0 in addresses and any(t.numel() and not t.data_ptr() for t in arrays + results):
-            raise no_memory("a tensor")
-        if gpu is None:
-            op._refuse_values(arrays, sizes, self._labels)
-        stream = 0 if gpu is None else torch._C._cuda_getCurrentRawStream(gpu)
-        values = (params or self._defaults).values()
-        op._run(stream, sizes, *addresses, *values)
-        return results
+        params = params or self._defaults
+        return self._latest(tensors, params, out) or self._prepared(tensors, params, out)
+
+    def _prepared(
+        self, tensors: Sequence[torch.Tensor], params: Mapping[str, float], out: torch.Tensor | None
+    ) -> list[torch.Tensor]:
+        """For tensors that the last call's function does not take as they are."""
+        where = tensors[0].device
+        signature, measure, run = self._placed(where, type(tensors[0]) is FakeTensor)
+        self._check(signature, tensors)
+        _, shapes = measure(*(tensor.shape for tensor in tensors))
+        if run is None:
+            dtypes = [TORCH_DTYPES[tensor.dtype] for tensor in signature.outputs]
+            if out is not None:
+                return [fitting(out, shapes[0], dtypes[0], where)]
+            pairs = zip(shapes, dtypes, strict=True)
+            return [torch.empty(shape, dtype=dtype, device=where) for shape, dtype in pairs]
+        self._latest = run
+        arrays = [
+            plain(wanted.name, tensor).contiguous().view(TORCH_DTYPES[wanted.dtype])
+            for tensor, wanted in zip(tensors, signature.inputs, strict=True)
+        ]
+        with torch.cuda.device(where.index if where.type == "cuda" else -1):
+            if results := run(arrays, params, out):
+                return results
+        raise no_memory("a tensor")
 
     def _place(self, where: torch.device, fake: bool) -> _Placed:
         """FP8 formats depend on the device, but none is needed to learn them."""
@@ -102,16 +97,12 @@ class TensorCall:
                 f"{self._op.name} was loaded with emulate={self._op._emulate}, and cannot take "
                 f"tensors on {where}; leave emulate out, and the tensors decide"
             )
-        real = not fake and where.type != "meta"
-        op = self._op._placed(torch_device(where, self._op._target)) if real else None
-        signature = op._ir if op else replace(self._op, _emulate=emulate)._expected
-        kinds = [(TORCH_DTYPES[tensor.dtype], where) for tensor in signature.inputs]
-        outputs = [
-            partial(torch.empty, dtype=TORCH_DTYPES[tensor.dtype], device=where)
-            for tensor in signature.outputs
-        ]
-        checked = measure(signature, self._labels, limit=real)
-        return _Placed(op, signature, checked, kinds, outputs, op._device.gpu if op else None)
+        if fake or where.type == "meta":
+            signature = replace(self._op, _emulate=emulate)._expected
+            return _Placed(signature, measure(signature, self._labels, limit=False), None)
+        op = self._op._placed(torch_device(where, self._op._target))
+        checked = measure(op._ir, self._labels)
+        return _Placed(op._ir, checked, runner(op, where, checked, self._labels))
 
     def _check(self, op: ir.TensorOp, tensors: Sequence[torch.Tensor]) -> None:
         names, where = [self._labels.get(t.name, t.name) for t in op.inputs], tensors[0].device
@@ -121,10 +112,6 @@ class TensorCall:
                     f"{name} is on device {given.device}, but {names[0]} is on {where}"
                 )
             _check_dtype(name, given.dtype, wanted.dtype)
-
-
-def _allocated(empty: Callable[..., torch.Tensor], shape: tuple[int, ...]) -> torch.Tensor:
-    return empty(*shape) if shape else empty(())  # PyTorch parses a tuple more slowly.
 
 
 @cache
@@ -151,16 +138,3 @@ def _check_dtype(name: str, given: torch.dtype, wanted: DType) -> None:
         if given in _OURS:
             refuse_other_fp8(name, _OURS[given].numpy, [wanted])
         raise ArgumentError(f"{name} has dtype {given}; expected {TORCH_DTYPES[wanted]}")
-
-
-def _fit(
-    out: torch.Tensor, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
-) -> torch.Tensor:
-    if (out.shape, out.dtype, out.device) != (shape, dtype, device):
-        raise ArgumentError(
-            f"output is {out.dtype} {tuple(out.shape)} on {out.device}; expected {dtype} {shape} "
-            f"on {device}"
-        )
-    if not out.is_contiguous():
-        raise ArgumentError("output has the strides of a view; pass a contiguous tensor")
-    return out

@@ -12,6 +12,7 @@ from opforge.dsl.dtypes import DTYPES
 from opforge.errors import ArgumentError
 from opforge.runtime.group_sizes import refuse_bad_sizes, size_faults
 from opforge.runtime.torch_device import torch_device, torch_view
+from opforge.runtime.torch_tensors import plain
 from opforge.torch.inference_op import inference_op
 from opforge.torch.tensor_call import (
     FLOATS,
@@ -97,9 +98,10 @@ def f8f8bf16_rowwise(
     bias: Tensor | None = None,
     use_fast_accum: bool = True,
 ) -> Tensor:
-    rows = rows_of("XQ", XQ)
-    y = _scaled_by_row(False, rows, WQ, x_scale, w_scale, bias, use_fast_accum)
-    return y if rows is XQ else shaped(y, *XQ.shape[:-1], WQ.shape[0])
+    if XQ.ndim == 2:
+        return _scaled_by_row(False, XQ, WQ, x_scale, w_scale, bias, use_fast_accum)
+    y = _scaled_by_row(False, rows_of("XQ", XQ), WQ, x_scale, w_scale, bias, use_fast_accum)
+    return shaped(y, *XQ.shape[:-1], WQ.shape[0])
 
 
 @inference_op(f"f8f8bf16_rowwise_out({_OPERANDS}, Tensor(a!) output, {_OPTIONS}) -> ()")
@@ -213,7 +215,10 @@ def f8f8bf16_rowwise_grouped_dynamic(
     _need_dims("XQ", XQ, 3)
     if not has_values(XQ):
         return _scaled_by_row(True, XQ, WQ, x_scale, w_scale)
-    device, sizes = torch_device(WQ.device), zero_start_index_M.contiguous()
+    device, sizes = (
+        torch_device(WQ.device),
+        plain("zero_start_index_M", zero_start_index_M).contiguous(),
+    )
     if sizes.is_cpu:
         refuse_bad_sizes("zero_start_index_M", sizes.tolist(), XQ.shape[1], shared=False)
     with device.on() as stream:
