@@ -18,10 +18,12 @@ S = TypeVar("S", bound=syntax.Node)
 HOMES: dict[type[syntax.Node], tuple[str, ...]] = {
     syntax.Import: ("file",),
     syntax.Fn: ("file",),
+    syntax.Code: ("file",),
     syntax.Type: ("file",),
+    syntax.Math: ("optimizer", "embedding", "gemm", "quantizer", "file"),
     syntax.Variant: ("optimizer", "embedding", "gemm", "quantizer", "file"),
     syntax.Rule: ("optimizer", "embedding", "gemm", "quantizer", "schedule", "file"),
-    syntax.Equation: ("optimizer", "embedding", "gemm", "quantizer"),
+    syntax.Equation: ("optimizer", "embedding", "gemm", "quantizer", "file"),
     syntax.State: ("optimizer",),
     syntax.Read: ("optimizer",),
     syntax.Global: ("optimizer",),
@@ -34,6 +36,7 @@ HOMES: dict[type[syntax.Node], tuple[str, ...]] = {
     syntax.Tune: ("schedule",),
     syntax.Key: ("schedule",),
 }
+_NOUNS = {"equation": "an equation", "rule": "a rule", "code": "the body of an `extern fn`"}
 _NO_RULE_REDUCTION = ("this must be a constant, so it cannot hold a reduction", "remove it")
 
 
@@ -45,7 +48,7 @@ def placed(statements: Iterable[syntax.Node], home: str, report: Report) -> Iter
             yield statement
             continue
         word = type(statement).__name__.lower()
-        what = "an equation" if word == "equation" else "a rule" if word == "rule" else f"`{word}`"
+        what = _NOUNS.get(word, f"`{word}`")
         blocks = " or ".join(f"`{name}`" for name in homes if name != "file")
         fix = f"move it into a block: {blocks}" if blocks else "move it out of the block"
         where = "outside a block" if home == "file" else f"in `{home}`"
@@ -73,6 +76,8 @@ class Body:
         self.block, self.report = block, report
         self._errors_before = report.count
         shared = [] if block.keyword == "schedule" else file.shared
+        if any(isinstance(statement, syntax.Math) for statement in block.body):
+            shared = [statement for statement in shared if not isinstance(statement, syntax.Math)]
         self._statements = [*shared, *placed(block.body, block.keyword, report)]
         broken = {name for statement in self.all(syntax.Broken) for name in statement.names}
         self.scope = Scope(replace(file, broken=file.broken | broken), broken=broken)
@@ -201,7 +206,7 @@ class Body:
     def static(
         self,
         expr: syntax.Expr,
-        kind: Kind,
+        kind: Kind | None,
         what: str,
         axes: bool = True,
         params: Iterable[str] = (),
@@ -273,6 +278,10 @@ class Body:
         elif not axis:
             self.fail()
         return Choice("bool", nodes.NOWHERE, word.loc, word.text, on)
+
+    def fast_math(self) -> Expr | None:
+        math = self.one(syntax.Math)
+        return self.switch(math.mode, "fast", "precise", default=False) if math else None
 
     def equations(self, targets: Mapping[str, Symbol], no_prime: str) -> tuple[Equation, ...]:
         """Checks every equation. `targets` fixes the kind and indices of those with a meaning."""

@@ -7,21 +7,38 @@ Left out are the variant's name, the schedule, and what only the host reads: the
 of parameters, and the parameters that are not used.
 """
 
+import math
 from collections.abc import Iterable, Iterator
 
 from opforge.dsl import ir
 
+_FLOOR, _END = "\1", "\2"  # Around the operands of a real `//`.
+
 
 def canonical(op: ir.Op) -> str:
+    return _plain(_text(op))
+
+
+def _plain(text: str) -> str:
+    return text.replace(_FLOOR, "(floor (/ ").replace(_END, "))")
+
+
+def _text(op: ir.Op) -> str:
     lines = [f"op {op.name}", *(f"param {param.name}" for param in op.params if param.used)]
     lines += _embedding(op) if isinstance(op, ir.Embedding) else _tensor_op(op)
     return "\n".join(lines)
 
 
+def texts(op: ir.Op) -> tuple[str, ...]:
+    """`canonical`, and what bundles have for the op from when `floor(a / b)` could be `a // b`."""
+    marked = _text(op)
+    return tuple(dict.fromkeys((canonical(op), marked.replace(_FLOOR, "(// ").replace(_END, ")"))))
+
+
 def canonical_schedule(schedule: ir.Schedule) -> str:
     """The values that it allows. It is empty if that is all of them."""
     knobs = [f"{knob} in {sorted(values)}" for knob, values in sorted(schedule.knobs)]
-    return "; ".join([*knobs, *(_expr(rule.condition) for rule in schedule.constraints)])
+    return "; ".join([*knobs, *(_plain(_expr(rule.condition)) for rule in schedule.constraints)])
 
 
 def canonical_key(schedule: ir.Schedule) -> str:
@@ -78,6 +95,8 @@ def _equation(equation: ir.Equation) -> str:
 
 
 def _expr(expr: ir.Expr) -> str:
+    if isinstance(expr, ir.Const) and math.isinf(expr.value):
+        return f"{expr.value:+}"  # A spec may name a value `inf`.
     if isinstance(expr, ir.Const):
         return repr({"real": float, "int": int, "bool": bool}[expr.kind](expr.value))
     if isinstance(expr, ir.Ref):
@@ -85,7 +104,12 @@ def _expr(expr: ir.Expr) -> str:
     if isinstance(expr, ir.Reduce):
         block = f"/{expr.block}" if expr.block else ""
         return f"({expr.op}:{expr.index}{block} {_expr(expr.body)})"
-    return f"({expr.function} {' '.join(map(_expr, expr.args))})"
+    args = " ".join(map(_expr, expr.args))
+    if isinstance(expr, ir.Extern):
+        fn = expr.callee
+        return f"(extern {fn.params} {_expr(fn.meaning)} {[b.text for b in fn.bodies]} {args})"
+    is_floor = (expr.function, expr.kind) == ("//", "real")
+    return f"{_FLOOR}{args}{_END}" if is_floor else f"({expr.function} {args})"
 
 
 def _indices(indices: Iterable[ir.Index]) -> str:

@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from opforge.dsl import checked, syntax
+from opforge.dsl import advice, checked, syntax
 from opforge.dsl.blocks import Body
 from opforge.dsl.check_optimizer import BUILT_IN_INPUTS
-from opforge.dsl.diagnostics import Report, closest, place, suggest
+from opforge.dsl.diagnostics import Report, closest, place
 from opforge.dsl.ir import D, Equation, Loc
 from opforge.dsl.scopes import Symbol
 
@@ -41,13 +41,15 @@ def check_embedding(body: Body) -> checked.Embedding | None:
     cache = _cache(body, statement.cached) if statement and statement.cached else None
     equations = body.equations(_TARGETS, "only `dy'` has one here: drop the prime")
     _check_uses(body, equations, {param.name for param in params})
-    interface = body.interface(params, axes)
+    interface, fast_math = body.interface(params, axes), body.fast_math()
     if optimizer:
         _check_clashes(interface, optimizer, body.report, alone=False)
         interface = _join(interface, optimizer.interface)
     if not body.ok or table is None:
         return None
-    return checked.Embedding(body.block.name, interface, table, cache, output, equations, optimizer)
+    return checked.Embedding(
+        body.block.name, interface, table, cache, output, equations, optimizer, fast_math=fast_math
+    )
 
 
 def on_standard_tables(
@@ -80,7 +82,7 @@ def _optimizer(body: Body) -> checked.Optimizer | None:
         return None
     name, file = update.optimizer.text, body.scope.file
     if name not in file.optimizers and name not in file.broken:
-        fix = suggest(name, file.optimizers, "define it, or import it: `import std.adam (adam)`")
+        fix = advice.for_optimizer(name, file.optimizers)
         body.report.add(update.loc, f"unknown optimizer `{name}`", fix)
     if (optimizer := file.optimizers.get(name)) is None:
         body.fail()

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from opforge.dsl import checked, limits, syntax
 from opforge.dsl.blocks import Body
+from opforge.dsl.check_definitions import check_definitions, taken
 from opforge.dsl.check_embedding import check_embedding, on_standard_tables
 from opforge.dsl.check_gemm import check_gemm
 from opforge.dsl.check_optimizer import check_optimizer
@@ -13,11 +14,10 @@ from opforge.dsl.check_schedule import check_schedule
 from opforge.dsl.checked import Meaning, specificity
 from opforge.dsl.diagnostics import Problem, Report, suggest
 from opforge.dsl.dtypes import DTYPES
-from opforge.dsl.expressions import FUNCTIONS, fn_context
 from opforge.dsl.ir import Loc
 from opforge.dsl.platforms import VENDOR_OF
 from opforge.dsl.probing import probe
-from opforge.dsl.scopes import FileScope, Function, in_dependency_order, platform_of
+from opforge.dsl.scopes import FileScope, in_dependency_order, platform_of
 
 _CHECKS: dict[str, Callable[[Body], checked.Op | None]] = {
     "embedding": check_embedding,
@@ -32,11 +32,13 @@ def check_file(
     report: Report,
     standard_tables: Callable[[], checked.Embedding],
 ) -> dict[str, checked.Op]:
-    """Adds the file's fns, types and optimizers to `file`, and returns its ops."""
+    """Adds the file's fns, constants, types and optimizers to `file`, and returns its ops."""
     file.broken |= {name for s in statements if isinstance(s, syntax.Broken) for name in s.names}
-    file.shared = [s for s in statements if isinstance(s, syntax.Variant | syntax.Rule)]
+    file.shared = [
+        s for s in statements if isinstance(s, syntax.Variant | syntax.Rule | syntax.Math)
+    ]
     _check_types([s for s in statements if isinstance(s, syntax.Type)], file, report)
-    _check_functions([s for s in statements if isinstance(s, syntax.Fn)], file, report)
+    check_definitions(statements, file, report)
     blocks = [s for s in statements if isinstance(s, syntax.Block)]
     if len(blocks) > limits.BLOCKS:
         cause = f"the file is over the limit of {limits.BLOCKS} blocks"
@@ -46,14 +48,11 @@ def check_file(
         body = Body(syntax.Block(file.shared[0].loc, "file", ""), file, report)
         body.axes()
         body.rules()
+        body.fast_math()
     intact = not any(isinstance(s, syntax.Broken) for s in statements)
     ops = _check_ops(blocks, file, report, standard_tables if intact else None)
     _attach_schedules(blocks, ops, file, report)
     return {name: op for name, op in ops.items() if op}
-
-
-def _taken(name: str, loc: Loc, report: Report) -> None:
-    report.add(loc, f"`{name}` is already defined or imported", "choose another name")
 
 
 def _check_types(statements: list[syntax.Type], file: FileScope, report: Report) -> None:
@@ -63,11 +62,11 @@ def _check_types(statements: list[syntax.Type], file: FileScope, report: Report)
             if alias.name in DTYPES:
                 raise Problem(alias.loc, f"`{alias.name}` is a built-in dtype", "rename the alias")
             if alias.name in file.types:
-                _taken(alias.name, alias.loc, report)
+                taken(alias.name, alias.loc, report)
                 continue
             cases = aliases.setdefault(alias.name, {})
             if cases.setdefault(platform_of(alias.platform), alias) is not alias:
-                _taken(alias.name, alias.loc, report)
+                taken(alias.name, alias.loc, report)
     file.types |= dict.fromkeys(aliases)
 
     def uses(cases: dict[str | None, syntax.Type]) -> Iterator[tuple[str, Loc]]:
@@ -101,33 +100,6 @@ def _meanings(cases: dict[str | None, syntax.Type], file: FileScope) -> tuple[Me
     return tuple(meanings)
 
 
-def _check_functions(statements: list[syntax.Fn], file: FileScope, report: Report) -> None:
-    definitions = {}
-    for fn in statements:
-        if fn.name in FUNCTIONS:
-            report.add(fn.loc, f"`{fn.name}` is a built-in function", "choose another name")
-        elif fn.name in file.functions:
-            _taken(fn.name, fn.loc, report)
-        else:
-            definitions[fn.name] = fn
-            file.functions[fn.name] = None
-
-    def uses(fn: syntax.Fn) -> Iterator[tuple[str, Loc]]:
-        calls = (node for node, _ in syntax.walk(fn.body) if isinstance(node, syntax.Apply))
-        return ((call.function, call.loc) for call in calls)
-
-    bare = replace(file, shared=[])
-    for fn in in_dependency_order(definitions, uses, report, "a `fn` cannot be recursive"):
-        before, function = report.count, Function(fn, file)
-        body = Body(syntax.Block(fn.loc, "fn", fn.name), bare, report)
-        body.distinct(fn.params)
-        body.value(fn.body, None, fn_context(function, [None] * len(fn.params)))
-        callees_work = all(file.functions.get(name, True) for name, _ in uses(fn))
-        if report.count == before and callees_work and bare.nodes <= limits.FILE_NODES:
-            file.functions[fn.name] = function
-    file.nodes = bare.nodes
-
-
 def _check_ops(
     blocks: list[syntax.Block],
     file: FileScope,
@@ -139,7 +111,7 @@ def _check_ops(
     updated = {s.optimizer.text for s in embeddings if isinstance(s, syntax.Update)}
     for block in (block for block in blocks if block.keyword == "optimizer"):
         if block.name in file.optimizers:
-            _taken(block.name, block.loc, report)
+            taken(block.name, block.loc, report)
             updated.add(block.name)
             continue
         if optimizer := check_optimizer(Body(block, file, report)):
@@ -154,7 +126,7 @@ def _check_ops(
         if block.keyword == "schedule" or (block.keyword == "optimizer" and block.name in updated):
             continue
         if block.name in ops:
-            _taken(block.name, block.loc, report)
+            taken(block.name, block.loc, report)
         elif block.keyword != "optimizer":
             ops[block.name] = op = _CHECKS[block.keyword](Body(block, file, report))
             if op:

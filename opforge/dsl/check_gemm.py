@@ -24,12 +24,23 @@ def check_gemm(body: Body) -> checked.Gemm | None:
     inputs, outputs, equations = check_tensors(body, _tensor)
     accumulate = body.one(syntax.Accumulate)
     fast = body.switch(accumulate.mode if accumulate else None, "fast", "precise", default=False)
+    fast_math = body.fast_math()
     if not outputs and body.ok:
         body.report.add(body.block.loc, f"`{body.block.name}` has no output", _SHAPE)
     if not body.ok:
         return None
     names, sizes = tuple(roles)[:3], grouping.sizes.text if grouping else None
-    return checked.Gemm(body.block.name, interface, names, inputs, outputs, equations, fast, sizes)
+    return checked.Gemm(
+        body.block.name,
+        interface,
+        names,
+        inputs,
+        outputs,
+        equations,
+        fast,
+        sizes,
+        fast_math=fast_math,
+    )
 
 
 def _roles(body: Body, grouping: syntax.Group | None) -> dict[str, str] | None:

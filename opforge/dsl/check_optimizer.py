@@ -42,11 +42,11 @@ def check_optimizer(body: Body) -> checked.Optimizer | None:
             symbols[state.name] = replace(symbols[state.name], noun=_FROM_THE_ROW)
     aggregates = [_aggregate(body, node, equations) for node in body.all(syntax.Global)]
     read = _read(body, equations)
-    interface = body.interface(params, axes)
+    interface, fast_math = body.interface(params, axes), body.fast_math()
     if not body.ok:
         return None
     kept = tuple(filter(None, states)), tuple(filter(None, aggregates))
-    return checked.Optimizer(body.block.name, interface, *kept, equations, read)
+    return checked.Optimizer(body.block.name, interface, *kept, equations, read, fast_math)
 
 
 def _declare_state(body: Body, state: syntax.State) -> checked.TypeUse | None:

@@ -25,11 +25,14 @@ def check_quantizer(body: Body) -> checked.Quantizer | None:
         return None
     body.scope.roles = dict(zip(names, "mn", strict=True))
     inputs, outputs, equations = check_tensors(body, _tensor)
+    fast_math = body.fast_math()
     if not outputs and body.ok:
         body.report.add(body.block.loc, f"`{body.block.name}` has no output", _SHAPE)
     if not body.ok:
         return None
-    return checked.Quantizer(body.block.name, interface, inputs, outputs, equations)
+    return checked.Quantizer(
+        body.block.name, interface, inputs, outputs, equations, fast_math=fast_math
+    )
 
 
 def _tensor(

@@ -1,7 +1,7 @@
 """Ops after checking and before a variant is chosen.
 
 Their expressions are typed IR with two more leaves, `Choice` and `Largest`, which fold to constants
-once the variant and the platform are known.
+once the variant and the platform are known. A call of `cast` names its dtype by a `Largest`.
 """
 
 from collections.abc import Mapping
@@ -127,6 +127,7 @@ class Optimizer:
     aggregates: tuple[Aggregate, ...]
     equations: tuple[Equation, ...]
     read: Expr | None
+    fast_math: Expr | None = None
 
 
 @dataclass(frozen=True)
@@ -142,6 +143,7 @@ class Embedding:
     optimizer: Optimizer | None
     schedules: tuple[Schedule, ...] = ()
     family: Literal["embedding"] = "embedding"
+    fast_math: Expr | None = None
 
 
 @dataclass(frozen=True)
@@ -165,6 +167,7 @@ class Gemm:
     group_sizes: str | None
     schedules: tuple[Schedule, ...] = ()
     family: Literal["gemm"] = "gemm"
+    fast_math: Expr | None = None
 
 
 @dataclass(frozen=True)
@@ -176,6 +179,7 @@ class Quantizer:
     equations: tuple[Equation, ...]
     schedules: tuple[Schedule, ...] = ()
     family: Literal["quantizer"] = "quantizer"
+    fast_math: Expr | None = None
 
 
 Op: TypeAlias = Embedding | Gemm | Quantizer

@@ -41,6 +41,10 @@ class DType:
         """Whether storing it would neither overflow nor saturate."""
         return -self.largest - self.is_integer <= value <= self.largest * (1 + 2**-25)
 
+    def stores(self, value: float) -> bool:
+        """Whether it fits, or is an infinity that stays one."""
+        return self.fits(value) or bool(np.isinf(value) and np.isinf(self.round(value)))
+
     def holds(self, other: "DType") -> bool:
         """Whether it has every value of another float format."""
         own, theirs = ml_dtypes.finfo(self.numpy), ml_dtypes.finfo(other.numpy)

@@ -1,10 +1,11 @@
 """Types one expression: looks names up, checks indices and kinds, and expands `fn` calls."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import cast, get_args
 
-from opforge.dsl import ir, limits, nodes, syntax
+from opforge.dsl import advice, ir, limits, nodes, syntax
 from opforge.dsl.builtins import BUILTINS
 from opforge.dsl.checked import Axis, Choice, Largest, TypeUse
 from opforge.dsl.diagnostics import Problem, Report, suggest
@@ -17,7 +18,11 @@ _BUILTINS = {
     **{syntax.MINUS if name == "negate" else name: entry for name, entry in BUILTINS.items()},
     "pow": BUILTINS["^"],
 }
-FUNCTIONS = (*(n for n in _BUILTINS if n.isidentifier() and n not in RESERVED), "largest")
+FUNCTIONS = (
+    *(name for name in _BUILTINS if name.isidentifier() and name not in RESERVED),
+    *("isfinite", "cast", "largest"),
+)
+CONSTANTS = {"pi": math.pi, "inf": math.inf}
 IN_FN = ("a `fn` works on single values, so it cannot hold a reduction", "reduce in an equation")
 
 
@@ -71,7 +76,7 @@ class Typer:
         if scope.no_reductions:
             raise Problem(expr.loc, *scope.no_reductions)
         if expr.op not in REDUCTIONS:
-            raise Problem(expr.loc, f"unknown reduction `{expr.op}`", suggest(expr.op, REDUCTIONS))
+            raise Problem(expr.loc, f"unknown reduction `{expr.op}`", advice.for_reduction(expr.op))
         if scope.roles is None and name in ("row", "rows"):
             raise Problem(
                 expr.loc,
@@ -96,36 +101,85 @@ class Typer:
 
     def _apply(self, expr: syntax.Apply, context: Context, loc: Loc, depth: int) -> Expr | None:
         name, file = expr.function, context.scope.file
+        if name in file.functions:  # A spec's own names come before built-in ones.
+            return self._call(expr, context, loc, depth)
+        if name == "cast":
+            return self._cast(expr, context, loc, depth)
         if name == "largest":
             return _largest(expr, context.scope, loc)
         if name in ("==", "!=") and (test := _variant_test(expr, context.scope)):
             return test if name == "==" else nodes.call("not", loc, test)
         if name in ("==", "!=") and any(_is_broken(arg, context.scope) for arg in expr.args):
             return None  # It may be a variant, and the other side one of its values.
-        if name in ("sum", "mean") and name not in file.functions:
+        if name in ("sum", "mean"):
             raise Problem(expr.loc, f"`{name}` needs an index", f"write `{name}(d: ...)`")
         if name in ("max", "min") and len(expr.args) == 1:
             fix = f"write `{name}(d: ...)` or `{name}(a, b)`"
             raise Problem(expr.loc, f"`{name}` needs an index, or two values or more", fix)
+        if name == "//":
+            return self._floor_division(expr, context, loc, depth)
         checked = [self.check(arg, context, depth + 1) for arg in expr.args]
         args = [arg for arg in checked if arg is not None]
+        if name == "isfinite":
+            _check_arity(expr, ["x"])
+            sizes = [_builtin("abs", [arg], loc) for arg in args]
+            return _builtin("<", [*sizes, nodes.const(math.inf, loc)], loc) if args else None
         if builtin := _BUILTINS.get(name):
             if not (name in ("max", "min") and len(checked) > 2):
-                _check_arity(expr, ["a", "b", "c"][: builtin.arity])
+                _check_arity(expr, list("yx" if name == "atan2" else "abc"[: builtin.arity]))
             return _builtin(builtin.name, args, loc) if len(args) == len(checked) else None
-        if name not in file.functions and name not in file.broken:
-            fix = (
-                f"define it with `fn {name}(x) = ...`, or import it, as in `import std.act (silu)`"
-            )
-            known = [*file.functions, *FUNCTIONS]
-            raise Problem(expr.loc, f"unknown function `{name}`", suggest(name, known, fix))
-        if (function := file.functions.get(name)) is None:
+        if name in file.broken:
             return None
-        _check_arity(expr, [param.text for param in function.definition.params])
+        if name in {*context.arguments, *context.scope.symbols, *file.constants, *CONSTANTS}:
+            fix = "indices go in `[ ]`, and a product is written with `*`"
+            raise Problem(expr.loc, f"`{name}` is a value, not a function", fix)
+        fix = advice.for_function(name, [*file.functions, *FUNCTIONS])
+        raise Problem(expr.loc, f"unknown function `{name}`", fix)
+
+    def _floor_division(
+        self, expr: syntax.Apply, context: Context, loc: Loc, depth: int
+    ) -> Expr | None:
+        """The left side is judged first, since the right may be the words of a comment."""
+        args = []
+        for side in expr.args:
+            if (arg := self.check(side, context, depth + 1)) and arg.kind == "real":
+                fix = "start a comment with `#`, or write `floor(a / b)` to divide and round down"
+                raise Problem(expr.loc, "`//` divides ints, and here it has a real", fix)
+            args += [arg] if arg else []
+        return _builtin("//", args, loc) if len(args) == 2 else None
+
+    def _cast(self, expr: syntax.Apply, context: Context, loc: Loc, depth: int) -> Expr | None:
+        match expr.args:
+            case (written, syntax.Name(_, _, ()) as name):
+                value, use = self.check(written, context, depth + 1), context.scope.type_use(name)
+            case _:
+                raise Problem(expr.loc, "`cast` takes a value and a dtype", "write `cast(x, bf16)`")
+        if value is None or use is None:
+            return None
+        to = Largest(kind_of(use), nodes.NOWHERE, loc, "largest()", use)
+        return nodes.call("cast", loc, number(value), to)
+
+    def _call(self, expr: syntax.Apply, context: Context, loc: Loc, depth: int) -> Expr | None:
+        checked = [self.check(arg, context, depth + 1) for arg in expr.args]
+        if (function := context.scope.file.functions[expr.function]) is None:
+            return None
+        fn, args = function.definition, [arg for arg in checked if arg is not None]
+        params = [param.text for param in fn.params]
+        _check_arity(expr, params)
         if len(args) < len(checked):
             return None
-        inner = replace(fn_context(function, list(args)), call=context.call or expr)
-        return self.check(function.definition.body, inner, depth + 1)
+        inner = fn_context(function, own_arguments(fn) if fn.extern else list(args))
+        value = self.check(fn.body, replace(inner, call=context.call or expr), depth + 1)
+        if value is None or not fn.extern:
+            return value
+        callee = ir.ExternFn(fn.name, tuple(params), nodes.as_real(value), function.bodies, fn.loc)
+        call = ir.Extern("real", nodes.NOWHERE, loc, "extern", (), callee)
+        return nodes.with_args(call, (nodes.as_real(number(arg)) for arg in args))
+
+
+def own_arguments(fn: syntax.Fn) -> list[Expr | None]:
+    """What a `fn` is checked with before any call. Only those of an `extern fn` have a kind."""
+    return [ir.Ref("real", nodes.NOWHERE, p.loc, p.text) if fn.extern else None for p in fn.params]
 
 
 def fn_context(function: Function, args: list[Expr | None]) -> Context:
@@ -178,14 +232,24 @@ def _is_broken(expr: syntax.Expr, scope: Scope) -> bool:
 
 def _name(name: syntax.Name, context: Context) -> Expr | None:
     scope, text = context.scope, name.text
-    if text in context.arguments or text in scope.axes or text in ("true", "false"):
+    constants = scope.file.constants
+    is_own = text in scope.symbols or text in scope.axes
+    if is_own and text in constants:
+        cause = f"`{text}` is a constant of this file, and has another meaning in this block"
+        raise Problem(name.loc, cause, "rename the constant")
+    is_constant = text in constants or (
+        text in CONSTANTS and not (is_own or _is_broken(name, scope))
+    )
+    if text in context.arguments or text in scope.axes or text in ("true", "false") or is_constant:
         if name.subscripts:
             raise Problem(name.subscripts[0].loc, f"`{text}` takes no index", f"write `{text}`")
         if text in context.arguments:
             return context.arguments[text]
         if text in scope.axes:
             return _axis_value(scope.axes[text], name.loc)
-        return nodes.const(text == "true", name.loc)
+        if text in constants:
+            return (value := constants[text]) and replace(value, loc=name.loc)
+        return nodes.const(CONSTANTS.get(text, text == "true"), name.loc)
     if _is_broken(name, scope):
         return None
     if text not in scope.symbols:
@@ -231,8 +295,8 @@ def _fix_for_unknown(text: str, context: Context) -> str:
         if text in axis.values:
             return f"it is a value of a variant: write `{axis.name} == {text}`"
     usable = [name for name, symbol in scope.symbols.items() if not symbol.refusal]
-    known = [*context.arguments, *usable, *scope.axes, "true", "false"]
-    return suggest(text, known, "define it, or add it to the parameters")
+    known = [*context.arguments, *usable, *scope.axes, *scope.file.constants]
+    return advice.for_name(text, known, [*CONSTANTS, "true", "false"])
 
 
 def _axis_value(axis: Axis, loc: Loc) -> Expr:

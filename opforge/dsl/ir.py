@@ -1,6 +1,6 @@
 """The typed IR: one op, with its variant and platform chosen.
 
-Nothing here depends on a variant: `if` on variants is folded, `fn` calls are inlined, constants
+Nothing here depends on a variant: `if` on variants is folded, plain `fn`s are inlined, constants
 are folded, unused equations are dropped, and every int that meets a real is wrapped in the `real`
 builtin. Indices carry the names of their roles whatever the spec calls them: `d` in an embedding,
 `m`, `n` and `k` in a GEMM, and `m` and `n` in a quantizer.
@@ -66,6 +66,36 @@ class Call(_Node):
 
     function: str
     args: "tuple[Expr, ...]"
+
+
+@dataclass(frozen=True)
+class Code:
+    """C++ statements, from `loc` on."""
+
+    platform: str
+    text: str
+    loc: Loc = field(compare=False, repr=False)
+
+
+@dataclass(frozen=True)
+class ExternFn:
+    """From reals to a real. `meaning` reads only `params`.
+
+    Once the architecture is chosen, `bodies` has at most the one that runs there.
+    """
+
+    name: str
+    params: tuple[str, ...]
+    meaning: "Expr"
+    bodies: tuple[Code, ...]
+    loc: Loc = field(compare=False, repr=False)
+
+
+@dataclass(frozen=True)
+class Extern(Call):
+    """A call of an `extern fn`. Its `function` is "extern", which is no builtin."""
+
+    callee: ExternFn
 
 
 @dataclass(frozen=True)

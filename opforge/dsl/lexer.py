@@ -11,12 +11,15 @@ from opforge.dsl.source import SpecText
 RESERVED = frozenset({"if", "then", "else", "and", "or", "not"})
 BLOCK_WORDS = ("optimizer", "embedding", "gemm", "quantizer", "schedule")
 
+QUOTES = '"""'
+
 _CLOSER = {"(": ")", "[": "]", "{": "}"}
 _TOKEN = re.compile(
     r"""[\s\u200b\ufeff]+ | \#.*
     | (?P<NUMBER> (?:[0-9]+\.?[0-9]* | \.[0-9]+) (?:[eE][-+]?[0-9]+)? )
     | (?P<PRIMED> [A-Za-z_][A-Za-z0-9_]*' )
     | (?P<NAME> [A-Za-z_][A-Za-z0-9_]* )
+    | (?P<CODE> "{3} )
     | (?P<STRING> "[^"]*" )
     | (?P<SYMBOL> \*\* | && | \|\| | // | [-+*/=!<>]= | \S )""",
     re.VERBOSE,
@@ -28,6 +31,11 @@ class Lexeme:
     kind: str
     text: str
     loc: Loc
+
+    @property
+    def last_line(self) -> int:
+        """Only the C++ between triple quotes, a `CODE`, spans lines."""
+        return self.loc.line + self.text.count("\n")
 
 
 @dataclass(frozen=True)
@@ -77,12 +85,22 @@ def statements(source: SpecText) -> Iterator[Statement]:
 
 
 def _lines(source: SpecText) -> Iterator[list[Lexeme]]:
-    for number, text in enumerate(source.lines, 1):
-        yield [
-            Lexeme(match.lastgroup, match[0], Loc(source.name, number, match.start() + 1, text))
-            for match in _TOKEN.finditer(text)
-            if match.lastgroup
-        ]
+    """A `CODE` joins the lines that it spans. One that is never closed runs to the end."""
+    numbered = enumerate(source.lines, 1)
+    for number, text in numbered:
+        line, at = [], 0
+        while match := _TOKEN.match(text, at):
+            loc, at = Loc(source.name, number, at + 1, text), match.end()
+            if match.lastgroup == "CODE":
+                parts, start = [], match.start()
+                while (end := text.find(QUOTES, at)) < 0 and number < len(source.lines):
+                    parts.append(text[start:])
+                    (number, text), start, at = next(numbered), 0, 0
+                at = len(text) if end < 0 else end + len(QUOTES)
+                line.append(Lexeme("CODE", "\n".join([*parts, text[start:at]]), loc))
+            elif match.lastgroup:
+                line.append(Lexeme(match.lastgroup, match[0], loc))
+        yield line
 
 
 def _is_header(start: tuple[Lexeme, ...]) -> bool:

@@ -1,12 +1,12 @@
 """Constructors for IR nodes that work out `kind` and `varies`, and the size limits on them."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from opforge.dsl import limits
 from opforge.dsl.builtins import BUILTINS
 from opforge.dsl.diagnostics import Problem
-from opforge.dsl.ir import Call, Const, Expr, Index, Kind, Loc, Reduce, Reduction, Ref
+from opforge.dsl.ir import Call, Const, Expr, Extern, Index, Kind, Loc, Reduce, Reduction, Ref
 
 NOWHERE: frozenset[Index] = frozenset()
 
@@ -19,11 +19,17 @@ def const(value: bool | int | float, loc: Loc) -> Const:
 def call(function: str, loc: Loc, *args: Expr) -> Call:
     """`args` already have the kinds that the builtin takes."""
     kind = args[-1].kind
-    if BUILTINS[function].typing == "compare":
+    if function in BUILTINS and BUILTINS[function].typing == "compare":
         kind = "bool"
     elif function in ("real", "int"):
         kind = "real" if function == "real" else "int"
     return Call(kind, NOWHERE.union(*(arg.varies for arg in args)), loc, function, args)
+
+
+def with_args(old: Call, args: Iterable[Expr]) -> Call:
+    """The same call of other arguments, of the same kinds."""
+    given = tuple(args)
+    return replace(old, args=given, varies=NOWHERE.union(*(arg.varies for arg in given)))
 
 
 def reduce(op: Reduction, index: str, body: Expr, block: int | None, loc: Loc) -> Reduce:
@@ -66,6 +72,8 @@ def measure(expr: Expr, loc: Loc, room: int = limits.NODES) -> int:
             raise too_large(loc)
         if depth > limits.DEPTH:
             raise too_deep(loc)
+        if isinstance(node, Extern):
+            stack.append((node.callee.meaning, depth + 1))
         if isinstance(node, Call):
             stack += [(arg, depth + 1) for arg in node.args]
         elif isinstance(node, Reduce):

@@ -1,6 +1,7 @@
 """The IR as text, close to the notation of a spec."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 from opforge.dsl import ir
 from opforge.dsl.ir import Expr
@@ -50,7 +51,13 @@ def _expr(expr: Expr) -> tuple[str, int]:
         block = f" per {expr.block}" if expr.block else ""
         return f"{expr.op}({expr.index}{block}: {format_expr(expr.body)})", atom
     name, args = expr.function, expr.args
-    if name not in _LEVEL:
+    if isinstance(expr, ir.Extern):
+        name = expr.callee.name
+    elif name.startswith("cast "):
+        return f"cast({format_expr(args[0])}, {name.removeprefix('cast ')})", atom
+    elif (name, expr.kind) == ("//", "real"):
+        return f"floor({format_expr(replace(expr, function='/'))})", atom
+    if name not in _LEVEL or isinstance(expr, ir.Extern):
         return f"{name}({', '.join(map(format_expr, args))})", atom
     level = _LEVEL[name]
     if name == "if":

@@ -56,7 +56,7 @@ class _Splitter:
         self._visit(depth)
         if isinstance(expr, Call):
             args = [self._rewrite(arg, depth + 1) for arg in expr.args]
-            return nodes.call(expr.function, expr.loc, *args)
+            return nodes.with_args(expr, args)
         if not isinstance(expr, Reduce):
             return expr
         if expr.index != "k":
@@ -101,7 +101,7 @@ class _Splitter:
             raise Problem(expr.loc, cause, "compute it beforehand, and pass it as an input")
         if isinstance(expr, Call):
             args = [self._inline(arg, depth + 1) for arg in expr.args]
-            return nodes.call(expr.function, expr.loc, *args)
+            return nodes.with_args(expr, args)
         if isinstance(expr, Ref) and expr.name in self._definitions:
             return self._inline(self._definitions[expr.name], depth + 1)
         return expr

@@ -27,7 +27,8 @@ def resolve(module: Module, op: str | None, arch: str, choices: Mapping[str, obj
         raise problem.as_error() from None
     _check_dtypes(folder, arch)
     aliases = dict.fromkeys(line for _, meaning in folder.types_used for line in meaning.reasons)
-    return replace(result, variant=replace(variant, reasons=(*variant.reasons, *aliases)))
+    reasons = (*variant.reasons, *aliases, *dict.fromkeys(folder.notes))
+    return replace(result, variant=replace(variant, reasons=reasons))
 
 
 def pick(module: Module, name: str | None) -> checked.Op:

@@ -4,29 +4,21 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from opforge.dsl import checked, syntax
+from opforge.dsl import advice, checked, syntax
 from opforge.dsl.checked import Axis, Meaning, TypeUse
-from opforge.dsl.diagnostics import Problem, Report, suggest
+from opforge.dsl.diagnostics import Problem, Report
 from opforge.dsl.dtypes import DTYPES, DType
-from opforge.dsl.ir import Index, Kind, Loc
+from opforge.dsl.ir import Code, Expr, Index, Kind, Loc
 from opforge.dsl.platforms import VENDOR_OF, native
 
 T = TypeVar("T")
-
-_DTYPE_SPELLINGS = {
-    **dict.fromkeys(("float", "float32", "fp32"), "f32"),
-    **dict.fromkeys(("half", "float16", "fp16"), "f16"),
-    **dict.fromkeys(("int", "int32"), "i32"),
-    "bfloat16": "bf16",
-    "int64": "i64",
-    "fp8": "e4m3",
-}
 
 
 @dataclass(frozen=True)
 class Function:
     definition: syntax.Fn
     home: "FileScope"
+    bodies: tuple[Code, ...] = ()  # Of an `extern fn`.
 
 
 @dataclass
@@ -34,10 +26,11 @@ class FileScope:
     """A name that maps to None, or is in `broken`, had an error: its uses raise no more."""
 
     functions: dict[str, Function | None] = field(default_factory=dict)
+    constants: dict[str, Expr | None] = field(default_factory=dict)
     types: dict[str, tuple[Meaning, ...] | None] = field(default_factory=dict)
     optimizers: dict[str, checked.Optimizer | None] = field(default_factory=dict)
     broken: set[str] = field(default_factory=set)
-    shared: list[syntax.Node] = field(default_factory=list)  # Variants and rules of every block.
+    shared: list[syntax.Node] = field(default_factory=list)  # What every block takes.
     nodes: int = 0
 
     def meanings(self, name: str, loc: Loc) -> tuple[Meaning, ...] | None:
@@ -45,8 +38,7 @@ class FileScope:
             return tuple(_meaning(DTYPES[name], arch) for arch in VENDOR_OF)
         if name in self.types or name in self.broken:
             return self.types.get(name)
-        fix = suggest(_DTYPE_SPELLINGS.get(name.lower(), name), [*DTYPES, *self.types])
-        raise Problem(loc, f"`{name}` is not a dtype", fix)
+        raise Problem(loc, f"`{name}` is not a dtype", advice.for_dtype(name, self.types))
 
 
 def _meaning(written: DType, arch: str) -> Meaning:
@@ -81,7 +73,7 @@ class Scope:
         if self.roles is None:
             return "d"
         if name not in self.roles:
-            raise Problem(loc, f"unknown index `{name}`", f"use one of {', '.join(self.roles)}")
+            raise Problem(loc, f"unknown index `{name}`", advice.for_index(self.roles))
         return self.roles[name]
 
     def indices(self, name: syntax.Name) -> tuple[Index, ...]:
@@ -123,7 +115,7 @@ class Scope:
                 if axis:
                     problem.cause = f"the value `{value}` of `{axis.name}` is not a dtype"
                 else:
-                    problem.fix = suggest(word.text, self.axes, problem.fix)
+                    problem.fix = advice.typo(word.text, self.axes) or problem.fix
                 raise
             if meanings is None:
                 return None

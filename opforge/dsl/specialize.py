@@ -18,6 +18,7 @@ def specialize(op: checked.Op, variant: ir.Variant, folder: Folder) -> ir.Op:
     """`folder` knows the variant and the architecture, and records the dtypes that are used."""
     schedule = _schedule(op.schedules, folder.fork())
     constraints = _constraints(op.interface.ranges, folder.fork())
+    folder = folder.fork(op.fast_math)
     if isinstance(op, checked.Gemm):
         return replace(_gemm(op, variant, schedule, folder), constraints=constraints)
     if isinstance(op, checked.Quantizer):
@@ -28,6 +29,7 @@ def specialize(op: checked.Op, variant: ir.Variant, folder: Folder) -> ir.Op:
 def specialize_optimizer(
     optimizer: checked.Optimizer, params: tuple[checked.Param, ...], folder: Folder
 ) -> ir.Optimizer:
+    folder = folder.fork(optimizer.fast_math)
     avoid = {*BUILT_IN_INPUTS, *(param.name for param in params)}
     taken = [s.name for s in optimizer.states] + [a.name for a in optimizer.aggregates]
     equations = folder.equations(optimizer.equations, avoid, taken)
@@ -75,7 +77,7 @@ def _storage(
     storage: checked.Storage, folder: Folder, initial: Formula | None = None
 ) -> ir.Storage:
     dtype = folder.dtype(storage.type)
-    if initial and isinstance(initial.result, ir.Const) and not dtype.fits(initial.result.value):
+    if initial and isinstance(initial.result, ir.Const) and not dtype.stores(initial.result.value):
         cause = f"the initial value of `{storage.name}` does not fit in {dtype}"
         raise Problem(storage.loc, cause, f"the largest is {dtype.largest}")
     stochastic = bool(folder.constant(storage.stochastic)) and dtype != F32
@@ -112,7 +114,7 @@ def _embedding(
     pooled = "pooled" not in given or bool(folder.constant(given["pooled"]))
     table, output = _storage(op.table, folder), folder.dtype(op.output) if op.output else F32
     used = _inputs(coef, upstream)
-    optimizer = specialize_optimizer(op.optimizer, params, folder.fork()) if op.optimizer else None
+    optimizer = specialize_optimizer(op.optimizer, params, folder) if op.optimizer else None
     if optimizer:
         used |= ir.names_in(*(equation.expr for equation in optimizer.equations))
         used |= _inputs(optimizer.read, *(state.initial for state in optimizer.states))

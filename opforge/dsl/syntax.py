@@ -65,6 +65,15 @@ class Fn(Node):
     name: str
     params: tuple[Word, ...]
     body: Expr
+    extern: bool = False
+
+
+@dataclass(frozen=True)
+class Code(Node):
+    """The C++ body, on a platform, of the `extern fn` before it."""
+
+    platform: Word
+    text: str
 
 
 @dataclass(frozen=True)
@@ -142,6 +151,11 @@ class Update(Node):
 
 @dataclass(frozen=True)
 class Accumulate(Node):
+    mode: Word
+
+
+@dataclass(frozen=True)
+class Math(Node):
     mode: Word
 
 

@@ -8,6 +8,7 @@ from lark import Token, Transformer, v_args
 from opforge.dsl import limits, syntax
 from opforge.dsl.diagnostics import Problem
 from opforge.dsl.ir import Loc
+from opforge.dsl.lexer import QUOTES
 from opforge.dsl.syntax import Expr, Name, Subscript, Word
 
 _F32_RANGE = (1e-45, 3.4028235e38)
@@ -98,6 +99,17 @@ class TreeBuilder(Transformer[Token, syntax.Node]):
 
     def fn(self, name: Located, params: tuple[Word, ...], body: Expr) -> syntax.Fn:
         return syntax.Fn(name.loc, str(name), params, body)
+
+    def extern(self, fn: syntax.Fn) -> syntax.Fn:
+        return replace(fn, extern=True)
+
+    def code(self, platform: Located, quoted: Located) -> syntax.Code:
+        if not quoted[len(QUOTES) :].endswith(QUOTES):
+            raise Problem(quoted.loc, f"this `{QUOTES}` is never closed", f"add `{QUOTES}`")
+        return syntax.Code(quoted.loc, _word(platform), quoted[len(QUOTES) : -len(QUOTES)])
+
+    def math(self, mode: Located) -> syntax.Math:
+        return syntax.Math(mode.loc, _word(mode))
 
     def type(self, name: Located, target: Located, reason: Located | None) -> syntax.Type:
         return syntax.Type(name.loc, str(name), _word(target), _reason(reason))

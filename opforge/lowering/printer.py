@@ -1,8 +1,10 @@
 """The one printer from IR expressions to C++, for every op family and target."""
 
+import json
 import math
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import PurePath
 
 import numpy as np
@@ -24,6 +26,9 @@ _ATOM = 9
 _POWERS = {2.0: "of_square", 3.0: "of_cube", 0.5: "sqrtf"}
 # Per-element work uses forms that are within 2 ulp, and share work between elements.
 _QUICK = {"/": "of_quick_div", "sqrt": "of_quick_sqrt"}
+
+# In place of an `extern fn`'s name: all that `functions.py` needs to define it.
+EXTERN = re.compile("\x03(.*?)\x04")
 
 Leaf = Callable[[ir.Ref | ir.Reduce], str]
 
@@ -97,6 +102,37 @@ def expression(expr: ir.Expr, leaf: Leaf) -> str:
     return _print(expr, leaf)[0]
 
 
+def _extern(fn: ir.ExternFn) -> str:
+    names, code = Names(), fn.bodies[0] if fn.bodies else None
+
+    def leaf(node: ir.Ref | ir.Reduce) -> str:
+        assert isinstance(node, ir.Ref), "a `fn` has no reduction"
+        return names[node.name]
+
+    parts = {
+        "name": fn.name,
+        "c_name": f"extern_{identifier(fn.name)}",
+        "citation": cite(fn.loc),
+        "meaning_params": ", ".join(f"float {names[param]}" for param in fn.params),
+        "meaning": expression(fn.meaning, leaf),
+        "params": ", ".join(f"float {param}" for param in fn.params),
+        "body": "",
+    }
+    if code:
+        lines = code.text.split("\n")
+        marks = [
+            mark(replace(code.loc, line=code.loc.line + at, text="")) for at in range(len(lines))
+        ]
+        joined = [line.endswith("\\") for line in lines]  # No `#line` may come between these.
+        marked = [
+            line + marks[at] * (not any(joined[max(at - 1, 0) : at + 1]))
+            for at, line in enumerate(lines)
+            if line.strip() or 0 < at < len(lines) - 1
+        ]
+        parts |= {"mark": mark(code.loc), "body": "\n".join(marked), "end_mark": marks[-1]}
+    return f"\x03{json.dumps(parts)}\x04"
+
+
 def _print(expr: ir.Expr, leaf: Leaf) -> tuple[str, int]:
     """The text, and the precedence of its outermost operator."""
     if isinstance(expr, ir.Const):
@@ -114,6 +150,8 @@ def _print(expr: ir.Expr, leaf: Leaf) -> tuple[str, int]:
 
     if isinstance(expr, Intrinsic):
         return call(expr.function)
+    if isinstance(expr, ir.Extern):
+        return call(_extern(expr.callee))
     builtin, last = BUILTINS[expr.function], expr.args[-1]
     if expr.function == "^" and isinstance(last, ir.Const) and last.value in _POWERS:
         return call(_POWERS[last.value], 1)

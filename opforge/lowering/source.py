@@ -8,6 +8,7 @@ from typing import Any
 
 import jinja2
 
+from opforge.lowering.functions import with_functions
 from opforge.lowering.marks import Origin, unmark
 from opforge.lowering.printer import c_type
 from opforge.lowering.records import Record
@@ -61,6 +62,7 @@ def render(
 ) -> Source:
     """The template also sees `target`, and `kernels` by role."""
     text = _environment().get_template(template).render(target=target, kernels=kernels, **context)
+    text = with_functions(text, target, _environment())
     return Source(name, target, tuple(kernels.items()), *unmark(text))
 
 

@@ -2,7 +2,7 @@
 
 import subprocess
 import tempfile
-from functools import cache
+from functools import cache, partial
 from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
@@ -10,6 +10,7 @@ from pathlib import Path
 from opforge.errors import CompileError
 from opforge.lowering.source import Source
 from opforge.runtime.cache import Binary, Key, fetch
+from opforge.runtime.extern_errors import refusal
 from opforge.runtime.line_info import Located
 
 _OPTIONS = (
@@ -59,8 +60,9 @@ def _compile(source: Source, text: str, options: tuple[str, ...]) -> tuple[bytes
         for step in steps:
             done = subprocess.run([_zig()[0], *step], cwd=folder, capture_output=True, text=True)
             if done.returncode:
-                raise CompileError(
+                said = (
                     f"{identity()} refused {name}. This is a bug in opforge; please report it "
-                    f"with the spec.\n{done.stderr}"
+                    "with the spec."
                 )
+                raise refusal(source, said, done.stderr, partial(compile_source, lines=False))
         return Path(folder, "k.hsaco").read_bytes(), Path(folder, "k.s").read_text()

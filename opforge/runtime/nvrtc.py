@@ -6,13 +6,14 @@ CuPy's own `RawModule(code=)` is not used, because it forces flush-to-zero and i
 import os
 import warnings
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from opforge.errors import CompileError, OpforgeWarning
 from opforge.lowering.source import Source
 from opforge.runtime import line_table
 from opforge.runtime.cache import Binary, Key, directory, fetch
+from opforge.runtime.extern_errors import refusal
 from opforge.runtime.line_info import Located
 
 # 177 and 550 are about unused names, which a skeleton leaves wherever a spec needs less than all.
@@ -91,10 +92,11 @@ def _compile(source: Source, text: str, options: tuple[str, ...], form: str) -> 
         nvrtc.nvrtcGetProgramLog(program, raw_log)
         log = raw_log.rstrip(b"\0").decode(errors="replace")
         if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
-            raise CompileError(
+            said = (
                 f"{identity()} refused {name}. Unless it is too old for {source.target.name}, "
-                f"this is a bug in opforge; please report it with the spec.\n{log}"
+                "this is a bug in opforge; please report it with the spec."
             )
+            raise refusal(source, said, log, partial(compile_source, lines=False))
         result = bytearray(getattr(nvrtc, f"nvrtcGet{form}Size")(program)[1])
         getattr(nvrtc, f"nvrtcGet{form}")(program, result)
         return bytes(result), log

@@ -113,7 +113,7 @@ def _assert_formula(formula, inputs):
 
 def _assert_typed(expr, names):
     for node in ir.walk(expr):
-        assert type(node) in (ir.Const, ir.Ref, ir.Call, ir.Reduce)
+        assert type(node) in (ir.Const, ir.Ref, ir.Call, ir.Extern, ir.Reduce)
         if isinstance(node, ir.Const):
             assert type(node.value) is {"real": float, "int": int, "bool": bool}[node.kind]
         elif isinstance(node, ir.Ref):
@@ -121,6 +121,9 @@ def _assert_typed(expr, names):
             assert (node.kind, node.varies) == (kind, frozenset(indices))
         elif isinstance(node, ir.Reduce):
             assert node.body.kind == "real" and node.index != "k"
+        elif isinstance(node, ir.Extern):
+            assert {node.kind, *(arg.kind for arg in node.args)} == {"real"}
+            _assert_typed(node.callee.meaning, dict.fromkeys(node.callee.params, ("real", ())))
         else:
             builtin = BUILTINS[node.function]
             (kind,) = {arg.kind for arg in node.args[builtin.typing == "select" :]}

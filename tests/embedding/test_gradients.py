@@ -61,10 +61,12 @@ def test_micro_batches_make_one_update(emulate, variant):
         assert group.step == step
 
 
+EXTERN = 'extern fn bent(a, b) = a * a + b\non cuda """return fmaf(a, a, b);"""'
 COEFS = [
     "x / sqrt(bag_len)",
     "tanh(x) * erf(x) - exp(-x) / rsqrt(x) + log(x)^2 + abs(1 - x) + x^x + clamp(x, 0.7, 1.2)",
-    "(if x > 1 then cbrt(x) else exp2(x)) + log2(x) * log1p(x) + sqrt(x) + 3 % x + floor(x)",
+    "(if x > 1 then cbrt(x) else exp2(x)) + log2(x) * log1p(x) + sqrt(x) + 3 % x + floor(x)"
+    " + sin(x) * cos(3 * x) + expm1(x) + atan2(x, 2 - x^2) + round(x) + bent(2 * x, bent(x, 1))",
 ]
 
 
@@ -73,13 +75,16 @@ COEFS = [
     [(COEFS[0], "true", [3, 640]), (COEFS[1], "true", [16, 16]), (COEFS[2], "false", [16, 16])],
 )
 def test_sample_weight_gradient_is_the_true_one(emulate, coef, pooled, dims):
-    spec = f"""
+    spec = (
+        EXTERN
+        + f"""
     embedding e {{
       table w[d]: f32
       pooled = {pooled}
       x = sample_weight
       coef = {coef}
     }}"""
+    )
     group = make(emulate, [Table(9, dim, init=1, padding_id=0) for dim in dims], spec)
     batch, grad = draw(np.random.default_rng(3), group, [[3, 0, 5, 1], [2, 300, 1, 7]])
     got = group.sample_weight_gradient(grad, *arrays(batch))

@@ -2,9 +2,10 @@
 
 import numpy as np
 
+from opforge.lowering.functions import with_functions
 from opforge.lowering.program import one_launch
 from opforge.lowering.records import Field, Record
-from opforge.lowering.source import Kernel, Source, render
+from opforge.lowering.source import Kernel, Source, _environment, render
 from opforge.lowering.targets import TARGETS
 from opforge.runtime.bound import run
 
@@ -26,6 +27,7 @@ extern "C" __global__ void __launch_bounds__({THREADS}) {name}(const __grid_cons
 }}
 """
     kernels = tuple((name, Kernel(name, ARGUMENTS, THREADS)) for name in bodies)
+    text = with_functions(text, TARGETS[target], _environment())
     return Source("probe", TARGETS[target], kernels, text)
 
 

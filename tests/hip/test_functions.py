@@ -18,6 +18,10 @@ FUNCTIONS = {
     "log1pf(u)": lambda u, v: np.log1p(u),
     "tanhf(u)": lambda u, v: np.tanh(u),
     "erff(u)": lambda u, v: np.vectorize(math.erf)(u),
+    "expm1f(u)": lambda u, v: np.expm1(u),
+    "sinf(u)": lambda u, v: np.sin(u),
+    "cosf(u)": lambda u, v: np.cos(u),
+    "atan2f(u, v)": np.arctan2,
     "powf(u, v)": np.power,
     "fmodf(u, v)": np.fmod,
     "of_quick_div(u, v)": np.divide,
@@ -42,6 +46,7 @@ def operands():
         np.resize(np.array(np.meshgrid(edges, edges)).reshape(2, -1).T, (1024, 2)).T,
         rng.integers(0, 2**32, (2, n), np.uint32).view(np.float32),
         rng.uniform(-5, 5, (2, n)),
+        np.pi / 2 * rng.integers(-(10**5), 10**5, (2, 1024)),
         [rng.uniform(-3, 3, n), rng.integers(-80, 80, n)],
         [1 - 10 ** rng.uniform(-5, -1, n), 10 ** rng.uniform(0, 6, n)],  # As in Adam's beta^step.
     ]
@@ -69,10 +74,11 @@ def test_every_builtin_of_the_language_runs_and_needs_no_library(amd):
     unary = {
         f"{b.name}(x[m, n])": b.numpy
         for b in BUILTINS.values()
-        if b.typing == "real" and b.arity == 1
+        if b.typing == "real" and b.arity == 1 and b.name.isidentifier()
     }
     terms = unary | {
         "(-x[m, n])^(5 * one[m])": lambda x: (-x) ** 5,
+        "atan2(x[m, n], -one[m])": lambda x: np.arctan2(x, -1),
         "-x[m, n] % 0.75": lambda x: -x % 0.75,
         "int(9 * x[m, n]) // int(-2 * one[m])": lambda x: (9 * x).astype(int) // -2,
     }

@@ -64,8 +64,15 @@ def test_every_code_widens_and_every_midpoint_rounds_as_in_ml_dtypes(emulate, wt
 
 def test_every_builtin_means_what_numpy_says(emulate):
     unary = [b.name for b in BUILTINS.values() if b.typing == "real" and b.arity == 1]
-    terms = [f"{name}(x[d])" for name in unary]
-    terms += ["x[d]^2.5", "x[d]^3", "-x[d] // 0.3", "-x[d] % 0.7", "sign(w[d])", "int(-3 * x[d])"]
+    terms = [f"{name}(x[d])" for name in unary if name.isidentifier()]
+    terms += [
+        "x[d]^2.5",
+        "x[d]^3",
+        "floor(-x[d] / 0.3)",
+        "-x[d] % 0.7",
+        "sign(w[d])",
+        "int(-3 * x[d])",
+    ]
     terms += [
         "-step // 2",
         "-step % 3",

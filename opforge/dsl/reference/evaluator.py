@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from opforge.dsl import ir
-from opforge.dsl.builtins import BUILTINS
+from opforge.dsl.builtins import meaning
 from opforge.errors import ArgumentError
 
 Array: TypeAlias = NDArray[Any]
@@ -45,7 +45,7 @@ class Grid:
         elif isinstance(expr, ir.Ref):
             result = env[expr.name]
         elif isinstance(expr, ir.Call):
-            result = BUILTINS[expr.function].numpy(*[self._value(arg, env) for arg in expr.args])
+            result = meaning(expr)(*[self._value(arg, env) for arg in expr.args])
         else:
             result = self._reduce(expr, self._value(expr.body, env))
         return np.asarray(result, _NUMPY[expr.kind])

@@ -3,7 +3,8 @@
 import math
 from collections.abc import Callable
 
-from opforge.dsl import ir
+from opforge.dsl import ir, nodes
+from opforge.dsl.builtins import exact_name
 
 Term = ir.Expr | float
 
@@ -16,6 +17,9 @@ _RULES: dict[str, Callable[[Callable[..., ir.Expr], ir.Expr, ir.Expr], Term]] = 
     "cbrt": lambda call, x, y: call("/", 1 / 3, call("*", y, y)),
     "exp": lambda call, x, y: y,
     "exp2": lambda call, x, y: call("*", math.log(2), y),
+    "expm1": lambda call, x, y: call("exp", x),
+    "sin": lambda call, x, y: call("cos", x),
+    "cos": lambda call, x, y: call("negate", call("sin", x)),
     "log": lambda call, x, y: call("/", 1.0, x),
     "log2": lambda call, x, y: call("/", 1 / math.log(2), x),
     "log1p": lambda call, x, y: call("/", 1.0, call("+", 1.0, x)),
@@ -24,7 +28,7 @@ _RULES: dict[str, Callable[[Callable[..., ir.Expr], ir.Expr, ir.Expr], Term]] = 
         "*", 2 / math.sqrt(math.pi), call("exp", call("negate", call("*", x, x)))
     ),
 }
-_FLAT = {"sign", "floor", "ceil", "//", "real"}
+_FLAT = {"sign", "floor", "ceil", "round", "//", "real"}
 
 
 def derivative(formula: ir.Formula, by: str) -> ir.Formula:
@@ -51,6 +55,16 @@ class _Tape:
         self.equations.append(ir.Equation(name, (), expr, expr.loc))
         return ir.Ref(expr.kind, expr.varies, expr.loc, name)
 
+    def _held(self, values: dict[str, ir.Expr]) -> dict[str, ir.Expr]:
+        """A name for each, so that it and its slope are computed once."""
+        held = {}
+        for key, value in values.items():
+            slope, name = self.slope(value), f"argument {len(self.equations)}"
+            held[key] = self.named(name, value)
+            if slope is not None:
+                self.slopes[name] = slope
+        return held
+
     def slope(self, expr: ir.Expr) -> ir.Expr | None:
         """None stands for zero. Forward mode: a sum over the arguments that vary."""
         if isinstance(expr, ir.Ref):
@@ -62,6 +76,11 @@ class _Tape:
             operands = tuple(_expr(arg, expr.loc) for arg in args)
             return ir.Call(kind, frozenset(), expr.loc, function, operands)
 
+        if isinstance(expr, ir.Extern):
+            arguments = dict(zip(expr.callee.params, expr.args, strict=True))
+            return self.slope(nodes.substituted(expr.callee.meaning, self._held(arguments)))
+        if expr.function.startswith("cast "):  # As in PyTorch, a gradient passes through.
+            return self.slope(expr.args[0])
         if expr.function == "clamp":
             return self.slope(call("min", call("max", *expr.args[:2]), expr.args[2]))
         slopes = [self.slope(arg) for arg in expr.args]
@@ -79,14 +98,16 @@ class _Tape:
 
 
 def _partials(y: ir.Call, call: Callable[..., ir.Expr]) -> tuple[Term, ...]:
-    if y.function in _RULES:
-        return (_RULES[y.function](call, y.args[0], y),)
+    if exact_name(y) in _RULES:
+        return (_RULES[exact_name(y)](call, y.args[0], y),)
     a, b = y.args
+    radius = call("+", call("*", a, a), call("*", b, b))
     partials: dict[str, tuple[Term, Term]] = {
         "+": (1.0, 1.0),
         "-": (1.0, -1.0),
         "*": (b, a),
         "/": (call("/", 1.0, b), call("negate", call("/", y, b))),
+        "atan2": (call("/", b, radius), call("/", call("negate", a), radius)),
         "%": (1.0, call("negate", call("//", a, b))),
         "^": (call("*", b, call("^", a, call("-", b, 1.0))), call("*", y, call("log", a))),
     }

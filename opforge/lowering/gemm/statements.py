@@ -7,6 +7,7 @@ from opforge.dsl import ir
 from opforge.lowering.gemm.layout import Layout
 from opforge.lowering.gemm.passes import N, Sweep
 from opforge.lowering.marks import mark
+from opforge.lowering.precision import shortened
 from opforge.lowering.printer import C_KINDS, REDUCTIONS, Intrinsic, cite
 from opforge.lowering.spelling import Spelling
 
@@ -51,7 +52,9 @@ def sweep_statements(sweep: Sweep, spelling: Spelling) -> tuple[Reduction | None
         ]
         return loads + spelling.define(equations)
 
-    after = lines(sweep.equations, [tensor.name for tensor in sweep.writes])
+    after = lines(
+        shortened(sweep.equations, sweep.writes), [tensor.name for tensor in sweep.writes]
+    )
     after += [spelling.store(tensor) for tensor in sweep.writes]
     if not sweep.reduction:
         return None, after
@@ -70,7 +73,8 @@ class Epilogue:
 
 
 def epilogue(layout: Layout, spelling: Spelling) -> Epilogue:
-    work, fused, row = layout.work, layout.equations, layout.fragments.row
+    work, row = layout.work, layout.fragments.row
+    fused = shortened(layout.equations, work.writes)
     reductions = [e for e in fused if isinstance(e.expr, ir.Reduce)]
     roots = [ir.names_in(e.expr) for e in reductions] + [{t.name for t in work.writes}]
     left = tuple(equation for equation in fused if equation not in reductions)

@@ -25,8 +25,18 @@ float fabsf(float), floorf(float), ceilf(float), rintf(float), sqrtf(float), cbr
 float expf(float), exp2f(float), logf(float), log2f(float), log1pf(float), tanhf(float);
 float erff(float), powf(float, float), fmodf(float, float), fmaxf(float, float);
 float fminf(float, float), copysignf(float, float), ldexpf(float, int), fmaf(float, float, float);
+float sinf(float), cosf(float), atan2f(float, float), expm1f(float);
 }
 inline float rsqrtf(float x) { return 1.0f / sqrtf(x); }
+
+// What the hardware approximates.
+inline float of_emu_normal(float x) { return fabsf(x) < 0x1p-126f ? copysignf(0.0f, x) : x; }
+inline float of_fast_exp2(float x) { return of_emu_normal(exp2f(x)); }
+inline float of_fast_log2(float x) { return log2f(of_emu_normal(x)); }
+inline float of_fast_inverse(float x) { return of_emu_normal(1.0f / of_emu_normal(x)); }
+inline float of_fast_sin(float x) { return sinf(x); }
+inline float of_fast_cos(float x) { return cosf(x); }
+inline float of_fast_tanh(float x) { return tanhf(x); }
 
 inline float __uint_as_float(unsigned x) { return __builtin_bit_cast(float, x); }
 inline unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }

@@ -20,6 +20,8 @@ def quickened(expr: ir.Expr) -> ir.Expr:
     args = tuple(map(quickened, expr.args))
     if expr.function == "/" and isinstance(below := args[1], ir.Call) and below.function == "+":
         match sorted(below.args, key=lambda arg: isinstance(arg, ir.Call)):
-            case [ir.Const() as c, ir.Call(function="exp", args=(x,))] if _LEAST <= c.value <= 1:
+            case [ir.Const() as c, ir.Call(function="exp" | "fast exp", args=(x,))] if (
+                _LEAST <= c.value <= 1
+            ):
                 return Intrinsic("real", expr.varies, expr.loc, FUNCTION, (args[0], c, x))
     return replace(expr, args=args)
