@@ -88,10 +88,12 @@ def _matching(entries: Iterable[Entry], op: Tunable, device: Device) -> list[Ent
     found = [
         entry
         for entry in entries
-        if (entry.op, entry.target) == (op.name, device.target.name)
+        if entry.op == op.name
+        and entry.target in device.target.names
         and set(entry.shape) == set(size_names(op))
     ]
-    return sorted(found, key=lambda entry: (entry.card != device.name, -len(entry.variant)))
+    own = device.target.name
+    return sorted(found, key=lambda e: (e.card != device.name, e.target != own, -len(e.variant)))
 
 
 @cache

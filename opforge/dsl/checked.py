@@ -10,7 +10,7 @@ from typing import Literal, TypeAlias
 
 from opforge.dsl.dtypes import DType
 from opforge.dsl.ir import Equation, Expr, Index, Kind, Loc, Reduction, Ref, walk
-from opforge.dsl.platforms import VENDOR_OF
+from opforge.dsl.platforms import KIN, VENDOR_OF
 
 
 @dataclass(frozen=True)
@@ -187,7 +187,7 @@ Op: TypeAlias = Embedding | Gemm | Quantizer
 
 def specificity(platform: str | None, arch: str) -> int:
     """0 where `on platform` does not cover `arch`; higher where it names it more closely."""
-    return {None: 1, VENDOR_OF[arch]: 2, arch: 3}.get(platform, 0)
+    return {None: 1, VENDOR_OF[arch]: 2, KIN.get(arch, arch): 3, arch: 4}.get(platform, 0)
 
 
 def axes_in(expr: Expr) -> frozenset[str]:

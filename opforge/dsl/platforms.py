@@ -14,6 +14,7 @@ KIN = {
 VENDOR_OF = {
     **dict.fromkeys(("sm_80", "sm_89", "sm_90", "sm_100", "sm_120"), "cuda"),
     **dict.fromkeys(("gfx90a", "gfx942", "gfx950"), "hip"),
+    **dict.fromkeys(KIN, "cuda"),
 }
 FNUZ_ARCH = "gfx942"
 

@@ -14,8 +14,10 @@ def resident_blocks(
     waves = -(-threads // target.wave)
     if target.cdna:
         shared = _rounded(shared_bytes, 1280 if target.cdna >= 4 else 512)
-    else:
+    elif target.has_ampere:
         shared = _rounded(shared_bytes + 1024, 128)  # CUDA keeps 1 KiB of each block's.
+    else:
+        shared = _rounded(shared_bytes, 256)
     limits = {
         "waves": target.resident_waves // waves,
         "blocks": target.resident_blocks * (2 if target.cdna and waves == 1 else 1),

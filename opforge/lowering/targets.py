@@ -83,12 +83,17 @@ def _amd(name: str, cdna: int, units: int, xcds: int, lds: int, mfma_k: int) -> 
 TARGETS = {
     target.name: target
     for target in (
+        Target("sm_75", "sm_75", 40, 65536, 65536, 32, 16, has_fp8=False, has_ampere=False),
         # Its blocks keep to the shared memory of sm_86, where its binaries run too.
         Target("sm_80", "sm_80", 108, 101376, 167936, 64, 32, has_fp8=False),
+        Target("sm_86", "sm_86", 72, 101376, 102400, 48, 16, has_fp8=False, older="sm_80"),
         Target("sm_89", "sm_89", 142, 101376, 102400, 48, 24, has_fp8_mma=True),
         Target("sm_90", "sm_90a", 132, 232448, 233472, 64, 32, has_wgmma=True, proven=True),
         Target("sm_100", "sm_100", 148, 232448, 233472, 64, 32),
+        Target("sm_103", "sm_103", 148, 232448, 233472, 64, 32, older="sm_100"),
+        Target("sm_110", "sm_110", 20, 232448, 233472, 48, 24),
         Target("sm_120", "sm_120", 170, 101376, 102400, 48, 24, has_fp8_mma=True),
+        Target("sm_121", "sm_121", 48, 101376, 102400, 48, 24, has_fp8_mma=True, older="sm_120"),
         _amd("gfx90a", cdna=2, units=110, xcds=1, lds=65536, mfma_k=0),  # One die of an MI250X.
         _amd("gfx942", cdna=3, units=304, xcds=8, lds=65536, mfma_k=32),
         _amd("gfx950", cdna=4, units=256, xcds=8, lds=163840, mfma_k=128),

@@ -1,5 +1,6 @@
 """HIP source to a code object, with the clang in the ziglang package. It needs no ROCm."""
 
+import signal
 import subprocess
 import tempfile
 from functools import cache, partial
@@ -58,7 +59,13 @@ def _compile(source: Source, text: str, options: tuple[str, ...]) -> tuple[bytes
     with tempfile.TemporaryDirectory(prefix="opforge-") as folder:
         Path(folder, name).write_text(text)
         for step in steps:
-            done = subprocess.run([_zig()[0], *step], cwd=folder, capture_output=True, text=True)
+            command = [str(_zig()[0]), *step]
+            try:
+                done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+            except OSError as error:
+                raise CompileError(f"{identity()} cannot start: {error}; reinstall it") from None
+            if done.returncode == -signal.SIGKILL:
+                raise CompileError(f"{identity()} was killed on {name}, perhaps for lack of memory")
             if done.returncode:
                 said = (
                     f"{identity()} refused {name}. This is a bug in opforge; please report it "

@@ -80,7 +80,8 @@ def _of_op(device: Device, call: Call) -> list[Found]:
     return [
         Found(bundle, stored)
         for bundle in _in_use(device).bundles
-        for stored in bundle.programs_of(_toolchain(device).platform, call.meaning)
+        for platform in _toolchain(device).platforms
+        for stored in bundle.programs_of(platform, call.meaning)
     ]
 
 
@@ -115,6 +116,7 @@ def _recorded(path: Path, device: Device, call: Call, program: Program) -> Progr
 
 def _copy(path: Path, device: Device, found: Found, program: Program) -> None:
     (bundle, stored), toolchain = found, replace(_toolchain(device), text=str)
+    toolchain = replace(toolchain, platforms=(stored.platform,))
     if path.resolve() != bundle.path.resolve():
         built = [
             Built(m, toolchain, m.binary()) for m in program.modules if isinstance(m, Compiled)
@@ -124,10 +126,11 @@ def _copy(path: Path, device: Device, found: Found, program: Program) -> None:
 
 def _check_platform(in_use: bundles.InUse, device: Device) -> None:
     platforms = sorted({m["platform"] for bundle in in_use.bundles for m in bundle.modules})
-    if in_use.bundles and (wanted := _toolchain(device).platform) not in platforms:
+    if in_use.bundles and not {*(wanted := _toolchain(device).platforms)} & {*platforms}:
+        build = f"build it with --target {device.target.name}" + " --emulate" * (device.gpu is None)
         raise BundleError(
-            f"{in_use} was built for {', '.join(platforms)}, and this op runs on {wanted}; "
-            f"build it with --target {device.target.name}" + " --emulate" * (device.gpu is None)
+            f"{in_use} was built for {', '.join(platforms)}, and this op runs on {wanted[0]}; "
+            + (_RECORD if device.target.successor else build)
         )
 
 

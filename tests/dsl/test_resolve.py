@@ -141,7 +141,7 @@ def test_require_moves_defaults_and_refuses_conflicts():
     ("op", "arch", "choices", "message"),
     [
         ("sdg", "sm_90", {}, "did you mean `sgd`"),
-        (None, "sm_75", {}, "unknown architecture"),
+        (None, "sm_70", {}, "unknown architecture"),
         (None, "sm_90", {"poolng": "sum"}, "did you mean `pooling`"),
         (None, "sm_90", {"lr": 1}, "it is a parameter"),
         (None, "sm_90", {"pooling": "max"}, "Legal values: sum, mean, sqrt, none"),

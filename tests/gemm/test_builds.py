@@ -48,7 +48,7 @@ def test_hopper_machine_code(name, sizes):
     assert "UTMASTG" in code or sizes[0] < 64
 
 
-@pytest.mark.parametrize("target", [name for name in TARGETS if not TARGETS[name].cdna])
+@pytest.mark.parametrize("target", ["sm_80", "sm_89", "sm_90", "sm_100", "sm_120"])
 def test_every_target_builds(target, tmp_path):
     files = (
         loads(SWIGLU.replace("on sm_90", "").replace("{64, 128}", "{64}"))

@@ -107,7 +107,7 @@ def test_a_table_that_cannot_be_mended_costs_only_the_lines(spec, tmp_path, monk
     assert machine_code(binary.path.read_bytes()) and not line_table_of(binary.path)
 
 
-@pytest.mark.parametrize("target", [name for name in TARGETS if name.startswith("sm_")])
+@pytest.mark.parametrize("target", [name for name, t in TARGETS.items() if not (t.cdna or t.older)])
 def test_a_cubins_resources_are_what_ptxas_reports(spec, target):
     source = first_source(opforge.load(spec).op(), target)
     squeezed = source.text.replace("__launch_bounds__(THREADS)", "__maxnreg__(24)")
@@ -144,9 +144,11 @@ int main() {{
   while (scanf("%d %d %zu %d %d %zu", &arch, &p.maxThreadsPerMultiprocessor,
                &p.sharedMemPerMultiprocessor, &threads, &f.numRegs, &shared) == 6) {{
     p.computeMajor = arch / 10, p.computeMinor = arch % 10, p.warpSize = 32, p.numSms = 1;
-    p.maxThreadsPerBlock = f.maxThreadsPerBlock = 1024, p.reservedSharedMemPerBlock = 1024;
+    p.maxThreadsPerBlock = f.maxThreadsPerBlock = 1024;
+    p.reservedSharedMemPerBlock = arch < 80 ? 0 : 1024;
     p.regsPerBlock = p.regsPerMultiprocessor = 65536, p.sharedMemPerBlock = 49152;
-    p.sharedMemPerBlockOptin = f.maxDynamicSharedSizeBytes = p.sharedMemPerMultiprocessor - 1024;
+    p.sharedMemPerBlockOptin = f.maxDynamicSharedSizeBytes =
+        p.sharedMemPerMultiprocessor - p.reservedSharedMemPerBlock;
     f.shmemLimitConfig = FUNC_SHMEM_LIMIT_OPTIN;
     if (cudaOccMaxActiveBlocksPerMultiprocessor(&r, &p, &f, &state, threads, shared)) return 1;
     printf("%d ", r.activeBlocksPerMultiprocessor);

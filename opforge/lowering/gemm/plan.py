@@ -94,11 +94,8 @@ def legal_layouts(
     op: ir.Gemm, target: Target, aligned: bool
 ) -> tuple[Passes, list[tuple[Layout, ...]]]:
     """The passes that fuse the most, and the choices for each tile pass."""
-    if target.cdna and not target.has_fp8 and op.products:
-        raise VariantError(
-            f"{target.name} cannot run the FP8 GEMM {op.name}: its matrix cores have no FP8 "
-            "instructions, which came with gfx942"
-        )
+    if (obstacle := target.gemm_obstacle) and op.products:
+        raise VariantError(f"{target.name} cannot run the FP8 GEMM {op.name}: {obstacle}")
     for fused_block in (*fusable_blocks(op), None):
         passes = split(op, fused_block)
         choices = [_candidates(work, op.schedule, target, aligned) for work in passes.tiles]

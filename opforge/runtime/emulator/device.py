@@ -45,7 +45,12 @@ class Emulator(Device):
         return compiler.compile_source(source)
 
     def _open(self, binary: Binary, kernels: dict[str, Kernel]) -> dict[str, Launcher]:
-        library = ctypes.CDLL(str(binary.path))
+        try:
+            library = ctypes.CDLL(str(binary.path))
+        except OSError as error:
+            if binary.bundled_by:  # This machine's compiler had no part in it.
+                raise
+            raise compiler.broken(str(error)) from None
         return {role: self._launcher(library, kernel) for role, kernel in kernels.items()}
 
     def _launcher(self, library: ctypes.CDLL, kernel: Kernel) -> Launcher:
