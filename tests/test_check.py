@@ -239,3 +239,25 @@ def test_a_warning_fails_only_a_strict_check_and_belongs_to_its_own_file(cli):
     assert (status, out) == (0, "a.op: ok (o)\n") and "a.op:1:17: warning: the parameter" in err
     assert cli("check", "a.op", "--format", "github")[1].startswith("::warning file=a.op,line=1,")
     assert [cli("check", "--strict", name)[0] for name in ("a.op", "b.op")] == [1, 0]
+
+
+@pytest.mark.parametrize(
+    ("statement", "column", "fix"),
+    [
+        ("x = 2 * y  // the old momentum", 12, "a comment starts with `#`"),
+        ("state m[d]: f32  // momentum", 18, "a comment starts with `#`"),
+        ("x = a // b +", 13, "a newline ends a statement"),
+        ("x[m // 2] = a b", 15, "put an operator"),
+        ("const x = 1", 1, "that is a constant"),
+    ],
+)
+def test_habits_from_c_get_their_own_fix(statement, column, fix):
+    (found,) = error_of(opforge.loads, statement).diagnostics
+    assert found.column == column and fix in found.fix
+
+
+def test_a_constant_can_be_imported():
+    save(
+        {"a.op": "half = 0.5\n", "b.op": "import a (half)\n" + GOOD.replace("lr *", "half * lr *")}
+    )
+    assert opforge.check("b.op") == []

@@ -6,11 +6,24 @@ import warnings
 from collections.abc import Sequence
 
 from opforge import OpforgeError, __version__
-from opforge.cli import bench, build, check, diff, doctor, emit, explain, listing, run, tune
+from opforge.cli import (
+    bench,
+    build,
+    check,
+    diff,
+    doctor,
+    emit,
+    explain,
+    fmt,
+    listing,
+    lsp,
+    run,
+    tune,
+)
 from opforge.cli.common import complain, say
 from opforge.cli.streams import outliving_readers
 
-_COMMANDS = (check, listing, explain, emit, diff, build, run, tune, bench, doctor)
+_COMMANDS = (check, fmt, listing, explain, emit, diff, build, run, tune, bench, doctor, lsp)
 
 
 def _parser() -> argparse.ArgumentParser:

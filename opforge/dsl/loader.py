@@ -93,11 +93,15 @@ def module_from_text(text: str, name: str = "<string>") -> Module:
 
 def load_file(spec: str | os.PathLike[str], report: Report) -> File:
     """Errors go to `report`, but one that leaves nothing to show is raised as a `Problem`."""
-    if isinstance(spec, str) and _is_standard(spec):
-        name, path = spec, _standard_path(spec, source.start_of(spec))
-    else:
-        name, path = source.located(spec)
+    name, path = locate(spec)
     return _load(source.from_file(path, name), path, report, {})
+
+
+def locate(spec: str | os.PathLike[str]) -> tuple[str, Path]:
+    """The name by which errors cite a spec, and its path."""
+    if isinstance(spec, str) and _is_standard(spec):
+        return spec, _standard_path(spec, source.start_of(spec))
+    return source.located(spec)
 
 
 def file_from_text(
@@ -177,7 +181,8 @@ class _Importer:
         name = word.text
         if not _exports(other, name):
             fix = suggest(name, [known for table in _tables(other) for known in table])
-            self._report.add(word.loc, f"`{origin}` has no fn, type or optimizer `{name}`", fix)
+            cause = f"`{origin}` has no fn, constant, type or optimizer `{name}`"
+            self._report.add(word.loc, cause, fix)
             file.broken.add(name)
         for theirs, ours in zip(_tables(other), _tables(file), strict=True):
             if name in theirs and ours.setdefault(name, theirs[name]) is not theirs[name]:
@@ -208,7 +213,7 @@ class _Importer:
 
 
 def _tables(file: FileScope) -> tuple[dict[str, Any], ...]:
-    return file.functions, file.types, file.optimizers
+    return file.functions, file.constants, file.types, file.optimizers
 
 
 def _exports(file: FileScope, name: str) -> bool:

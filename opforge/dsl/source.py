@@ -24,7 +24,6 @@ def start_of(name: str) -> Loc:
 
 
 def located(spec: str | os.PathLike[str]) -> tuple[str, Path]:
-    """The name by which errors cite a spec, and its path."""
     name = os.path.expanduser(os.fsdecode(spec))
     try:
         return name, local_path(spec)

@@ -8,6 +8,8 @@ from opforge.dsl.lexer import RESERVED, Lexeme
 FORMS = {
     "import": "import std.act (silu)",
     "fn": "fn mix(a, b, t) = t * a + (1 - t) * b",
+    "extern": "extern fn quick(x) = tanh(x)",
+    "math": "math fast",
     "type": "type fp8 = e4m3",
     "optimizer": "optimizer NAME(lr, eps = 1e-8) {",
     "embedding": "embedding NAME {",
@@ -50,7 +52,13 @@ _FOREIGN = {
     **dict.fromkeys("\u2013\u2014\u2212", "write a plain `-`"),
 }
 _FOLLOWER = {"if": "then", "then": "else", "(": ")", "[": "]"}
-_NOUNS = {"NAME": "a name", "NUMBER": "a number", "STRING": "a quoted reason", "and": "an operator"}
+_NOUNS = {
+    "NAME": "a name",
+    "NUMBER": "a number",
+    "STRING": "a quoted reason",
+    "and": "an operator",
+    "CODE": 'a body in """triple quotes"""',
+}
 
 
 def explain(tokens: tuple[Lexeme, ...], position: int, expected: set[str]) -> Problem:
@@ -62,6 +70,8 @@ def explain(tokens: tuple[Lexeme, ...], position: int, expected: set[str]) -> Pr
     if "and" in expected:  # After an operand, LALR's set holds whatever can follow one anywhere.
         expected = {"and", *_awaited(tokens[:position])}
     found = tokens[position] if position < len(tokens) else None
+    if slashes := _c_comment(tokens, position):
+        return Problem(slashes.loc, "this `//` is read as a division", "a comment starts with `#`")
     if found and found.text in _FOREIGN:
         return Problem(found.loc, f"unexpected `{found.text}`", _FOREIGN[found.text])
     if found and found.kind == "SYMBOL" and not found.text.isascii():
@@ -71,6 +81,9 @@ def explain(tokens: tuple[Lexeme, ...], position: int, expected: set[str]) -> Pr
         if first.text in ("for", "while"):
             fix = "write an equation over an index, as in `u[d] = 2 * g[d]`"
             return Problem(first.loc, "a spec has no loops", fix)
+        if first.text in ("const", "let", "var"):
+            fix = "write `NAME = VALUE`; at the top of the file, that is a constant"
+            return Problem(first.loc, f"unknown statement `{first.text}`", fix)
         if found is None or found.kind in ("NAME", "PRIMED") or found.text == ":":
             match = _OTHER_LANGUAGES.get(first.text) or closest(first.text, FORMS)
             fix = (
@@ -90,6 +103,17 @@ def explain(tokens: tuple[Lexeme, ...], position: int, expected: set[str]) -> Pr
         return Problem(found.loc, f"a statement cannot start with `{found.text}`", fix)
     cause = f"expected {_describe(expected)}, found `{found.text[:40]}`"
     return Problem(found.loc, cause, _fix(found, expected) or example)
+
+
+def _c_comment(tokens: tuple[Lexeme, ...], position: int) -> Lexeme | None:
+    """A `//` outside an index, where no operator fits or before two words, on the error's line."""
+    line, depth = tokens[min(position, len(tokens) - 1)].loc.line, 0
+    for at, token in enumerate(tokens[: position + 1]):
+        depth += (token.text == "[") - (token.text == "]")
+        if token.text == "//" and at and not depth and token.loc.line == line:
+            words = (t.kind == "NAME" and t.text != "else" for t in tokens[at + 1 : at + 3])
+            return token if at == position or list(words) == [True, True] else None
+    return None
 
 
 def _awaited(tokens: tuple[Lexeme, ...]) -> list[str]:

@@ -19,7 +19,7 @@ def warnings_of(file: File) -> Iterator[Diagnostic]:
     """`file` has no error. Those that it imports are not looked at."""
     for statement in file.statements:
         match statement:
-            case syntax.Fn():
+            case syntax.Fn(extern=False):
                 used = _names(statement.body)
                 for param in statement.params:
                     if param.text not in used:
