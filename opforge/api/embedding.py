@@ -23,9 +23,10 @@ from opforge.lowering.embedding.plan import (
     plan_group,
 )
 from opforge.lowering.embedding.pools import CachePlan, plan_cache
-from opforge.lowering.embedding.sources import BatchTypes, training_sources
+from opforge.lowering.embedding.programs import program
+from opforge.lowering.embedding.sources import BatchTypes
 from opforge.lowering.embedding.tuning import tuning_for
-from opforge.lowering.source import Source
+from opforge.lowering.program import Program
 from opforge.lowering.targets import Target
 from opforge.runtime.arguments import whole_number
 from opforge.runtime.embedding.jobs import bundled_plan
@@ -123,9 +124,15 @@ class EmbeddingOp(Op[ir.Embedding]):
             default=None,
         )
 
-    def _sources(self, op: ir.Embedding, target: Target) -> tuple[Source, ...]:
-        plan = plan_group(op, target, _TYPICAL, tuple(range(len(_TYPICAL))))
-        return training_sources(plan, BatchTypes(plan.io_align))
+    def _programs(self, op: ir.Embedding, target: Target) -> tuple[Program, ...]:
+        return step_programs(plan_group(op, target, _TYPICAL, tuple(range(len(_TYPICAL)))))
+
+
+def step_programs(plan: GroupPlan) -> tuple[Program, ...]:
+    """What a training step may launch, on aligned arrays with int64 ids and offsets."""
+    jobs = ["admit"] * plan.cached + ["forward"] + ["weight_grad"] * plan.weighted
+    jobs += ["update" if plan.op.optimizer else "gradient"] + ["flush"] * plan.cached
+    return tuple(program(plan, job, BatchTypes(plan.io_align)) for job in jobs)
 
 
 def checked_tables(

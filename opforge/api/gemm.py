@@ -9,11 +9,10 @@ from opforge.api.gemm_planner import Planner
 from opforge.api.tensor_op import TensorOp
 from opforge.api.tuned import spell
 from opforge.dsl import ir
-from opforge.lowering.gemm import emit
 from opforge.lowering.gemm.plan import plan
-from opforge.lowering.gemm.sizes import Sizes
-from opforge.lowering.program import Program
-from opforge.lowering.source import Source
+from opforge.lowering.gemm.program import program
+from opforge.lowering.gemm.sizes import TYPICAL, Sizes
+from opforge.lowering.program import Program, aligned_inputs
 from opforge.lowering.targets import Target
 from opforge.runtime import bundles
 from opforge.runtime.arguments import whole_number
@@ -69,8 +68,8 @@ class GemmOp(TensorOp[ir.Gemm]):
         if self._ir.group_sizes:
             size_faults(self._device).raise_any(self._device)
 
-    def _sources(self, op: ir.Gemm, target: Target) -> tuple[Source, ...]:
-        return emit.sources(plan(op, target))
+    def _programs(self, op: ir.Gemm, target: Target) -> tuple[Program, ...]:
+        return (program(plan(op, target), aligned_inputs(op, TYPICAL), aligned=True),)
 
     @cached_property
     def _planner(self) -> Planner:

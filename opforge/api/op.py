@@ -13,13 +13,15 @@ from opforge.api.pinned import Pinned
 from opforge.api.tuned import Tuned
 from opforge.dsl import ir
 from opforge.dsl.loader import OpInfo
-from opforge.lowering.source import Source, combined
+from opforge.lowering.program import Program, modules_of
+from opforge.lowering.source import Source
 from opforge.lowering.targets import DEFAULT_TARGET, Target, target_named
 from opforge.paths import local_path
 from opforge.runtime.choose import choose_device, expected_target
 from opforge.runtime.compilers import compile_source
 from opforge.runtime.device import Device
 from opforge.runtime.files import replacing
+from opforge.runtime.standalone import standalone
 
 IR = TypeVar("IR", ir.Embedding, ir.Gemm, ir.Quantizer)
 
@@ -121,13 +123,16 @@ class Op(ABC, Generic[IR]):
         return target_named(target or self._target or DEFAULT_TARGET.name)
 
     @abstractmethod
+    def _programs(self, op: IR, target: Target) -> tuple[Program, ...]:
+        """What this op launches at typical sizes."""
+
     def _sources(self, op: IR, target: Target) -> tuple[Source, ...]:
-        """The modules that this op becomes at typical sizes."""
+        return modules_of(self._programs(op, target))
 
     def source(self, target: str | None = None) -> str:
         """The generated source at typical sizes, as one file."""
         picked = self._pick(target)
-        return combined(self._sources(self._resolve(picked.name), picked))
+        return standalone(self._programs(self._resolve(picked.name), picked))
 
     def build(self, directory: str | Path, target: str | None = None) -> list[Path]:
         """Writes each module's source and binary, and returns the files. Needs no GPU."""

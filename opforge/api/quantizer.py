@@ -6,11 +6,9 @@ from typing import Any
 
 from opforge.api.tensor_op import TensorOp
 from opforge.dsl import ir
-from opforge.lowering.program import Program
-from opforge.lowering.quantizer import emit
-from opforge.lowering.quantizer.plan import plan
+from opforge.lowering.program import Program, aligned_inputs
+from opforge.lowering.quantizer.plan import TYPICAL_COLUMNS
 from opforge.lowering.quantizer.program import program
-from opforge.lowering.source import Source
 from opforge.lowering.targets import Target
 
 
@@ -21,5 +19,5 @@ class QuantizerOp(TensorOp[ir.Quantizer]):
     def _lower(self, inputs: Mapping[str, Any]) -> Program:
         return program(self._ir, self._device.target, inputs)
 
-    def _sources(self, op: ir.Quantizer, target: Target) -> tuple[Source, ...]:
-        return (emit.source(plan(op, target)),)
+    def _programs(self, op: ir.Quantizer, target: Target) -> tuple[Program, ...]:
+        return (program(op, target, aligned_inputs(op, (1, TYPICAL_COLUMNS))),)

@@ -12,7 +12,7 @@ from opforge.api.op import Op
 from opforge.api.parameters import check_ranges
 from opforge.dsl import ir, shapes
 from opforge.errors import ArgumentError
-from opforge.lowering.program import Program, input_names
+from opforge.lowering.program import Program, aligned_inputs, input_names
 from opforge.runtime.arguments import Arguments, real_number
 from opforge.runtime.bound import Dispatcher
 from opforge.runtime.calls import Call
@@ -80,9 +80,7 @@ class TensorOp(Op[IR]):
         return program_for(self._device, Call(self._ir), partial(self._lower, inputs), inputs)
 
     def _inputs_at(self, sizes: Sequence[int]) -> dict[str, int]:
-        """Those of a call whose arrays are aligned."""
-        named = dict(zip(shapes.size_names(self._ir), sizes, strict=True))
-        return named | dict.fromkeys(input_names(self._ir).values(), 0)
+        return aligned_inputs(self._ir, sizes)
 
     def _run(self, stream: int, sizes: tuple[int, ...], *values: float) -> None:
         """`values` are each tensor's address, and then each parameter that is used."""

@@ -1,9 +1,10 @@
 """Finds an op's entries in the user's and the shipped tuning files, and tells which are stale."""
 
+import hashlib
 import os
 import warnings
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
 from pathlib import Path
 
@@ -11,9 +12,12 @@ from opforge.dsl import ir
 from opforge.dsl.canonical import canonical, canonical_key, canonical_schedule
 from opforge.dsl.loader import load_module
 from opforge.dsl.resolve import resolve
-from opforge.errors import OpforgeWarning, SpecError, VariantError
+from opforge.errors import CompileError, OpforgeWarning, SpecError, VariantError
+from opforge.lowering.source import Source
 from opforge.lowering.tunable import OP, Tunable, kernel_hash, narrowed, size_names, sources_at
 from opforge.paths import local_path
+from opforge.runtime import bundles, clang, nvrtc
+from opforge.runtime.binaries import Elf
 from opforge.runtime.device import Device
 from opforge.runtime.setting import setting_of
 from opforge.runtime.tuning_file import Entry, read_entries
@@ -51,7 +55,10 @@ class Tuned:
     def apply(self, entry: Entry, op: OP, device: Device) -> OP:
         """The op with the entry's schedule if that is still legal. Warns if the user's is stale."""
         try:
-            changed = staleness(entry, op, device)
+            # Only a warning needs the machine code, which may take compiling.
+            changed = staleness(
+                entry if entry in self else replace(entry, machine_code=""), op, device
+            )
         except VariantError as refusal:
             self._warn(entry, f"is no longer legal and is ignored: {refusal}")
             return op
@@ -131,14 +138,33 @@ def read_tuned(path: str | os.PathLike[str] | None) -> Tuned:
 
 def staleness(entry: Entry, op: Tunable, device: Device) -> str:
     """What has changed since it was measured. Raises `VariantError` if it is illegal."""
-    kernel = kernel_hash(sources_at(narrowed(op, entry.schedule), device.target, entry.shape))
+    sources = sources_at(narrowed(op, entry.schedule), device.target, entry.shape)
     if entry.unmeasured:
         return ""
+    kernel = kernel_hash(sources)
+    reworded = kernel != entry.kernel and entry.machine_code
+    if reworded and machine_code_hash(sources, entry.compiler) == entry.machine_code:
+        kernel = entry.kernel
     return "; ".join(
         f"the {name} was {getattr(entry, name)} and is {now}"
         for name, now in (setting_of(device) | {"kernel": kernel}).items()
         if now and getattr(entry, name) != now
     )
+
+
+def machine_code_hash(sources: Sequence[Source], compiler: str) -> str:
+    """Of their instructions. Empty unless that compiler is the one here, and may be run."""
+    own, digest = clang if sources[0].target.cdna else nvrtc, hashlib.sha256()
+    try:
+        if own.identity() != compiler or not bundles.in_use().may_compile:
+            return ""
+    except CompileError:
+        return ""
+    for source in sources:
+        elf = Elf(own.compile_source(source).path.read_bytes())
+        for name in sorted(name for name in elf.sections if name.startswith(".text")):
+            digest.update(elf.read(name))
+    return digest.hexdigest()[:16]
 
 
 def spell(values: Mapping[str, int]) -> str:

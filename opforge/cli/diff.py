@@ -3,7 +3,20 @@
 import argparse
 
 from opforge import ArgumentError, diff, load
-from opforge.cli.common import Commands, add_call, add_stage, call, command, say, setting, show
+from opforge.cli.common import (
+    Commands,
+    add_call,
+    add_stage,
+    call,
+    command,
+    configured,
+    say,
+    setting,
+    show,
+)
+from opforge.dsl.knobs import KNOBS
+
+_KNOBS = {knob for family in KNOBS.values() for knob in family}
 
 
 def register(commands: Commands) -> None:
@@ -14,7 +27,7 @@ def register(commands: Commands) -> None:
         action="append",
         default=[],
         type=lambda text: setting(text) if "=" in text else (None, text),
-        metavar="TARGET|AXIS=VALUE",
+        metavar="TARGET|AXIS=VALUE|KNOB=N",
         help="what the second side changes",
     )
     parser.add_argument("--to-op", metavar="NAME", help="the second side's op")
@@ -31,9 +44,17 @@ def _diff(arguments: argparse.Namespace) -> int:
     target, emulate = changes.pop(None, arguments.target), None if arguments.size else True
     old = load(arguments.spec, target=arguments.target, emulate=emulate)
     new = load(arguments.other or arguments.spec, target=target, emulate=emulate)
+    name = arguments.to_op or arguments.op
+    unchanged = new.op(name, **variant) if changes.keys() & _KNOBS else None
+    knobs = {
+        knob: _number(knob, changes.pop(knob))
+        for knob in list(changes)
+        if unchanged and knob in _KNOBS and knob not in unchanged.variant
+    }
+    second = new.op(name, **variant | changes)
     text = diff(
-        old.op(arguments.op, **variant),
-        new.op(arguments.to_op or arguments.op, **variant | changes),
+        configured(old.op(arguments.op, **variant), arguments),
+        configured(second, arguments).with_schedule(**knobs),
         arguments.stage,
         **call(arguments),
     )
@@ -41,3 +62,9 @@ def _diff(arguments: argparse.Namespace) -> int:
     if not text:
         say(f"no difference at the stage {arguments.stage}", "dim", stderr=True)
     return 0
+
+
+def _number(knob: str, text: str) -> int:
+    if not (text.isascii() and text.isdecimal() and len(text) < 10):
+        raise ArgumentError(f"{knob} is {text!r:.60}; expected a whole number")
+    return int(text)

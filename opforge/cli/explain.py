@@ -5,7 +5,7 @@ import os
 
 from opforge import ArgumentError, explain, load
 from opforge.cli import flags
-from opforge.cli.common import Commands, add_call, call, command, say
+from opforge.cli.common import Commands, add_call, call, command, configured, say
 from opforge.runtime.files import write_file
 
 
@@ -26,7 +26,7 @@ def _explain(arguments: argparse.Namespace) -> int:
     if page and (page.suffix == ".op" or os.path.realpath(page) == own):
         raise ArgumentError(f"--html would overwrite the spec {page}; name an .html file")
     op = load(arguments.spec, target=arguments.target).op(arguments.op, **dict(arguments.set))
-    explanation = explain(op, **call(arguments))
+    explanation = explain(configured(op, arguments), **call(arguments))
     for line in str(explanation).split("\n"):
         say(line, None if line.startswith(" ") else "bold")
     if page:

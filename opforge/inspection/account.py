@@ -7,7 +7,7 @@ from opforge.dsl import ir
 from opforge.dsl.printing import format_expr
 from opforge.dsl.shapes import LARGEST_SIZE
 from opforge.errors import ArgumentError
-from opforge.lowering.program import Program
+from opforge.lowering.program import Program, modules_of
 from opforge.lowering.source import Source
 from opforge.runtime.arguments import whole_number
 
@@ -24,13 +24,16 @@ class Call:
 @dataclass(frozen=True)
 class Account:
     sizes: Mapping[str, int]
-    sources: tuple[Source, ...]
     jobs: Mapping[str, str]  # What each kernel does, by its name, in running order.
     plan: tuple[str, ...]
     origin: str  # Of the schedule.
     work: Mapping[str, int]  # Bytes and operations.
     assumption: str  # Under which `work` holds.
     programs: tuple[Program, ...]
+
+    @property
+    def sources(self) -> tuple[Source, ...]:
+        return modules_of(self.programs)
 
 
 def sizes_from(

@@ -4,14 +4,13 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
-from opforge.api.embedding import EmbeddingOp
+from opforge.api.embedding import EmbeddingOp, step_programs
 from opforge.api.tuned import Tuned
 from opforge.dsl import ir
 from opforge.dsl.knobs import KNOBS
 from opforge.inspection.account import Account, Call, sizes_from
 from opforge.lowering.embedding.plan import MOST_DIM, MOST_ROWS, GroupPlan, TableShape, plan_group
-from opforge.lowering.embedding.programs import program
-from opforge.lowering.embedding.sources import BatchTypes, training_sources, weight_grad_source
+from opforge.lowering.program import modules_of
 from opforge.lowering.source import Source
 from opforge.lowering.tunable import OP
 from opforge.runtime.device import Device
@@ -39,7 +38,7 @@ _JOBS = {  # By role, in running order.
     "crossings": "the same for rows whose lookups cross a tile",
     "flush": "writes the cache back to host memory, when asked",
 }
-_WEIGHT_JOBS = {"bags": "gives the sample weights' gradient, if asked", "chunks": _JOBS["chunks"]}
+_WEIGHT_JOBS = _JOBS | {"bags": "gives the sample weights' gradient, if asked"}
 
 
 @dataclass(frozen=True)
@@ -65,24 +64,17 @@ def account(op: EmbeddingOp, device: Device, call: Call) -> Account:
     shapes = (TableShape(sizes["rows"], sizes["dim"], placement=call.placement),) * sizes["tables"]
     chosen = op._tuned_for(shapes) if call.real else op._ir
     plan = plan_group(chosen, device.target, shapes, tuple(range(len(shapes))))
-    types = BatchTypes(plan.io_align)
-    sources = training_sources(plan, types)
-    jobs = _jobs(chosen, sources)
-    if call.real and plan.weighted:
-        sources += (extra := weight_grad_source(plan, plan.classes[0], types),)
-        jobs |= {k.name: _WEIGHT_JOBS.get(role, role) for role, k in extra.kernels}
-    step = ["admit"] * plan.cached + ["forward", "update" if chosen.optimizer else "gradient"]
+    programs = step_programs(plan)
     default = "there is no tuning entry" if call.real else "tuning entries were not looked at"
     return Account(
         sizes,
-        sources,
-        jobs,
+        _jobs(chosen, modules_of(programs)),
         tuple(_plan(plan)),
         noting.notes[0] if noting.notes else f"{default}, so these are the nearest to the defaults",
         _work(plan, sizes),
         "one step with uniform int64 ids, not counting the traffic of the sort"
         + " or the cache" * plan.cached,
-        tuple(program(plan, job, types) for job in step),
+        programs,
     )
 
 
@@ -91,10 +83,13 @@ def _jobs(op: ir.Embedding, sources: tuple[Source, ...]) -> dict[str, str]:
         "pools": " and pools each bag" * op.pooled,
         "updates": f"applies {op.optimizer.name}" if op.optimizer else "writes them out",
     }
-    order = {role: at for at, role in enumerate(_JOBS)}
-    kernels = [(role.rstrip("0123456789"), k) for source in sources for role, k in source.kernels]
-    kernels.sort(key=lambda pair: order.get(pair[0], -1))
-    return {k.name: _JOBS.get(role, role.replace("_", " ")).format(**words) for role, k in kernels}
+    order, found = {role: at for at, role in enumerate(_JOBS)}, {}
+    for source in sources:
+        jobs = _WEIGHT_JOBS if source.name.endswith("_weight_grad") else _JOBS
+        kernels = [(role.rstrip("0123456789"), kernel) for role, kernel in source.kernels]
+        for role, kernel in sorted(kernels, key=lambda pair: order.get(pair[0], -1)):
+            found[kernel.name] = jobs.get(role, role.replace("_", " ")).format(**words)
+    return found
 
 
 def _plan(plan: GroupPlan) -> Iterator[str]:

@@ -13,12 +13,17 @@ from opforge.errors import ArgumentError
 from opforge.inspection.subject import Subject, subject_of
 from opforge.inspection.text import printable
 from opforge.lowering.printer import comment
-from opforge.lowering.source import Source, combined
+from opforge.lowering.source import Source
 from opforge.runtime import nvrtc
 from opforge.runtime.assembly import assembly
+from opforge.runtime.standalone import standalone
 
 STAGES = ("ir", "plan", "source", "ptx", "asm")
-_NUMBERING = re.compile(r"^  [0-9a-f]{4,}(?=  )|(?<=\.L_x_)\d+", re.MULTILINE)
+# What one more line of a spec, or one more instruction, would change in all that follows it.
+_NUMBERING = {
+    "source": r"(?<=// )[^:\n]+:\d+: ",
+    "asm": r"^  [0-9a-f]{4,}(?=  )|(?<=\.L_x_)\d+| +// .*:\d+$",
+}
 
 
 def emit(
@@ -45,17 +50,22 @@ def diff(
     placement: str = "device",
 ) -> str:
     """A unified diff of two ops, each for the target it was loaded with. Empty if they agree."""
-    sides = (_staged(op, stage, None, sizes, placement) for op in (old, new))
+    sides = (_staged(op, stage, None, sizes, placement, suffix="") for op in (old, new))
     (before, was), (after, now) = sides
-    if stage == "asm":  # One more instruction would move every address and label after it.
-        was, now = _NUMBERING.sub("", was), _NUMBERING.sub("", now)
+    if stage in _NUMBERING:
+        was, now = (re.sub(_NUMBERING[stage], "", text, flags=re.MULTILINE) for text in (was, now))
     return "".join(difflib.unified_diff(was.splitlines(True), now.splitlines(True), before, after))
 
 
 def _staged(
-    op: Op[Any], stage: str, target: str | None, sizes: Mapping[str, int] | None, placement: str
+    op: Op[Any],
+    stage: str,
+    target: str | None,
+    sizes: Mapping[str, int] | None,
+    placement: str,
+    suffix: str | None = None,
 ) -> tuple[str, str]:
-    """A title, and the text."""
+    """A title, and the text. `suffix` is that of the source's symbols."""
     if stage not in STAGES:
         raise ArgumentError(f"stage is {stage!r:.60}; expected one of {', '.join(STAGES)}")
     # The IR exists even where there is no plan.
@@ -68,7 +78,7 @@ def _staged(
     if stage == "ir":
         text = printable(format_op(subject.ir))
     elif stage == "source":
-        text = combined(sources)
+        text = standalone(subject.account.programs, suffix)
     elif stage == "plan":
         text = "".join(f"{printable(line)}\n" for line in _plan(subject))
     else:

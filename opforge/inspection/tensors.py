@@ -49,7 +49,9 @@ def gemm(op: GemmOp, device: Device, call: Call) -> Account:
     work["scratch bytes"] = scratch_bytes(program, inputs)
     lines = tuple(str(plan).splitlines())
     by_name = dict(zip(names, jobs, strict=True))
-    return Account(named, sources, by_name, lines, origin, work, _ASSUMPTION, (program,))
+    if (pad := gemm_emit.pad_source(device.target)) in program.modules:
+        by_name = {pad.name: "copies an operand to rows that are 16-byte aligned"} | by_name
+    return Account(named, by_name, lines, origin, work, _ASSUMPTION, (program,))
 
 
 def quantizer(op: QuantizerOp, device: Device, call: Call) -> Account:
@@ -65,7 +67,6 @@ def quantizer(op: QuantizerOp, device: Device, call: Call) -> Account:
     jobs.append(f"{held}fuses {_names(spec.equations)}; writes {_names(spec.outputs)}")
     return Account(
         sizes,
-        (source,),
         {kernel.name: job for (_, kernel), job in zip(source.kernels, jobs, strict=True)},
         (str(plan),),
         "it follows from the region and n; a quantizer is not tuned",

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
-from opforge.dsl import ir
+from opforge.dsl import ir, shapes
 from opforge.lowering.printer import Names
 from opforge.lowering.source import Kernel, Source
 
@@ -142,6 +142,10 @@ class Builder:
         )
 
 
+def modules_of(programs: Sequence[Program]) -> tuple[Source, ...]:
+    return tuple(dict.fromkeys(module for program in programs for module in program.modules))
+
+
 def one_launch(
     module: Source, role: str, grid: Sequence[Expression], when: str = "", **arguments: Expression
 ) -> Program:
@@ -154,6 +158,12 @@ def input_names(op: ir.TensorOp) -> dict[str, str]:
     """What programs call each tensor's address and each parameter that is used, in that order."""
     names, tensors = Names(), [tensor.name for tensor in op.inputs + op.outputs]
     return {name: names[name] for name in tensors + [p.name for p in op.params if p.used]}
+
+
+def aligned_inputs(op: ir.TensorOp, sizes: Sequence[int]) -> dict[str, int]:
+    """Those of a call whose arrays are aligned."""
+    named = dict(zip(shapes.size_names(op), sizes, strict=True))
+    return named | dict.fromkeys(input_names(op).values(), 0)
 
 
 def all_aligned(pointers: Sequence[str]) -> str:

@@ -1,6 +1,7 @@
 """Rendering: a finished plan and a template give one stand-alone source file."""
 
-from collections.abc import Sequence
+import hashlib
+import re
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 
 import jinja2
 
+from opforge.lowering import integers
 from opforge.lowering.functions import with_functions
 from opforge.lowering.marks import Origin, unmark
 from opforge.lowering.printer import c_type
@@ -40,6 +42,11 @@ class Source:
     def __str__(self) -> str:
         return self.text
 
+    def around(self, prelude: str) -> tuple[str, str]:
+        """What comes before it, and what after."""
+        title, own = self.text.split(prelude)
+        return title, own
+
 
 @cache
 def _environment() -> jinja2.Environment:
@@ -54,6 +61,8 @@ def _environment() -> jinja2.Environment:
     environment.filters["c_type"] = c_type
     environment.filters["c_bool"] = lambda value: "true" if value else "false"
     environment.filters["lines"] = lambda lines, depth=0: f"\n{' ' * depth}".join(lines)
+    for each in (integers.plus, integers.times, integers.over, integers.modulo, integers.grouped):
+        environment.filters[each.__name__] = each
     return environment
 
 
@@ -66,13 +75,12 @@ def render(
     return Source(name, target, tuple(kernels.items()), *unmark(text))
 
 
-def combined(sources: Sequence[Source]) -> str:
-    """Several modules as one file that compiles: the prelude once, then a namespace for each."""
-    if len(sources) == 1:
-        return sources[0].text
-    prelude = _environment().get_template("prelude/all.j2").render(target=sources[0].target)
-    parts = [source.text.split(prelude) for source in sources]
-    text = "".join(title.strip() + "\n" for title, _ in parts) + "\n" + prelude
-    for source, (_, body) in zip(sources, parts, strict=True):
-        text += f"\nnamespace {source.name}_module {{\n{body}\n}}  // {source.name}_module\n"
-    return text
+def prelude(target: Target) -> str:
+    """The part that all of a target's modules share."""
+    return _environment().get_template("prelude/all.j2").render(target=target)
+
+
+def code_hash(*texts: str) -> str:
+    """Comments and layout are left out, since comments cite the spec's line numbers."""
+    code = re.sub(r"//.*", "", "".join(texts))
+    return hashlib.sha256(" ".join(code.split()).encode()).hexdigest()[:16]

@@ -37,7 +37,7 @@ class Spelling:
             if index.block > 1:
                 at, size = f"of_u32({at}) / {index.block}", f"of_ceil_div({size}, {index.block})"
             offset = f"of_i64({offset}) * {size} + {at}" if offset else at
-        return f"p.{self.field(tensor)} + ({offset or 0})"
+        return f"p.{self.field(tensor)}" + f" + ({offset})" * bool(offset)
 
     def expression(self, expr: ir.Expr) -> str:
         def leaf(node: ir.Ref | ir.Reduce) -> str:

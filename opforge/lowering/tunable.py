@@ -1,7 +1,5 @@
 """What a tuned schedule means for an op of either family, at a shape given by named sizes."""
 
-import hashlib
-import re
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import TypeVar
@@ -14,7 +12,7 @@ from opforge.lowering.embedding.sources import BatchTypes, training_sources
 from opforge.lowering.gemm import emit
 from opforge.lowering.gemm.plan import aligned_rows, plan
 from opforge.lowering.gemm.sizes import Sizes
-from opforge.lowering.source import Source
+from opforge.lowering.source import Source, code_hash
 from opforge.lowering.targets import Target
 
 Tunable = ir.Embedding | ir.Gemm
@@ -53,6 +51,4 @@ def sources_at(op: Tunable, target: Target, shape: Mapping[str, int]) -> tuple[S
 
 
 def kernel_hash(sources: tuple[Source, ...]) -> str:
-    """Comments are left out, since they cite the spec's line numbers."""
-    text = re.sub(r"//.*", "", "".join(source.text for source in sources))
-    return hashlib.sha256(" ".join(text.split()).encode()).hexdigest()[:16]
+    return code_hash(*(source.text for source in sources))

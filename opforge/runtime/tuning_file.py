@@ -12,6 +12,7 @@ from opforge.paths import read_text
 from opforge.runtime.files import locked, replacing
 
 FORMAT_VERSION = 1
+_OPTIONAL = ("unmeasured", "machine_code")
 _MEASUREMENT = ("card", "ms", "driver", "compiler", "kernel")
 
 Json = dict[str, Any]
@@ -35,6 +36,7 @@ class Entry:
     compiler: str
     kernel: str
     unmeasured: str = ""
+    machine_code: str = ""  # A hash of what `compiler` made of that source, if opforge can read it.
 
     @property
     def key(self) -> tuple[Any, ...]:
@@ -67,7 +69,7 @@ def _read(path: Path, as_object: Callable[[Any], Json]) -> tuple[Json, tuple[Ent
 
 
 def _entry(raw: Any, where: str) -> Entry:
-    raw = {"unmeasured": ""} | (raw if isinstance(raw, dict) else {})
+    raw = dict.fromkeys(_OPTIONAL, "") | (raw if isinstance(raw, dict) else {})
     if raw["unmeasured"]:
         raw |= dict.fromkeys(_MEASUREMENT, "") | {"ms": 0}
     for field in fields(Entry):
@@ -108,7 +110,8 @@ def add_entries(
 
 
 def _written(entry: Entry) -> Json:
-    absent = _MEASUREMENT if entry.unmeasured else ("unmeasured",)
+    absent = [key for key in _OPTIONAL if not getattr(entry, key)]
+    absent += _MEASUREMENT if entry.unmeasured else ()
     return {key: value for key, value in asdict(entry).items() if key not in absent}
 
 

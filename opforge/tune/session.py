@@ -14,7 +14,7 @@ from typing import Any, Literal
 
 from opforge.api.embedding import EmbeddingOp
 from opforge.api.gemm import GemmOp
-from opforge.api.tuned import Tuned, spell, staleness
+from opforge.api.tuned import Tuned, machine_code_hash, spell, staleness
 from opforge.bench.timing import recorded, shuffled_ms
 from opforge.errors import ArgumentError, DeviceError, OpforgeError, VariantError
 from opforge.lowering.gemm.sizes import Sizes, size_class
@@ -88,7 +88,11 @@ class Session:
                     doubtful, legal = True, False
                 if doubtful or entry not in tuned:
                     notes.append(tuned.describe(entry, op, device))
-                entry = entry if legal else None
+                pinned_out = self._op._pins and not legal and entry in tuned
+                if pinned_out and self._is_own(entry) and not retune:
+                    notes = ["its entry does not fit the pinned knobs; --retune replaces it"]
+                elif not legal:
+                    entry = None
             waiting.discard(at)
             now = self._clock.now()
             if entry and self._is_own(entry) and (not retune or self._class(shape) in done):
@@ -125,7 +129,8 @@ class Session:
         if entry:
             candidates = [entry.schedule, *(c for c in candidates if c != entry.schedule)]
         found = search(trials, candidates, partial(self._build, shape), self._clock, deadline)
-        kernel = kernel_hash(sources_at(narrowed(op, found.best), device.target, shape))
+        sources = sources_at(narrowed(op, found.best), device.target, shape)
+        setting = setting_of(device)
         new = Entry(
             op=op.name,
             variant=dict(op.variant.values),
@@ -133,8 +138,9 @@ class Session:
             shape=shape,
             schedule=found.best,
             ms=float(f"{found.best_ms:.3g}"),
-            kernel=kernel,
-            **setting_of(device),
+            kernel=kernel_hash(sources),
+            machine_code=machine_code_hash(sources, setting["compiler"]),
+            **setting,
         )
         add_entries(self._path, [new], self._slot)
         notes += [f"dropped {spell(knobs)}: {reason}" for knobs, reason in found.dropped]

@@ -33,7 +33,8 @@ def machine_code(data):
 def first_source(op, target):
     if TARGETS[target].cdna:
         need_installed("ziglang")
-    return subject_of(op, target, None, real=False).account.sources[0]
+    sources = subject_of(op, target, None, real=False).account.sources
+    return sources[-1 if isinstance(op, opforge.EmbeddingOp) else 0]  # The optimizer's.
 
 
 def line_table_of(path):

@@ -99,8 +99,8 @@ def test_a_users_text_stays_text(page, spec):
     assert texts(page, "#spec p") == SPEC.splitlines()
     assert page.each("#spec h3", "e.textContent") == [str(spec)]
     assert len(page.each("script, img, b", "1")) == 1 and "squeeze" in page.value("document.title")
-    source = opforge.load(spec).op().source()
-    assert texts(page, "#cuda p") == source.splitlines()
+    (source,) = subject_of(opforge.load(spec).op(), "sm_90", None, real=True).account.sources
+    assert texts(page, "#cuda p") == source.text.splitlines()
 
 
 def test_a_declaration_is_that_of_the_op_and_not_of_its_neighbour(monkeypatch):

@@ -21,7 +21,7 @@ from opforge.lowering.gemm.plan import plan
 from opforge.lowering.gemm.sizes import Sizes
 from opforge.lowering.targets import TARGETS
 from opforge.lowering.tunable import narrowed, sources_at
-from opforge.runtime import tuning_file
+from opforge.runtime import nvrtc, tuning_file
 from opforge.runtime.tuning_file import Entry, add_entries, read_entries
 from opforge.tune import gemm, progress
 from opforge.tune.search import Clock
@@ -196,6 +196,25 @@ def test_an_entry_outlives_a_change_to_the_templates(path, monkeypatch):
     with pytest.warns(OpforgeWarning, match="stale but still used: the kernel was"):
         assert width(tuned) == 32
     assert "is stale: the kernel was" in tuned.schedule(*SHAPE)
+
+
+@pytest.mark.filterwarnings("error")
+def test_an_entry_goes_stale_with_its_machine_code_and_not_with_its_wording(path, monkeypatch):
+    versions = {"driver": "none", "compiler": nvrtc.identity()}
+    monkeypatch.setattr(type(op()._device), "versions", lambda _: versions)
+    tune(path, wide_wins)
+    renamed = op(SPEC.replace("y[", "result["), tuning=path)
+    assert width(renamed) == 32 and "took 1.0 ms" in renamed.schedule(*SHAPE)
+    with pytest.warns(OpforgeWarning, match="the kernel was"):
+        assert width(op(SPEC.replace("= sum", "= 2 * sum"), tuning=path)) == 32
+
+
+def test_pinned_knobs_displace_an_entry_only_with_retune(path):
+    tune(path, wide_wins)
+    saved, pinned = path.read_text(), op().with_schedule(tile_n=16)
+    (result,) = tune(path, wide_wins, tuned=pinned)
+    assert result.status == "known" and "pinned" in result.notes[0] and path.read_text() == saved
+    assert tune(path, wide_wins, retune=True, tuned=pinned)[0].schedule["tile_n"] == 16
 
 
 def test_a_changed_spec_is_noticed(path):

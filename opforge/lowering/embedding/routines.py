@@ -6,11 +6,15 @@ values are arrays over the elements that a lane holds.
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from opforge.dsl import ir
 from opforge.lowering.marks import mark
 from opforge.lowering.printer import C_KINDS, REDUCTIONS, Names, cite, expression
+
+_WORDS = {"+": "plus", "-": "minus", "*": "times", "/": "over", "^": "to_the"}
+_NUMBERS = {0: "zero", 1: "one", 2: "two", 0.5: "half"}
+_LONGEST_NAME = 28
 
 
 @dataclass(frozen=True)
@@ -52,19 +56,38 @@ def routine(
             each = marks[item.result] + "EACH(e, HELD) " * item.per_element
             writer.body.append(f"{each}{writer.spell(item.name)} = {writer.spell(item.result)};")
     if returned is not None:
-        if not equations:
+        if not equations and returned.loc.line:
             writer.body.append(cite(returned.loc))
+        writer.owner = "result"
         with writer.lines_from(returned.loc):
             writer.body.append(f"return {writer.print(returned)};")
     parameters = ["const Team& team"] * team + [writer.parameter(item) for item in inputs]
+    places = ", ".join(f"{place} = {slot}" for slot, place in sorted(writer.places.items()))
     return Routine(
         name,
         "void" if returned is None else C_KINDS[returned.kind],
         tuple(parameters),
-        tuple(writer.members),
+        (*[f"enum {{ {places} }};  // In `values`."] * bool(places), *writer.members),
         tuple(writer.setup),
         tuple(writer.body),
     )
+
+
+def _in_words(expr: ir.Expr) -> str:
+    """Such as `one minus b1`, to name a part of an equation. Empty if that would not be plain."""
+    if isinstance(expr, ir.Const):
+        return _NUMBERS.get(expr.value, "")
+    if isinstance(expr, ir.Ref):
+        return expr.name.replace("'", "_next")
+    if not isinstance(expr, ir.Call) or any(isinstance(arg, ir.Call) for arg in expr.args):
+        return ""
+    words = [_in_words(arg) for arg in expr.args]
+    if expr.function in _WORDS and len(words) == 2:
+        words.insert(1, _WORDS[expr.function])
+    else:
+        words.insert(0, "minus" if expr.function == "negate" else expr.function)
+    name, plain = " ".join(words), all(word[:1].isalpha() for word in words)
+    return name if plain and len(name) <= _LONGEST_NAME else ""
 
 
 class _Writer:
@@ -78,6 +101,8 @@ class _Writer:
         self.has_arrays = bool(self.arrays)
         self.known = set(self.varying)
         self.hoisted: dict[ir.Expr, str] = {}
+        self.places: dict[int, str] = {}  # The name of each slot that is read.
+        self.owner = ""  # The equation that is being written.
 
     @contextmanager
     def lines_from(self, loc: ir.Loc) -> Iterator[None]:
@@ -98,12 +123,14 @@ class _Writer:
 
     def define(self, equation: ir.Equation) -> None:
         kind, name = C_KINDS[equation.expr.kind], self.names[equation.name]
+        citation = [cite(equation.loc)] * bool(equation.loc.line)
+        self.owner = equation.name.replace("'", "_next")
         if self._uniform(equation.expr):
             value = expression(equation.expr, self._leaf)
-            self.setup.append(cite(equation.loc))
+            self.setup += citation
             self._member(kind, name, value)
         else:
-            self.body.append(cite(equation.loc))
+            self.body += citation
             value = self.print(equation.expr)
             self.varying.add(equation.name)
             if self.has_arrays and equation.expr.varies:
@@ -135,12 +162,13 @@ class _Writer:
             )
             if expr.function == "/" and self.has_arrays and expr.varies and not args[1].varies:
                 args = (args[0], self._divisor(args[1]))
-            return ir.Call(expr.kind, expr.varies, expr.loc, expr.function, args)
+            return replace(expr, args=args)
         if expr not in self.hoisted:
             value = expression(expr, self._leaf) if uniform else self.print(expr)
-            self.hoisted[expr] = name = (
-                f"{'fixed' if uniform else 'per row'} {len(self.hoisted) + 1}"
-            )
+            name = _in_words(expr) or f"{self.owner} term"
+            while name in self.known:
+                name += " "  # `Names` numbers those that would be spelled alike.
+            self.hoisted[expr] = name
             self.known.add(name)
             if uniform:
                 self._member(C_KINDS[expr.kind], self.names[name], value)
@@ -163,14 +191,17 @@ class _Writer:
             return self._reduce(node)
         if node.name not in self.known:
             self.known.add(node.name)
-            value = f"values[{self.slots[node.name]}]" if node.name in self.slots else "step"
+            value = "step"
+            if node.name in self.slots:
+                place = self.places[self.slots[node.name]] = f"{self.names[node.name]}slot"
+                value = f"values[{place}]"
             self._member(C_KINDS[node.kind], self.names[node.name], value)
         return self.spell(node.name)
 
     def _reduce(self, node: ir.Reduce) -> str:
         if node not in self.hoisted:
             term, (start, join) = self.print(node.body), REDUCTIONS[node.op]
-            self.hoisted[node] = name = self.names.fresh(node.op)
+            self.hoisted[node] = name = self.names.fresh(f"{self.owner} {node.op}")
             self.body += [
                 f"float {name} = {start};",
                 f"EACH(e, HELD) if (team.has(e / VEC)) {name} = {join}()({name}, {term});",

@@ -199,7 +199,8 @@ class Layout(ABC):
 
     def scale_column(self, tensor: ir.Tensor) -> str:
         """Which of those along columns belongs to element `i`."""
-        return f"i / (HELD / {self.scale_counts(tensor)[1]})"
+        count = self.scale_counts(tensor)[1]
+        return f"i / (HELD / {count})" if count > 1 else "0"
 
     @cached_property
     def scale_registers(self) -> int:

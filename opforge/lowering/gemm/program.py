@@ -11,6 +11,7 @@ from opforge.lowering.gemm.layout import Arguments, Layout
 from opforge.lowering.gemm.passes import M, N, Sweep
 from opforge.lowering.gemm.plan import Plan, architecture
 from opforge.lowering.gemm.sizes import Sizes, bucket, key_of
+from opforge.lowering.integers import grouped, plus, times
 from opforge.lowering.program import (
     Builder,
     Program,
@@ -31,7 +32,7 @@ def is_aligned(op: ir.Gemm, target: Target) -> str:
     tensors = op.inputs + op.outputs if architecture(target).vector_inputs else op.outputs
     size = min((t.dtype.size for t in op.outputs if t.indices == (M, N)), default=4)
     pointers = [names[tensor.name] for tensor in tensors if tensor.indices == (M, N)]
-    return all_aligned([*pointers, f"n * {size}"])
+    return all_aligned([*pointers, str(times("n", size))])
 
 
 def program(plan: Plan, inputs: Mapping[str, Any], aligned: bool) -> Program:
@@ -49,10 +50,10 @@ def program(plan: Plan, inputs: Mapping[str, Any], aligned: bool) -> Program:
     arguments |= {spelling[p.name]: names[p.name] for p in op.params if p.used}
     for tensor in plan.passes.scratch:
         field = spelling.field(tensor)
-        arguments[field] = build.scratch(field, f"4 * {elements(tensor.axes)}")
+        arguments[field] = build.scratch(field, times(4, elements(tensor.axes)))
     if op.group_sizes:  # The last tile kernel zeroes the rows of no group, if it runs.
         for tensor in op.outputs:
-            nbytes = f"{tensor.dtype.size} * {elements(tensor.axes)}"
+            nbytes = times(tensor.dtype.size, elements(tensor.axes))
             build.fill(names[tensor.name], nbytes, "not (n and g)" * bool(plan.layouts))
     arguments |= _padded(build, plan, inputs)
     sources = emit.sources(plan)
@@ -102,7 +103,8 @@ def _tiles(build: Builder, plan: Plan, layout: Layout, source: Source, tensors: 
     height, width = layout.tiling.tile_m * down, layout.tiling.tile_n * across
     tiles_m = build.let("tiles_m", f"ceil(m, {height})")
     tiles_n = build.let("tiles_n", f"ceil(n, {width})")
-    steps = build.let("steps", f"max(ceil(k, {layout.step_k}), {layout.steps(0)})")
+    steps = f"ceil(k, {layout.step_k})"
+    steps = build.let("steps", f"max({steps}, 1)" if layout.steps(0) else steps)
     given = tensors | {"tiles_m": tiles_m, "tiles_n": tiles_n, "steps": steps}
     given["band"] = f"ceil({tiles_m}, max(1, round({tiles_m} * {height} / {layout.band_rows})))"
     tiles = f"g * {tiles_m} * {tiles_n}"
@@ -111,7 +113,8 @@ def _tiles(build: Builder, plan: Plan, layout: Layout, source: Source, tensors: 
         # looks at the sizes.
         extra = int(not layout.spare_warp)
         # Groups have at most this many tiles along m, whatever their sizes.
-        tiles = f"min(m, (m + (g + {extra}) * {height - 1}) // {height}) * {tiles_n} + {extra}"
+        down_most = f"min(m, (m + {grouped(plus('g', extra))} * {height - 1}) // {height})"
+        tiles = str(plus(f"{down_most} * {tiles_n}", extra))
     grid = layout.grid(build, plan.spelling, plan.target, build.let("tiles", tiles), given)
     build.launch(source, "tiles", [grid.blocks], given | grid.arguments, "m and n and g")
     return grid.partials
@@ -122,7 +125,7 @@ def _sweep(
 ) -> None:
     down, across = ("1", "1", *map(extent, sweep.writes[0].indices))[-2:]
     lanes = emit.sweep_lanes(sweep, plan.target)
-    blocks = build.let("blocks", f"ceil({across} * {lanes}, {emit.SWEEP_THREADS})")
+    blocks = build.let("blocks", f"ceil({times(across, lanes)}, {emit.SWEEP_THREADS})")
     rows = f"min({down}, {_MOST_GRID_ROWS}, 1 + 32 * processors // {blocks})"
     matrices = f"min(g, {_MOST_GRID_ROWS})" if plan.op.batched else 1
     build.launch(source, role, [blocks, rows, matrices], tensors, f"{blocks} and {down} and g")

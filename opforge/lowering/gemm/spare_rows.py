@@ -23,10 +23,10 @@ _BLOCK_BYTES = 2**16  # Of a matrix, for each block.
 _MOST_BLOCKS = 1024  # Along each axis of the grid.
 
 
-def columns(output: ir.Tensor) -> str:
+def columns(output: ir.Tensor) -> str | int:
     """How many values it has for each row, in C++."""
     *_, last = output.indices
-    return "1" if last == ir.M else f"of_ceil_div(p.n, {last.block})" if last.block > 1 else "p.n"
+    return 1 if last == ir.M else f"of_ceil_div(p.n, {last.block})" if last.block > 1 else "p.n"
 
 
 def clear_batch(sizes: DType, target: Target) -> Program:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from opforge.dsl import ir
-from opforge.lowering.program import Builder, Program, all_aligned, input_names
+from opforge.lowering.program import Builder, Program, all_aligned, elements, input_names
 from opforge.lowering.quantizer import emit
 from opforge.lowering.quantizer.plan import VECTOR, extents, plan
 from opforge.lowering.targets import Target
@@ -30,10 +30,10 @@ def program(op: ir.Quantizer, target: Target, inputs: Mapping[str, Any]) -> Prog
         side[bisect_left(side, True, key=lambda x: plan(op, target, x, aligned) != chosen) - 1]
         for side in (below, above)
     )
-    build.guard(f"{first} <= n <= {last} and n % {step} == {n % step}")
-    down, across = f"ceil(m, {high})" if high else 1, f"ceil(n, {wide})" if wide else 1
-    build.let("regions", f"{down} * {across}")
-    grid = f"ceil(regions * {chosen.region_threads}, {chosen.threads})"
+    build.guard(f"{first} <= n <= {last}" + f" and n % {step} == {n % step}" * (step > 1))
+    build.let("regions", elements(op.region))
+    together = chosen.threads // chosen.region_threads
+    grid = f"ceil(regions, {together})" if together > 1 else "regions"
     source = emit.source(chosen)
     if chosen.streamed:
         rows = f"min({high}, m)" if high else "m"

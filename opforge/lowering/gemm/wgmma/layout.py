@@ -16,6 +16,7 @@ from opforge.lowering.gemm.warpgroups import WarpgroupLayout, WarpgroupTiling
 from opforge.lowering.gemm.wgmma import cost
 from opforge.lowering.gemm.wgmma.logistic import quickened
 from opforge.lowering.gemm.wgmma.tiling import WgmmaTiling, tilings
+from opforge.lowering.integers import times
 from opforge.lowering.program import Builder, elements
 from opforge.lowering.records import Field
 from opforge.lowering.spelling import Spelling
@@ -359,7 +360,7 @@ class WgmmaLayout(WarpgroupLayout):
         self, build: Builder, spelling: Spelling, target: Target, tiles: str, common: Arguments
     ) -> Grid:
         tiling, given, partials = self.tiling, self._tensor_maps(spelling, common), ""
-        clusters, slots = tiles, f"processors // {tiling.cluster}"
+        clusters, slots = tiles, "processors" + f" // {tiling.cluster}" * (tiling.cluster > 1)
         if tiling.split_last:
             wave = f"last_wave({tiles}, {slots}, {common['steps']}, {tiling.split_k})"
             last = build.let("last", wave)
@@ -368,8 +369,7 @@ class WgmmaLayout(WarpgroupLayout):
             clusters, partials = slots, f"{given['shared']} * {given['pieces']} * {piece}"
         elif self.persistent:
             clusters = f"min({tiles}, {slots})"
-        blocks = f"{clusters} * {tiling.cluster}" if tiling.cluster > 1 else clusters
-        return Grid(blocks, given, partials)
+        return Grid(str(times(clusters, tiling.cluster)), given, partials)
 
     def _tensor_maps(self, spelling: Spelling, tensors: Arguments) -> Arguments:
         """TMA sees a stack of matrices as one, and an operand as bytes."""
@@ -391,6 +391,8 @@ class WgmmaLayout(WarpgroupLayout):
         for tensor in self.staged_outputs:
             field, size = spelling.field(tensor), tensor.dtype.size
             for width in self.piece_widths:
-                described = f"{size}, {elements(tensor.axes[:-1])}, n, n * {size}, 16, {width}, 256"
+                described = (
+                    f"{size}, {elements(tensor.axes[:-1])}, n, {times('n', size)}, 16, {width}, 256"
+                )
                 given[f"{field}map{width}"] = f"tensor_map({tensors[field]}, {described})"
         return given | {"stage_bytes": " + ".join(stage)}
