@@ -9,8 +9,12 @@ from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import partial
 from typing import Any
 
+import numpy as np
+
+from opforge.api.host_rows import HostRows
 from opforge.api.op import Op
 from opforge.api.parameters import initial_parameters
+from opforge.api.reference import Stored, stored_in, training_step
 from opforge.api.table_group import TableGroup
 from opforge.dsl import ir
 from opforge.errors import ArgumentError, OpforgeWarning
@@ -31,6 +35,7 @@ from opforge.lowering.targets import Target
 from opforge.runtime.arguments import whole_number
 from opforge.runtime.embedding.jobs import bundled_plan
 from opforge.runtime.embedding.memory import Adopted
+from opforge.runtime.host_copy import numbers_of
 from opforge.runtime.tuning_file import Entry
 
 _TYPICAL = (TableShape(1_000_000, 128),) * 32
@@ -77,6 +82,41 @@ class EmbeddingOp(Op[ir.Embedding]):
             parameters, cache_bytes = parameters | {"cache_bytes": cache_bytes}, None
         checked = initial_parameters(self._ir, parameters, stacklevel=3)
         return self._group(tables, features, seed, strict, checked, cache_bytes)
+
+    def reference(
+        self,
+        tables: TableGroup | Iterable[Any],
+        ids: Any,
+        offsets: Any,
+        sample_weights: Any = None,
+        *,
+        grad: Any = None,
+        batch_sizes: Any = None,
+        features: Sequence[int] | None = None,
+        state: Mapping[str, Any] | None = None,
+        step: int | None = None,
+        trace: bool = False,
+        stream: Any = None,
+        parameters: Mapping[str, float] | None = None,
+        **more_parameters: float,
+    ) -> Any:
+        """What `forward` means, in float64; with `grad`, the `ReferenceStep` of `backward` too.
+
+        `tables` is a group, which gives its weights, state, next step and parameters and is not
+        changed; or arrays, or `Table`s whose `init` is one. With `trace`, it gives a dict of every
+        equation's value instead, for each table.
+        """
+        op, values = self._evaluated._ir, {**(parameters or {}), **more_parameters}
+        if isinstance(tables, TableGroup):
+            if features is not None:
+                raise ArgumentError("features is given, but a group has its own")
+            stored, values = stored_in(tables), {**tables.parameters, **values}
+        else:
+            stored = _stored(op, tables, features, stream)
+        number = stored.step if step is None else whole_number("step", step, 1, 2**62)
+        stored = replace(stored, state={**stored.state, **(state or {})}, step=number)
+        checked, arrays = initial_parameters(op, values, 3), (ids, offsets, sample_weights, grad)
+        return training_step(op, stored, checked, arrays, batch_sizes, trace, stream)
 
     def _group(
         self,
@@ -155,6 +195,30 @@ def checked_tables(
     if unused := sorted(set(range(len(shapes))) - set(numbers)):
         raise ArgumentError(f"features names no feature for table {unused[0]}")
     return described, shapes, numbers
+
+
+def _stored(
+    op: ir.Embedding, tables: Iterable[Any], features: Sequence[int] | None, stream: Any
+) -> Stored:
+    """Tables before their first step."""
+    described = []
+    for number, table in enumerate(tables):
+        name, init = f"tables[{number}]", table.init if isinstance(table, Table) else table
+        if isinstance(init, HostRows):
+            init = np.asarray(init)
+        if len(getattr(init, "shape", ())) != 2:
+            raise ArgumentError(
+                f"{name} has no weights of shape (rows, dim); pass a list of arrays, or a group"
+            )
+        array = numbers_of(name, init, op.table.dtype, stream)
+        table = table if isinstance(table, Table) else Table(*array.shape)
+        if array.shape != (shape := (table.rows, table.dim)):
+            raise ArgumentError(f"{name}.init has shape {array.shape}; expected {shape}")
+        described.append(replace(table, init=array))
+    _, shapes, numbers = checked_tables(op, described, features)
+    frozen = frozenset(number for number, shape in enumerate(shapes) if not shape.trained)
+    paddings = [shape.padding_id for shape in shapes]
+    return Stored([table.init for table in described], {}, 1, numbers, paddings, frozen)
 
 
 def _cache(plan: GroupPlan, cache_bytes: int | None) -> CachePlan | None:

@@ -17,7 +17,7 @@ from opforge.lowering.program import Program, modules_of
 from opforge.lowering.source import Source
 from opforge.lowering.targets import DEFAULT_TARGET, Target, target_named
 from opforge.paths import local_path
-from opforge.runtime.choose import choose_device, expected_target
+from opforge.runtime.choose import choose_device, expected_target, why_no_gpu
 from opforge.runtime.compilers import compile_source
 from opforge.runtime.device import Device
 from opforge.runtime.files import replacing
@@ -118,6 +118,13 @@ class Op(ABC, Generic[IR]):
         copy = replace(self, _tuned=tuned or self._tuned)
         vars(copy)["_device"] = device
         return copy
+
+    @cached_property
+    def _evaluated(self) -> Self:
+        """The op whose equations the reference takes. With no GPU, no emulator is announced."""
+        if "_device" in vars(self) or not (self._emulate or self._target or why_no_gpu()):
+            return self
+        return self._on(choose_device(self._target, emulate=True))
 
     def _pick(self, target: str | None) -> Target:
         return target_named(target or self._target or DEFAULT_TARGET.name)

@@ -86,15 +86,15 @@ def _read(op: ir.Embedding, parameters: Mapping[str, Any], stacklevel: int) -> d
 
 def broken_rules(op: ir.Op, values: Mapping[str, float], changed: Mapping[str, float]) -> list[str]:
     """The values that each broken rule reads, and its reason."""
-    known = {**values, **changed}
-    for param in op.params:
-        if param.default is not None and param.name not in known:
-            known[param.name] = param.default
-    rounded, broken = dict(zip(known, array("f", known.values()), strict=True)), []
+    broken = []
     for rule in op.constraints:
-        read = not changed.keys().isdisjoint(rule.names) and all(
-            map(known.__contains__, rule.names)
-        )
-        if read and not holds(rule, rounded):
-            broken.append(f"{', '.join(f'{n}={known[n]!r}' for n in rule.names)}: {rule.reason}")
+        if changed.keys().isdisjoint(names := rule.names):
+            continue
+        known: list[Any] = [changed[n] if n in changed else values.get(n) for n in names]
+        if None in known:
+            defaults = {param.name: param.default for param in op.params}
+            known = [defaults[n] if x is None else x for n, x in zip(names, known, strict=True)]
+        if None not in known and not holds(rule, dict(zip(names, array("f", known), strict=True))):
+            read = ", ".join(f"{n}={x!r}" for n, x in zip(names, known, strict=True))
+            broken.append(f"{read}: {rule.reason}")
     return broken

@@ -11,12 +11,14 @@ from opforge.api.interface import CallSignature, keywords_of
 from opforge.api.op import Op
 from opforge.api.parameters import check_ranges
 from opforge.dsl import ir, shapes
+from opforge.dsl.reference import tensors as reference
 from opforge.errors import ArgumentError
 from opforge.lowering.program import Program, aligned_inputs, input_names
 from opforge.runtime.arguments import Arguments, real_number
 from opforge.runtime.bound import Dispatcher
 from opforge.runtime.calls import Call
 from opforge.runtime.device import Device
+from opforge.runtime.host_copy import numbers_of
 from opforge.runtime.programs import program_for
 from opforge.runtime.scratch import Borrowed, Scratch
 
@@ -56,6 +58,31 @@ class TensorOp(Op[IR]):
             if arguments.finish():
                 self._raise_reported()
         return results[0] if len(results) == 1 else tuple(results)
+
+    def reference(
+        self, /, *inputs: Any, trace: bool = False, stream: Any = None, **named: Any
+    ) -> Any:
+        """What a call means: its outputs as float64 NumPy arrays, before rounding. Needs no GPU.
+
+        Inputs may also be wider floats, which are not rounded. With `trace`, it gives a dict of
+        every equation's value instead. An input or parameter called `trace` is `trace_` here.
+        """
+        op = self._evaluated
+        if (keyword := keywords_of(op._ir, ("out", "stream", "trace")).get("trace")) in named:
+            named["trace"] = named.pop(keyword)
+        given: list[Any]
+        given, values = op._bind(inputs, named)
+        arrays: dict[str, Any] = {
+            tensor.name: numbers_of(tensor.name, array, tensor.dtype, stream)
+            for tensor, array in zip(op._ir.inputs, given, strict=True)
+        }
+        used = [param.name for param in op._ir.params if param.used]
+        call = reference.Call(op._ir, arrays, dict(zip(used, values, strict=True)))
+        op._refuse_values([*arrays.values()], [call.sizes["m"]])
+        if trace:
+            return call.trace()
+        results: tuple[Any, ...] = tuple(call.outputs().values())
+        return results[0] if len(results) == 1 else results
 
     def _placed(self, device: Device) -> Self:
         """A copy that runs on `device`, and keeps none of its memory between calls."""

@@ -79,7 +79,7 @@ def _error(op: GemmOp, host: dict[str, Any], y: np.ndarray[Any, Any]) -> float:
                 if index.name != "k":
                     array = array.take(rows if index.name == "m" else columns, axis)
             part[tensor.name] = array.view(tensor.dtype.numpy)
-        exact = reference.gemm(op._ir, part, {})["y"]
+        exact = reference.outputs(op._ir, part, {})["y"]
         difference = y[rows, first:end].astype(np.float64) - exact
         worst = max(worst, float(np.linalg.norm(difference) / np.linalg.norm(exact)))
     return worst

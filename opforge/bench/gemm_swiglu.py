@@ -36,7 +36,7 @@ def measure(name: str, shape: Sequence[int]) -> Result:
     for half, first in (("g", 0), ("u", n)):
         part[f"w{half}"] = host_w[first : first + columns].view(e4m3().numpy)
         part[f"s{half}"] = host_sw[first : first + columns]
-    exact = reference.gemm(op._ir, part, {})
+    exact = reference.outputs(op._ir, part, {})
     y, sy = (array[rows].get() for array in out)
     got = y[:, :columns].view(e4m3().numpy).astype(float) * sy[:, :1]
     require(name, relative_error(got, exact["y"] * exact["sy"]), 0.05)  # Rounding gives 0.025.

@@ -32,7 +32,7 @@ def measure(name: str, shape: Sequence[int], region: str) -> Result:
     outs = {id(x): op(x) for x in copies}
     q, s = outs[id(copies[0])]
     first = max(m // _PERIOD - 1, 0) * _PERIOD
-    exact = reference.quantize(op._ir, {"x": top}, {})
+    exact = reference.outputs(op._ir, {"x": top}, {})
     got = q[first : first + _PERIOD].get().view(e4m3().numpy)
     require(name, relative_error(got, exact["q"]), 0.05)  # Rounding gives 0.025.
 

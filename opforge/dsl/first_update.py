@@ -50,4 +50,7 @@ def started_from_rows(optimizer: ir.Optimizer, taken: set[str]) -> ir.Optimizer:
         optimizer,
         states=(*(replace(s, initial=None) if s in late else s for s in optimizer.states), flag),
         equations=(*before.values(), *others, *after),
+        written=tuple(
+            replace(e, expr=nodes.substituted(e.expr, current)) for e in optimizer.written
+        ),
     )

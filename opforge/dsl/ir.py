@@ -216,6 +216,7 @@ class Optimizer:
     aggregates: tuple[Aggregate, ...]
     equations: tuple[Equation, ...]
     read: Formula | None
+    written: tuple[Equation, ...] = field(default=(), compare=False, repr=False)  # Unused ones too.
 
 
 @dataclass(frozen=True)
@@ -242,6 +243,7 @@ class Embedding:
     cache_reasons: tuple[str, ...] = ()  # Of the rules that chose the cache's dtype.
     constraints: tuple[Constraint, ...] = ()
     unscales: bool = False  # Whether gradients come multiplied by a loss scale.
+    written: tuple[Equation, ...] = field(default=(), compare=False, repr=False)  # Unused ones too.
 
 
 @dataclass(frozen=True)
@@ -286,7 +288,8 @@ class Product:
 class TensorOp:
     """`equations` are in dependency order, and define every output.
 
-    A use of an output sees its value before rounding.
+    A use of an output sees its value before rounding. `written` has every equation as the spec
+    has it, for the reference: unused ones too, with their sums over k, and g among their indices.
     """
 
     name: str
@@ -297,6 +300,7 @@ class TensorOp:
     equations: tuple[Equation, ...]
     schedule: Schedule
     constraints: tuple[Constraint, ...] = field(default=(), kw_only=True)
+    written: tuple[Equation, ...] = field(default=(), kw_only=True, compare=False, repr=False)
 
 
 @dataclass(frozen=True)

@@ -53,7 +53,7 @@ def specialize_optimizer(
     used |= _inputs(*(aggregate.body for aggregate in aggregates))
     states = [s for s in optimizer.states if s.name in used or f"{s.name}'" in changed]
     storage = tuple(_storage(s, folder, _formula(equations, initials[s.name])) for s in states)
-    plain = ir.Optimizer(optimizer.name, storage, aggregates, update, read)
+    plain = ir.Optimizer(optimizer.name, storage, aggregates, update, read, equations)
     return started_from_rows(plain, {*avoid, *taken, *(equation.name for equation in equations)})
 
 
@@ -133,13 +133,15 @@ def _embedding(
         optimizer=optimizer,
         schedule=schedule,
         cache_reasons=reasons_for(op.cache.axis, op.interface, variant) if op.cache else (),
+        written=equations,
     )
 
 
 def _gemm(op: checked.Gemm, variant: ir.Variant, schedule: ir.Schedule, folder: Folder) -> ir.Gemm:
     taken = {tensor.name for tensor in op.inputs} | {p.name for p in op.interface.params}
     outputs = [tensor.name for tensor in op.outputs]
-    folded = tuple(replace(e, indices=_plain(e.indices)) for e in folder.equations(op.equations))
+    written = folder.equations(op.equations)
+    folded = tuple(replace(e, indices=_plain(e.indices)) for e in written)
     products, equations = split_products(folded, outputs, taken)
     if not products:
         loc = next(equation.loc for equation in equations if equation.name in outputs)
@@ -164,13 +166,14 @@ def _gemm(op: checked.Gemm, variant: ir.Variant, schedule: ir.Schedule, folder: 
         fast_accumulation=bool(folder.constant(op.fast)),
         batched=batched,
         group_sizes=next((t for t in inputs if t.name == op.group_sizes), None),
+        written=written,
         schedule=schedule,
     )
 
 
 def _quantizer(op: checked.Quantizer, variant: ir.Variant, folder: Folder) -> ir.Quantizer:
     outputs = [tensor.name for tensor in op.outputs]
-    equations = ir.needed(folder.equations(op.equations), outputs)
+    equations = ir.needed(written := folder.equations(op.equations), outputs)
     used = ir.names_in(*(equation.expr for equation in equations))
     inputs = _tensors(_passed(op, used), folder)
     if not any(tensor.indices == (ir.M, ir.N) for tensor in inputs):
@@ -184,6 +187,7 @@ def _quantizer(op: checked.Quantizer, variant: ir.Variant, folder: Folder) -> ir
         equations=equations,
         schedule=ir.Schedule(),
         region=find_region(equations, outputs),
+        written=written,
     )
 
 

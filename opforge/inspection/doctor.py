@@ -25,7 +25,7 @@ from opforge.lowering.targets import TARGETS
 from opforge.runtime import assembly, bundles, cache, clang, nvrtc
 from opforge.runtime.binaries import resources
 from opforge.runtime.choose import choose_device, why_no_gpu
-from opforge.verify import quantizer
+from opforge.verify.tensors import verify
 
 # As opforge's extras of these names have them.
 PACKAGES = {
@@ -188,7 +188,7 @@ def _gpu(extra: str | None, installed: dict[str, str], compiles: bool = True) ->
 
 def _run(emulate: bool) -> str:
     op = Spec(load_module(_SMALLEST_OP), None, emulate, Tuned()).op()
-    if not all(result.ok for result in quantizer.verify(op, None, {}, 0)):
+    if not all(result.ok for result in verify(op, None, {}, 0)):
         raise DeviceError(f"{_SMALLEST_OP} gives wrong results on {op._device.name}")
     device = op._device
     card = f"{device.name} ({device.target.name}), {device.versions()['driver']}: "

@@ -16,7 +16,7 @@ from opforge.lowering.gemm.sizes import Sizes, size_class
 from opforge.lowering.tunable import narrowed
 from opforge.runtime.views import View
 from opforge.tune.trials import Array, Knobs, Shape, Trial, Trials, WrongResult
-from opforge.verify.gemm import checker
+from opforge.verify.tensors import checker
 
 # Of the weights, to keep them out of the last cache, which on AMD has 256 MiB.
 _ROTATED_BYTES, _MOST_COPIES = {"cuda": 200_000_000, "hip": 800_000_000}, 64

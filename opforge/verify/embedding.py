@@ -1,7 +1,9 @@
 """Training steps of a table group against the reference, each from the group's own state."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,12 +11,18 @@ import numpy as np
 from opforge.api.embedding import EmbeddingOp, Table
 from opforge.api.table_group import TableGroup
 from opforge.dsl import ir, reference
+from opforge.dsl.builtins import approximates
 from opforge.dsl.dtypes import F32
+from opforge.dsl.reference.bounds import errors, share
+from opforge.dsl.reference.embedding import join_features, split_features, traced
+from opforge.dsl.reference.evaluator import Sheet
 from opforge.errors import ArgumentError
-from opforge.verify.compare import Comparison, compare
+from opforge.verify.compare import Comparison, Trial, compare, fault
+from opforge.verify.inputs import chosen_sizes
 
 Array = np.ndarray[Any, Any]
 _STEPS = 3
+_MOST_VALUES = 2**27  # The reference keeps several float64 arrays of so many.
 # A kernel's f32 arithmetic may differ from the reference's by this share of a row's largest value.
 _RELATIVE_ERROR = 5e-5
 
@@ -24,6 +32,8 @@ class Checker:
     """Steps a group, and compares all that a step gives and changes."""
 
     group: TableGroup
+    sheets: list[tuple[int, Sheet]] = field(default_factory=list)  # Of the last step, by table.
+    outputs: tuple[Array, ...] = ()  # Of that step: the kernel's, and the reference's.
     _totals: dict[str, float] = field(default_factory=dict)
 
     def step(self, batch: reference.Batch, grad: Array, **options: Any) -> list[Comparison]:
@@ -31,19 +41,21 @@ class Checker:
         group, op = self.group, self.group._plan.op
         params = group.parameters
         tables, states = self.snapshot()
-        step = group.step + 1
+        step, self.sheets, note = group.step + 1, [], self._note
         got = group.forward(batch.ids, batch.offsets, batch.sample_weights, **options)
-        want = reference.forward(op, tables, states, batch, params, step, self._totals)
+        want = reference.forward(op, tables, states, batch, params, step, self._totals, note)
         joined = join_features(op, want, flat=got.ndim == 1)
-        results = [compare_output(op, got, joined)]
+        self.outputs, doubt = (got, joined), self._fast_error("coef", "read")
+        results = [compare_output(op, got, joined, doubt)]
         grads = split_features(op, grad, [part.shape for part in want])
         frozen = {table.number for table in group._plan.tables if not table.trained}
         if op.optimizer is None:
-            sparse = reference.row_gradients(op, tables, batch, grads, params)
-            return results + _gradients(group.gradient(grad, dense=True), sparse)
+            sparse = reference.row_gradients(op, tables, batch, grads, params, note)
+            doubt = self._fast_error("coef", "dy'")
+            return results + _gradients(group.gradient(grad, dense=True), sparse, doubt)
         group.backward(grad)
         after = reference.update(
-            op, tables, states, batch, grads, params, step, self._totals, frozen
+            op, tables, states, batch, grads, params, step, self._totals, frozen, note
         )
         new_tables, new_states, self._totals = after
         touched = [rows for rows, _ in reference.row_gradients(op, tables, batch, grads, params)]
@@ -53,8 +65,31 @@ class Checker:
                 stored = group.read(number, None if storage is op.table else storage.name)
                 if len(stored):
                     pair = old[storage.name][number], new[storage.name][number]
-                    results.append(compare_stored(storage, number, stored, *pair, rows))
+                    error = self._update_error(storage, number, stored.shape)
+                    results.append(compare_stored(storage, number, stored, *pair, rows, error))
         return results
+
+    def _fast_error(self, *names: str) -> float:
+        """What `math fast` adds to these factors of a lookup, as a share of them."""
+        return factor_error([sheet for _, sheet in self.sheets if _is_fast(sheet)], *names)
+
+    def _update_error(
+        self, storage: ir.Storage, table: int, shape: tuple[int, ...]
+    ) -> Array | float:
+        """What `math fast` adds to the error of a table or a state."""
+        name, doubt = f"{storage.name}'", self._fast_error("coef", "dy'")
+        for number, sheet in self.sheets:
+            if number == table and name in sheet.results and (doubt or _is_fast(sheet)):
+                doubts = {"g": doubt * _largest(sheet.inputs["g"])}
+                bound = np.broadcast_to(errors(sheet, doubts=doubts)[name], sheet.grid.shape)
+                (error := np.zeros(shape))[sheet.numbers["row"]] = (
+                    bound if storage.per_element else bound[:, 0]
+                )
+                return error
+        return 0.0
+
+    def _note(self, table: int, sheet: Sheet) -> None:
+        self.sheets.append((table, sheet))
 
     def snapshot(self) -> tuple[list[Array], dict[str, list[Array]]]:
         numbers = range(len(self.group.weights))
@@ -67,20 +102,18 @@ class Checker:
         return [self.group.read(t) for t in numbers], states
 
 
-def join_features(op: ir.Embedding, parts: Sequence[Array], flat: bool = False) -> Array:
-    if flat:
-        return np.concatenate([part.ravel() for part in parts])
-    return np.concatenate(parts, axis=1 if op.pooled else 0)
+def _is_fast(sheet: Sheet) -> bool:
+    return approximates(equation.expr for equation in sheet.equations)
 
 
-def split_features(
-    op: ir.Embedding, array: Array, shapes: Sequence[tuple[int, ...]]
-) -> list[Array]:
-    if array.ndim == 1:
-        parts = np.split(array, np.cumsum([np.prod(shape) for shape in shapes])[:-1])
-        return [part.reshape(shape) for part, shape in zip(parts, shapes, strict=True)]
-    axis = 1 if op.pooled else 0
-    return np.split(array, np.cumsum([shape[axis] for shape in shapes])[:-1], axis=axis)
+def factor_error(sheets: Sequence[Sheet], *names: str) -> float:
+    """Of the product of these formulas, as a share of its largest value."""
+    shares = ([share(sheet) for sheet in sheets if name in sheet.results] for name in names)
+    return sum(max(each, default=0.0) for each in shares)
+
+
+def _largest(array: Array) -> Array:
+    return np.asarray(np.nan_to_num(np.abs(array)).max(initial=0))
 
 
 def _allowed(*arrays: Array, whole: bool = False) -> Array:
@@ -90,8 +123,10 @@ def _allowed(*arrays: Array, whole: bool = False) -> Array:
     return np.asarray(_RELATIVE_ERROR * largest + 1e-30)
 
 
-def compare_output(op: ir.Embedding, got: Array, want: Array) -> Comparison:
-    return compare("output", got, want, op.output, _allowed(want, whole=True))
+def compare_output(op: ir.Embedding, got: Array, want: Array, doubt: float = 0.0) -> Comparison:
+    """`doubt` is a further error to allow, as a share of the largest value."""
+    allowed = _allowed(want, whole=True) + doubt * _largest(want)
+    return compare("output", got, want, op.output, allowed)
 
 
 def compare_stored(
@@ -114,45 +149,90 @@ def compare_stored(
     return compare(f"{storage.name} of table {number}", got, new, storage.dtype, allowed)
 
 
-def _gradients(got: list[Any], want: list[tuple[Array, Array]]) -> list[Comparison]:
+def _gradients(got: list[Any], want: list[tuple[Array, Array]], doubt: float) -> list[Comparison]:
     results = []
     for number, (dense, (rows, values)) in enumerate(zip(got, want, strict=True)):
         if dense is not None:
             full = np.zeros(dense.shape)
             full[rows] = values
-            results.append(
-                compare(f"gradient of table {number}", dense, full, F32, _allowed(full, whole=True))
-            )
+            allowed = _allowed(full, whole=True) + doubt * _largest(full)
+            results.append(compare(f"gradient of table {number}", dense, full, F32, allowed))
     return results
 
 
-def verify(
-    op: EmbeddingOp, arrays: Mapping[str, Array] | None, parameters: Mapping[str, float], seed: int
-) -> list[Comparison]:
-    """Three random steps, or one step on `arrays`."""
+def trials(
+    op: EmbeddingOp,
+    arrays: Mapping[str, Array] | None,
+    parameters: Mapping[str, float],
+    seed: int,
+    sizes: Mapping[str, int],
+    steps: int | None,
+) -> Iterator[Trial]:
+    """Steps on random batches, or on `arrays` again and again."""
     rng, checked = np.random.default_rng(seed), op._ir
-    values = dict(parameters)
-    if arrays is not None:
-        return _verify_given(op, arrays, values, rng)
-    dims = (64, 20, 128) if checked.pooled else (64, 64, 64)
-    tables = [Table(rows, dim, init=1.0) for rows, dim in zip((1000, 7, 3000), dims, strict=True)]
-    checker, results = Checker(op.tables(tables, seed=seed, parameters=values)), []
-    for step in range(1, _STEPS + 1):
-        lengths = rng.integers(0, 12, (len(tables), 48))
-        ids = [rng.integers(0, t.rows, n.sum()) for t, n in zip(tables, lengths, strict=True)]
-        offsets = np.concatenate([[0], np.cumsum(lengths)])
-        weighted = checker.group._plan.weighted
-        weights = rng.uniform(0.5, 1.5, offsets[-1]).astype(np.float32) if weighted else None
-        batch = reference.Batch(np.concatenate(ids), offsets, range(len(tables)), [48] * 3, weights)
-        shape = (48, sum(dims)) if checked.pooled else (offsets[-1], dims[0])
-        grad = checked.output.round(rng.standard_normal(shape))
-        results += [replace(c, name=f"step {step}: {c.name}") for c in checker.step(batch, grad)]
-    return results
+    if arrays is None:
+        shapes, batch_size, bag = shapes_for(checked, sizes)
+        group = op.tables([Table(*s, init=1.0) for s in shapes], seed=seed, parameters=parameters)
+        draw: Callable[[], tuple[Any, ...]] = partial(
+            random_step, group, shapes, batch_size, bag, rng
+        )
+    else:
+        group, batch, grad = _given(op, arrays, dict(parameters), rng)
+        draw = partial(tuple, (batch, grad))
+    checker = Checker(group)
+    for step in range(1, (steps or (_STEPS if arrays is None else 1)) + 1):
+        comparisons = checker.step(*draw())
+        problem = fault(comparisons, (sheet for _, sheet in checker.sheets))
+        yield Trial(f"step {step}", comparisons, problem, partial(_trace, group, checker.sheets))
 
 
-def _verify_given(
+def _trace(group: TableGroup, sheets: Sequence[tuple[int, Sheet]]) -> dict[str, Any]:
+    trace = traced(group._plan.op, sheets, len(group._plan.tables))
+    return {name: values for name, values in trace.items() if name != "row"}
+
+
+def shapes_for(
+    op: ir.Embedding, given: Mapping[str, int]
+) -> tuple[list[tuple[int, int]], int, int]:
+    """Each table's shape, the batch size and a bag's mean length. Tables differ unless told."""
+    sizes = chosen_sizes(given, {"tables": 3, "rows": 3000, "dim": 128, "batch": 48, "bag": 6})
+    for factors in (("tables", "rows", "dim"), ("tables", "batch", "bag", "dim")):
+        if (count := math.prod(sizes[name] for name in factors)) > _MOST_VALUES:
+            raise ArgumentError(
+                f"{' x '.join(factors)} is {count:,}; the reference takes at most {_MOST_VALUES:,}"
+            )
+    rows = [sizes["rows"]] if "rows" in given else [1000, 7, 3000]
+    dims = [sizes["dim"]] if "dim" in given else [64, 20, 128] if op.pooled else [64]
+    shapes = [(rows[t % len(rows)], dims[t % len(dims)]) for t in range(sizes["tables"])]
+    return shapes, sizes["batch"], sizes["bag"]
+
+
+def random_step(
+    group: TableGroup,
+    shapes: Sequence[tuple[int, int]],
+    batch_size: int,
+    bag: int,
+    rng: np.random.Generator,
+) -> tuple[reference.Batch, Array]:
+    """A batch with a feature for each table, and the gradient of its output."""
+    op, count = group._plan.op, len(shapes)
+    lengths = rng.integers(0, 2 * bag + 1, (count, batch_size))
+    ids = [rng.integers(0, rows, n.sum()) for (rows, _), n in zip(shapes, lengths, strict=True)]
+    offsets = np.concatenate([[0], np.cumsum(lengths)])
+    weighted = group._plan.weighted
+    weights = rng.uniform(0.5, 1.5, offsets[-1]).astype(np.float32) if weighted else None
+    batch = reference.Batch(
+        np.concatenate(ids), offsets, range(count), [batch_size] * count, weights
+    )
+    shape = (
+        (batch_size, sum(dim for _, dim in shapes)) if op.pooled else (offsets[-1], shapes[0][1])
+    )
+    return batch, op.output.round(rng.standard_normal(shape))
+
+
+def _given(
     op: EmbeddingOp, arrays: Mapping[str, Array], values: dict[str, float], rng: np.random.Generator
-) -> list[Comparison]:
+) -> tuple[TableGroup, reference.Batch, Array]:
     names = [f"table{n}" for n in range(sum(name.startswith("table") for name in arrays) or 1)]
     known = {"ids", "offsets", "sample_weights", "features", "grad", *names}
     if wrong := sorted({"ids", "offsets", *names} - set(arrays)) or sorted(set(arrays) - known):
@@ -176,4 +256,4 @@ def _verify_given(
     if grad.shape != shape:
         raise ArgumentError(f"grad has shape {grad.shape}; expected {shape}")
     sizes = [(len(offsets) - 1) // len(features)] * len(features)
-    return Checker(group).step(reference.Batch(ids, offsets, features, sizes, weights), grad)
+    return group, reference.Batch(ids, offsets, features, sizes, weights), grad

@@ -1,4 +1,4 @@
-"""A user's inputs for `opforge run`."""
+"""A user's inputs and sizes for `opforge run`."""
 
 import zipfile
 import zlib
@@ -11,6 +11,7 @@ import numpy as np
 from opforge.dsl import ir
 from opforge.errors import ArgumentError
 from opforge.paths import check_regular
+from opforge.runtime.arguments import whole_number
 
 Array = np.ndarray[Any, Any]
 
@@ -29,6 +30,13 @@ def read_arrays(path: Path) -> dict[str, np.ndarray[Any, Any]]:
     except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise ArgumentError(f"cannot read arrays from {path}: {error}") from None
     return {name: np.asarray(a, a.dtype.newbyteorder("="), order="C") for name, a in arrays.items()}
+
+
+def chosen_sizes(given: Mapping[str, int], usual: Mapping[str, int]) -> dict[str, int]:
+    for name in given:
+        if name not in usual:
+            raise ArgumentError(f"this op has no size {name!r}; its sizes are {', '.join(usual)}")
+    return {name: whole_number(name, given.get(name, x), 1, 2**31 - 1) for name, x in usual.items()}
 
 
 def given_tensor(tensor: ir.Tensor, arrays: Mapping[str, Array]) -> Array:

@@ -28,7 +28,7 @@ def test_swiglu():
     gate = a @ (x["wg"].T * x["sg"]) + x["bg"]
     z = gate / (1 + np.exp(-gate)) * (a @ (x["wu"].T * x["su"]) + x["bu"])
     scale = abs(z).max(1) / 448
-    result = reference.gemm(op, x, {})
+    result = reference.outputs(op, x, {})
     np.testing.assert_allclose(result["sy"], scale)
     np.testing.assert_allclose(result["y"], z / scale[:, None])
 
@@ -47,7 +47,7 @@ def test_block_scales_with_short_last_blocks():
     a = -x["a"] * x["sa"].repeat(128, 1)[:, :K] * x["s"]
     z = a @ (x["b"].T / x["sb"].repeat(256, 0).repeat(128, 1)[:K, :N])
     scale = np.stack([abs(z[:, :128]).mean(1), abs(z[:, 128:]).mean(1)], 1)
-    result = reference.gemm(op, x, {})
+    result = reference.outputs(op, x, {})
     np.testing.assert_allclose(result["sy"], scale)
     np.testing.assert_allclose(result["y"], z / scale.repeat(128, 1)[:, :N])
     np.testing.assert_allclose(result["top"], z.max())
@@ -62,13 +62,13 @@ def test_softmax_in_dependent_stages():
     )
     x = random_inputs(op)
     e = np.exp(x["a"] @ x["b"].T)
-    np.testing.assert_allclose(reference.gemm(op, x, {})["y"], e / e.sum(1, keepdims=True))
+    np.testing.assert_allclose(reference.outputs(op, x, {})["y"], e / e.sum(1, keepdims=True))
 
 
 @pytest.mark.parametrize(("m", "n", "k"), [(0, 2, 3), (2, 0, 3), (2, 3, 0)])
 def test_empty_sizes(m, n, k):
     op = op_of(gemm(f"y[m, n] = {PRODUCT} + 1"))
-    y = reference.gemm(op, {"a": np.ones((m, k)), "b": np.ones((n, k))}, {})["y"]
+    y = reference.outputs(op, {"a": np.ones((m, k)), "b": np.ones((n, k))}, {})["y"]
     np.testing.assert_array_equal(y, np.full((m, n), k + 1.0), strict=True)
 
 
@@ -86,7 +86,7 @@ def test_empty_sizes(m, n, k):
 def test_activations(name, formula):
     op = op_of(f"import std.act ({name})\n" + gemm(f"y[m, n] = {name}({PRODUCT})"))
     x = np.linspace(-6, 6, 25)[:, None]
-    y = reference.gemm(op, {"a": x, "b": np.ones((1, 1))}, {})["y"]
+    y = reference.outputs(op, {"a": x, "b": np.ones((1, 1))}, {})["y"]
     np.testing.assert_allclose(y, formula(x), atol=1e-6)
 
 
@@ -130,4 +130,4 @@ def test_wrong_arguments_are_named():
         reference.forward(tables_op(), table, {}, batch, {"lr": 1}, 1, {})
     with pytest.raises(ArgumentError, match="b has shape"):
         op = op_of(gemm(f"y[m, n] = {PRODUCT}"))
-        reference.gemm(op, {"a": np.ones((2, 3)), "b": np.ones((2, 4))}, {})
+        reference.outputs(op, {"a": np.ones((2, 3)), "b": np.ones((2, 4))}, {})

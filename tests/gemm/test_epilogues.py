@@ -6,7 +6,7 @@ import pytest
 from opforge.api.spec import load, loads
 from opforge.errors import ArgumentError
 from opforge.runtime.choose import choose_device
-from opforge.verify.gemm import checker, verify
+from opforge.verify.tensors import checker, verify
 
 from .support import (
     BF16,

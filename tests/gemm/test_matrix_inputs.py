@@ -12,7 +12,7 @@ from opforge.lowering.gemm.plan import legal_layouts, plan
 from opforge.lowering.gemm.sizes import Sizes
 from opforge.lowering.targets import TARGETS
 from opforge.runtime import nvrtc
-from opforge.verify.gemm import checker
+from opforge.verify.tensors import checker
 
 from .support import BF16, E4M3, PLAIN, gemm, product, run, to_gpu, whole, wide
 

@@ -2,15 +2,13 @@
 
 import random
 from dataclasses import asdict
-from unittest.mock import patch
 
 import pytest
 
 from opforge import GemmOp, load, loads
 from opforge.lowering.gemm.plan import legal_layouts
 from opforge.lowering.tunable import narrowed
-from opforge.verify import gemm as verify
-from opforge.verify.gemm import checker
+from opforge.verify.tensors import checker
 
 from .support import RESIDUAL
 
@@ -32,8 +30,7 @@ def wrong_schedules(mode, emulate, choose):
     op = (load if spec.startswith("std.") else loads)(spec, emulate=emulate).op(**variant)
     (layouts,) = legal_layouts(op._ir, op._device.target, aligned=True)[1]
     usual, wrong = checker(op._ir, None, {}, seed=0), []
-    with patch.dict(verify._SIZES, k=2200):  # A last wave with less is not split.
-        long = checker(op._ir, None, {}, seed=0)
+    long = checker(op._ir, None, {}, 0, {"k": 2200})  # A last wave with less is not split.
     chosen = choose(layouts)
     assert chosen
     for layout in chosen:

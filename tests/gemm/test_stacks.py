@@ -10,7 +10,7 @@ from opforge.cli import main
 from opforge.lowering.gemm.plan import plan
 from opforge.lowering.gemm.sizes import Sizes
 from opforge.lowering.targets import TARGETS
-from opforge.verify.gemm import verify
+from opforge.verify.tensors import verify
 
 from .support import (
     BF16,

@@ -9,7 +9,7 @@ from opforge.lowering.gemm.plan import plan
 from opforge.lowering.gemm.sizes import Sizes
 from opforge.lowering.targets import TARGETS
 from opforge.runtime import nvrtc
-from opforge.verify.gemm import checker
+from opforge.verify.tensors import checker
 
 from .support import PLAIN, check_exact, gemm, normal, pinned, replay_chain, scales, to_gpu
 from .test_epilogues import check_centred_blocks

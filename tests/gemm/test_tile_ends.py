@@ -15,7 +15,7 @@ from opforge.errors import VariantError
 from opforge.lowering.gemm.plan import legal_layouts, plan
 from opforge.lowering.gemm.sizes import Sizes
 from opforge.lowering.targets import TARGETS
-from opforge.verify.gemm import checker
+from opforge.verify.tensors import checker
 
 from .support import (
     E4M3,

@@ -11,7 +11,7 @@ from opforge.lowering.quantizer import emit
 from opforge.lowering.quantizer.plan import plan
 from opforge.lowering.targets import TARGETS
 from opforge.runtime import nvrtc
-from opforge.verify.quantizer import verify
+from opforge.verify.tensors import verify
 from tests.gemm.support import (
     BF16,
     E4M3,

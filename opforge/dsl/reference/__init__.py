@@ -6,7 +6,6 @@ rounded to their storage dtypes.
 
 from opforge.dsl.reference.embedding import Batch, forward, row_gradients, update
 from opforge.dsl.reference.evaluator import evaluate
-from opforge.dsl.reference.matmul import gemm
-from opforge.dsl.reference.quantizer import quantize
+from opforge.dsl.reference.tensors import outputs
 
-__all__ = ["Batch", "evaluate", "forward", "gemm", "quantize", "row_gradients", "update"]
+__all__ = ["Batch", "evaluate", "forward", "outputs", "row_gradients", "update"]

@@ -1,16 +1,23 @@
 """The reference for table-batched embeddings. No function changes its arguments."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from opforge.dsl import ir
-from opforge.dsl.reference.evaluator import Array, Grid, parameters, reduce
+from opforge.dsl.dtypes import F32
+from opforge.dsl.reference.evaluator import Array, Grid, Sheet, parameters, reduce
 from opforge.errors import ArgumentError
 
 States: TypeAlias = Mapping[str, Sequence[Array]]  # By name, then by table.
+# Is shown each sheet that is evaluated, with its table's number.
+Note: TypeAlias = Callable[[int, Sheet], None]
+
+
+def _unnoted(table: int, sheet: Sheet) -> None:
+    pass
 
 
 @dataclass(frozen=True)
@@ -35,6 +42,7 @@ class _Lookups:
 
     table: int
     rows: Array
+    places: Array  # In `ids`.
     slots: Array  # The row of the output that each goes to.
     coefs: Array
     output_rows: int
@@ -57,16 +65,18 @@ def forward(
     params: Mapping[str, float],
     step: int,
     aggregates: Mapping[str, float],
+    note: Note = _unnoted,
 ) -> list[Array]:
     """For each feature, [bags, D] if pooled, else [ids, D]. `step` is the coming update's."""
     env = parameters(op, params)
     outputs = []
-    for lookups in _lookups(op, tables, batch, env):
+    for lookups in _lookups(op, tables, batch, env, note):
         w = _rows(tables[lookups.table], lookups.rows)
         if op.optimizer and op.optimizer.read:
             inputs = _row_inputs(op.optimizer, states, lookups.table, lookups.rows)
             inputs |= {**env, **_known(op.optimizer, aggregates), "w": w, "step": step}
-            w = Grid(("row", "d"), w.shape).formula(op.optimizer.read, inputs)
+            grid = Grid(("row", "d"), w.shape)
+            w = _formula("read", op.optimizer.read, grid, inputs, lookups.table, lookups.rows, note)
         outputs.append(_scatter(lookups.slots, lookups.coefs, w, lookups.output_rows))
     return outputs
 
@@ -77,6 +87,7 @@ def row_gradients(
     batch: Batch,
     grads: Sequence[Array],
     params: Mapping[str, float],
+    note: Note = _unnoted,
 ) -> list[tuple[Array, Array]]:
     """For each table, the touched rows in rising order and their summed gradients."""
     env = parameters(op, params)
@@ -84,7 +95,8 @@ def row_gradients(
     for lookups, grad in zip(_lookups(op, tables, batch, env), grads, strict=True):
         dy = _rows(grad, lookups.slots)
         if op.upstream:
-            dy = Grid(("row", "d"), dy.shape).formula(op.upstream, {**env, "dy": dy})
+            grid, inputs = Grid(("lookup", "d"), dy.shape), {**env, "dy": dy}
+            dy = _formula("dy'", op.upstream, grid, inputs, lookups.table, lookups.places, note)
         parts[lookups.table].append((lookups.rows, lookups.coefs, dy))
     gradients = []
     for part in parts:
@@ -104,6 +116,7 @@ def update(
     step: int,
     aggregates: Mapping[str, float],
     frozen: Collection[int] = (),
+    note: Note = _unnoted,
 ) -> tuple[list[Array], dict[str, list[Array]], dict[str, float]]:
     """The tables, states and aggregates after update number `step`, which counts from 1."""
     if (optimizer := op.optimizer) is None:
@@ -115,21 +128,101 @@ def update(
         period = np.floor(Grid().formula(aggregate.period, env))
         if 1 <= period <= step and step % int(period) == 0 and trained:
             counts = {table: len(tables[table]) for table in trained}
-            totals[aggregate.name] = _aggregate(aggregate, optimizer, states, counts, env)
+            totals[aggregate.name] = _aggregate(aggregate, optimizer, states, counts, env, note)
     stored = {"w": [np.asarray(table).astype(np.float64) for table in tables]}
     for state in optimizer.states:
         stored[state.name] = [np.asarray(a).astype(_wide(state)) for a in states[state.name]]
-    for table, (rows, g) in enumerate(row_gradients(op, tables, batch, grads, params)):
+    dtypes = {f"{storage.name}'": storage.dtype for storage in (op.table, *optimizer.states)}
+    results = {e.name: dtypes[e.name] for e in optimizer.equations if e.name in dtypes}
+    for table, (rows, g) in enumerate(row_gradients(op, tables, batch, grads, params, note)):
         if table in frozen:
             continue
         inputs = _row_inputs(optimizer, states, table, rows)
         inputs |= {**env, **totals, "w": stored["w"][table][rows], "g": g, "step": step}
-        values = Grid(("row", "d"), g.shape).define(optimizer.equations, inputs)
+        grid, place = Grid(("row", "d"), g.shape), f"table {table}"
+        note(
+            table, sheet := Sheet(grid, optimizer.equations, inputs, results, place, {"row": rows})
+        )
+        values = sheet.values()
         for name, arrays in stored.items():
             if f"{name}'" in values:
                 target = arrays[table] if arrays[table].ndim == 2 else arrays[table][:, None]
                 target[rows] = values[f"{name}'"]
     return stored.pop("w"), stored, totals
+
+
+def join_features(op: ir.Embedding, parts: Sequence[Array], flat: bool = False) -> Array:
+    if flat:
+        return np.concatenate([part.ravel() for part in parts])
+    return np.concatenate(parts, axis=1 if op.pooled else 0)
+
+
+def split_features(
+    op: ir.Embedding, array: Array, shapes: Sequence[tuple[int, ...]]
+) -> list[Array]:
+    if array.ndim == 1:
+        parts = np.split(array, np.cumsum([np.prod(shape) for shape in shapes])[:-1])
+        return [part.reshape(shape) for part, shape in zip(parts, shapes, strict=True)]
+    axis = 1 if op.pooled else 0
+    return np.split(array, np.cumsum([shape[axis] for shape in shapes])[:-1], axis=axis)
+
+
+def traced(
+    op: ir.Embedding, sheets: Sequence[tuple[int, Sheet]], tables: int
+) -> dict[str, tuple[Array | None, ...]]:
+    """For each table, each equation's value for each of its touched rows, or else its lookups.
+
+    `sheets` are those of a forward, and perhaps of its update, which a frozen table lacks.
+    """
+    kinds: dict[tuple[str, ...], list[tuple[int, Sheet]]] = {}
+    for table, sheet in sheets:
+        kinds.setdefault(tuple(sheet.results), []).append((table, sheet))
+    trace: dict[str, tuple[Array | None, ...]] = {}
+    for kind, alike in kinds.items():
+        if not {"coef", "read", "dy'", "w'"}.isdisjoint(kind):  # A global's terms are left out.
+            parts: dict[str, list[list[Array]]] = {}
+            for table, sheet in alike:
+                for name, value in shown(op, sheet).items():
+                    parts.setdefault(name, [[] for _ in range(tables)])[table].append(value)
+            for name, each in parts.items():
+                trace[name] = tuple(np.concatenate(own) if own else None for own in each)
+    return trace
+
+
+def shown(op: ir.Embedding, sheet: Sheet) -> dict[str, Array]:
+    """A row's number, what is stored of it and its gradient, and then the equations."""
+    grid, optimizer, wide = sheet.grid, op.optimizer, {"w": True, "g": True, "dy": True}
+    written, found = op.written, {}
+    if optimizer and "row" in grid.indices:
+        written, found = optimizer.written, {"row": sheet.numbers["row"]}
+        wide |= {state.name: state.per_element for state in optimizer.states}
+    wide = {name: per_element for name, per_element in wide.items() if name in sheet.inputs}
+    wide |= {e.name: bool(e.indices) for e in (*sheet.equations, *written)}
+    order, values = {e.name: at for at, e in enumerate(written)}, sheet.values(written)
+    for name in sorted(wide, key=lambda name: order.get(name, -1)):
+        if name in values and len(grid.shape) > wide[name]:
+            full = np.broadcast_to(values[name], grid.shape)
+            found[name] = full if full.ndim == 1 + wide[name] else full[:, 0]
+    return found
+
+
+def _formula(
+    name: str,
+    formula: ir.Formula,
+    grid: Grid,
+    inputs: Mapping[str, Any],
+    table: int,
+    numbers: Array,
+    note: Note,
+) -> Array:
+    """The result, over the whole grid. `numbers` are those of its first index."""
+    indices = tuple(formula.result.varies)
+    equations = (*formula.equations, ir.Equation(name, indices, formula.result, formula.result.loc))
+    sheet = Sheet(
+        grid, equations, inputs, {name: F32}, f"table {table}", {grid.indices[0]: numbers}
+    )
+    note(table, sheet)
+    return np.broadcast_to(sheet.values()[name], grid.shape)
 
 
 def _wide(state: ir.Storage) -> type[np.generic]:
@@ -158,11 +251,13 @@ def _aggregate(
     states: States,
     row_counts: Mapping[int, int],
     env: Mapping[str, Any],
+    note: Note,
 ) -> float:
     values = []
     for table, count in row_counts.items():
-        inputs = _row_inputs(optimizer, states, table, np.arange(count))
-        values.append(Grid(("row", "d"), (count, 1)).formula(aggregate.body, {**env, **inputs}))
+        rows, grid = np.arange(count), Grid(("row", "d"), (count, 1))
+        inputs = {**env, **_row_inputs(optimizer, states, table, rows)}
+        values.append(_formula(aggregate.name, aggregate.body, grid, inputs, table, rows, note))
     with np.errstate(all="ignore"):
         return float(reduce(aggregate.op, np.concatenate(values), 0).item())
 
@@ -177,7 +272,11 @@ def _scatter(slots: Array, coefs: Array, values: Array, count: int) -> Array:
 
 
 def _lookups(
-    op: ir.Embedding, tables: Sequence[Array], batch: Batch, env: Mapping[str, Any]
+    op: ir.Embedding,
+    tables: Sequence[Array],
+    batch: Batch,
+    env: Mapping[str, Any],
+    note: Note = _unnoted,
 ) -> Iterator[_Lookups]:
     offsets, all_ids = np.asarray(batch.offsets, np.int64), np.asarray(batch.ids, np.int64)
     bags = sum(batch.batch_sizes)
@@ -197,6 +296,7 @@ def _lookups(
         inputs = {**env, "bag_len": np.bincount(bag[counted], minlength=size)[bag[kept]]}
         if batch.sample_weights is not None:
             inputs["sample_weight"] = _rows(batch.sample_weights, bounds[0] + kept)
-        coefs = Grid(("lookup",), kept.shape).formula(op.coef, inputs)
+        grid, places = Grid(("lookup",), kept.shape), bounds[0] + kept
+        coefs = _formula("coef", op.coef, grid, inputs, table, places, note)
         slots, output_rows = (bag[kept], size) if op.pooled else (kept, len(ids))
-        yield _Lookups(table, ids[kept], slots, coefs, output_rows)
+        yield _Lookups(table, ids[kept], places, slots, coefs, output_rows)

@@ -1,65 +1,193 @@
 """Evaluates expressions over arrays that broadcast to one grid."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
-from typing import Any, TypeAlias
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from opforge.dsl import ir
 from opforge.dsl.builtins import meaning
+from opforge.dsl.dtypes import DType
 from opforge.errors import ArgumentError
 
 Array: TypeAlias = NDArray[Any]
+V = TypeVar("V")
 
 _NUMPY = {"real": np.float64, "int": np.int64, "bool": np.bool_}
 
 
 @dataclass(frozen=True)
+class Stretch:
+    """A stretch of k along which only the operands vary. `scales` lie over the grid."""
+
+    start: int
+    operands: Mapping[str, Array]
+    scales: Mapping[str, Array]
+
+
+@dataclass(frozen=True)
 class Grid:
-    """The index along each axis, and its size. A value per block is repeated over its block."""
+    """The index along each axis, and its size. A value per block is repeated over its block.
+
+    A GEMM's k is no axis. Its `stretches` cover k, and `terms` are the equations that have it.
+    """
 
     indices: tuple[str, ...] = ()
     shape: tuple[int, ...] = ()
+    stretches: tuple[Stretch, ...] = ()
+    terms: tuple[ir.Equation, ...] = ()
 
     def value(self, expr: ir.Expr, env: Mapping[str, Any]) -> Array:
         with np.errstate(all="ignore"):
-            return self._value(expr, env)
+            return Exact(self).value(expr, env)
 
     def define(self, equations: Iterable[ir.Equation], env: Mapping[str, Any]) -> dict[str, Any]:
         """`env` with the value of each equation added."""
-        values = dict(env)
-        for equation in equations:
-            values[equation.name] = self.value(equation.expr, values)
-        return values
+        return Exact(self).define(equations, env)
 
     def formula(self, formula: ir.Formula, env: Mapping[str, Any]) -> Array:
         """The result, over the whole grid."""
         result = self.value(formula.result, self.define(formula.equations, env))
         return np.broadcast_to(result, self.shape)
 
-    def _value(self, expr: ir.Expr, env: Mapping[str, Any]) -> Array:
-        if isinstance(expr, ir.Const):
-            result: Any = np.float32(expr.value) if expr.kind == "real" else expr.value
-        elif isinstance(expr, ir.Ref):
-            result = env[expr.name]
-        elif isinstance(expr, ir.Call):
-            result = meaning(expr)(*[self._value(arg, env) for arg in expr.args])
-        else:
-            result = self._reduce(expr, self._value(expr.body, env))
-        return np.asarray(result, _NUMPY[expr.kind])
-
-    def _reduce(self, expr: ir.Reduce, body: Array) -> Array:
-        axis = self.indices.index(expr.index)
+    def reduced(self, op: ir.Reduction, over: ir.Reduce, body: Array) -> Array:
+        """By `op`, over the elements that `over` covers."""
+        axis = self.indices.index(over.index)
         size = self.shape[axis]
         line = [size if other == axis else 1 for other in range(len(self.shape))]
         body = np.broadcast_to(body, np.broadcast_shapes(body.shape, line))
-        if expr.block is None or size == 0:
-            return reduce(expr.op, body, axis)
-        blocks = np.split(body, range(expr.block, size, expr.block), axis)
-        reduced = np.concatenate([reduce(expr.op, block, axis) for block in blocks], axis)
-        return np.take(reduced, np.arange(size) // expr.block, axis)
+        if over.block is None or size == 0:
+            return reduce(op, body, axis)
+        blocks = np.split(body, range(over.block, size, over.block), axis)
+        reduced = np.concatenate([reduce(op, block, axis) for block in blocks], axis)
+        return np.take(reduced, np.arange(size) // over.block, axis)
+
+
+@dataclass(frozen=True)
+class Sheet:
+    """Equations with all that they read: a matrix of a call, or one formula for a table's rows.
+
+    `results` are the equations that are kept, with the dtypes that hold them. `place` tells a
+    call's sheets apart, and `numbers` are the positions along an index, if those are not 0, 1, ...
+    """
+
+    grid: Grid
+    equations: tuple[ir.Equation, ...]
+    inputs: Mapping[str, Any]
+    results: Mapping[str, DType]
+    place: str = ""
+    numbers: Mapping[str, Array] = field(default_factory=dict)
+
+    def values(self, more: Iterable[ir.Equation] = ()) -> dict[str, Any]:
+        """Of the inputs and equations, and of those among `more` that read only what is known."""
+        values = self.grid.define(self.equations, self.inputs)
+        for equation in more:
+            if equation.name not in values and ir.names_in(equation.expr) <= values.keys():
+                values[equation.name] = self.grid.value(equation.expr, values)
+        return values
+
+
+class Interpreter(ABC, Generic[V]):
+    """Walks equations as they are written. A subclass says what it knows of each value."""
+
+    def __init__(self, grid: Grid) -> None:
+        self.grid = grid
+
+    def run(self, sheet: Sheet) -> dict[str, V]:
+        with np.errstate(all="ignore"):
+            inputs = {name: self.given(name, value) for name, value in sheet.inputs.items()}
+        return self.define(sheet.equations, inputs)
+
+    def define(self, equations: Iterable[ir.Equation], env: Mapping[str, V]) -> dict[str, V]:
+        values = dict(env)
+        with np.errstate(all="ignore"):
+            for equation in equations:
+                values[equation.name] = self.equation(equation, values)
+        return values
+
+    def equation(self, equation: ir.Equation, env: Mapping[str, V]) -> V:
+        return self.value(equation.expr, env)
+
+    def value(self, expr: ir.Expr, env: Mapping[str, V]) -> V:
+        if isinstance(expr, ir.Const):
+            return self.given("", np.float32(expr.value) if expr.kind == "real" else expr.value)
+        if isinstance(expr, ir.Ref):
+            return self.read(expr, env)
+        if isinstance(expr, ir.Call):
+            return self.call(expr, [self.value(arg, env) for arg in expr.args])
+        if expr.index not in self.grid.indices:
+            return self.summed(expr, env)
+        return self.reduce(expr, self.value(expr.body, env))
+
+    def summed(self, total: ir.Reduce, env: Mapping[str, V]) -> V:
+        """A term is linear in both operands, so it is their product times its value at ones."""
+        terms = ir.needed(self.grid.terms, ir.names_in(total.body))
+        left, right = _operands(total.body, {term.name: term.expr for term in terms})
+        times, plus = (
+            ir.Call("real", total.body.varies, total.loc, sign, (total, total)) for sign in "*+"
+        )
+        result = None
+        for stretch in self.grid.stretches:
+            known = {**dict.fromkeys(stretch.operands, 1.0), **stretch.scales}
+            here = {**env, **{name: self.given(name, value) for name, value in known.items()}}
+            product = self.product(stretch.operands[left], stretch.operands[right])
+            part = self.call(times, [product, self.value(total.body, self.define(terms, here))])
+            result = part if result is None else self.call(plus, [result, part])
+        return self.given("", 0.0) if result is None else result
+
+    def read(self, ref: ir.Ref, env: Mapping[str, V]) -> V:
+        return env[ref.name]
+
+    @abstractmethod
+    def given(self, name: str, value: Any) -> V:
+        """An input, or with no name a constant."""
+
+    @abstractmethod
+    def call(self, call: ir.Call, args: list[V]) -> V: ...
+
+    @abstractmethod
+    def reduce(self, reduction: ir.Reduce, body: V) -> V: ...
+
+    @abstractmethod
+    def product(self, left: Array, right: Array) -> V:
+        """Of the operands [m, k] and [n, k]."""
+
+
+class Exact(Interpreter[Array]):
+    """The values themselves, in float64."""
+
+    def given(self, name: str, value: Any) -> Array:
+        array = np.asarray(value)
+        return np.asarray(array, _NUMPY["real"]) if array.dtype.kind == "f" else array
+
+    def read(self, ref: ir.Ref, env: Mapping[str, Array]) -> Array:
+        return np.asarray(env[ref.name], _NUMPY[ref.kind])
+
+    def call(self, call: ir.Call, args: list[Array]) -> Array:
+        return np.asarray(meaning(call)(*args), _NUMPY[call.kind])
+
+    def reduce(self, reduction: ir.Reduce, body: Array) -> Array:
+        return np.asarray(self.grid.reduced(reduction.op, reduction, body), _NUMPY["real"])
+
+    def product(self, left: Array, right: Array) -> Array:
+        return np.asarray(left @ right.T)
+
+
+def _operands(term: ir.Expr, definitions: Mapping[str, ir.Expr]) -> tuple[str, str]:
+    """The inputs [m, k] and [n, k] that it multiplies."""
+    found, waiting = {}, [term]
+    while waiting:
+        expr = waiting.pop()
+        if isinstance(expr, ir.Call):
+            waiting += [arg for arg in expr.args if ir.K in arg.varies]
+        elif isinstance(expr, ir.Ref) and expr.name in definitions:
+            waiting += [definitions[expr.name]] * (ir.K in definitions[expr.name].varies)
+        elif isinstance(expr, ir.Ref):
+            found[ir.M in expr.varies] = expr.name
+    return found[True], found[False]
 
 
 def reduce(op: ir.Reduction, values: Array, axis: int) -> Array:
