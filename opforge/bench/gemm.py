@@ -24,7 +24,7 @@ MODES = {
     "tensor": ("std.gemm_tensor", {"accumulation": "fast"}),
 }
 _CHECKED_ROWS, _CHECKED_COLUMNS = 64, 256
-_MOST_ERROR = 0.01  # Relative, in norm. Rounding to bf16 alone gives 0.0017.
+MOST_ERROR = 0.01  # Relative, in norm. Rounding to bf16 alone gives 0.0017.
 
 
 def measure(name: str, shape: Sequence[int], mode: str = "row-fast") -> Result:
@@ -43,8 +43,8 @@ def measure(name: str, shape: Sequence[int], mode: str = "row-fast") -> Result:
     a, w, sa, sw = (cupy.asarray(array) for array in host.values())
     y = cupy.empty((m, n), BF16.numpy)
     cupy.cuda.runtime.memset(y.data.ptr, 0xFF, y.nbytes)  # NaN
-    error = _error(op, host, op(a, w, sa, sw, out=y).get())
-    require(f"{name} in mode {mode}", error, _MOST_ERROR)
+    error = error_of(op, host, op(a, w, sa, sw, out=y).get())
+    require(f"{name} in mode {mode}", error, MOST_ERROR)
 
     rivals = gemm_peers.peers(mode, a, sa, sw)
     ms, times, raced = race(lambda copy: op(a, copy, sa, sw, out=y), rivals, rotated(w))
@@ -63,7 +63,7 @@ def _op(mode: str) -> GemmOp:
     return op
 
 
-def _error(op: GemmOp, host: dict[str, Any], y: np.ndarray[Any, Any]) -> float:
+def error_of(op: GemmOp, host: dict[str, Any], y: np.ndarray[Any, Any]) -> float:
     """Of rows from all over, by the first and the last columns. NaN if anything is unwritten."""
     if (y.view(np.uint16) & 0x7FFF).max() > 0x7F80:
         return np.nan

@@ -68,6 +68,20 @@ def swiglu_peers(a: Any, sa: Any, sw: Any) -> dict[str, Call]:
     return {peer: gated(product) for peer, product in products.items()}
 
 
+def activation_peers(activation: str, mode: str, a: Any, sa: Any, sw: Any) -> dict[str, Call]:
+    """A GEMM, then PyTorch's `gelu`."""
+    if not (products := peers(mode, a, sa, sw)):
+        return {}
+    import torch
+
+    form = {"gelu": "none", "gelu_tanh": "tanh"}[activation]
+
+    def activated(product: Callable[[Any], Any]) -> Call:
+        return lambda w: torch.nn.functional.gelu(product(w), approximate=form)
+
+    return {peer: activated(product) for peer, product in products.items()}
+
+
 def grouped_peers(a: Any, sa: Any, sw: Any, sizes: Any) -> dict[str, Call]:
     if not (torch_has_gpu() and (ops := _fbgemm())):
         return {}

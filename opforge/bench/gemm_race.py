@@ -55,10 +55,15 @@ def floor(op: GemmOp, flops: int, nbytes: int) -> float:
 
 
 def race(
-    ours: Call, peers: dict[str, Call], copies: list[Any]
+    ours: Call, peers: dict[str, Call], copies: list[Any], plain: Call | None = None
 ) -> tuple[float, dict[str, float], dict[str, Any]]:
-    """Our time for one call, each peer's, and further keys of a result: spreads and refusals."""
+    """Our time for one call, each peer's, and further keys of a result: spreads and refusals.
+
+    `plain` is another call of ours, whose time is the key `plain_ms`.
+    """
     replays = {"opforge": recorded(lambda: [ours(copy) for copy in copies])}
+    if plain:
+        replays["plain"] = recorded(lambda: [plain(copy) for copy in copies])
     refused = {}
     for peer, call in peers.items():
         try:
@@ -71,7 +76,8 @@ def race(
         for who, each in zip(replays, samples, strict=True)
     }
     own = timings.pop("opforge")
+    extra: dict[str, Any] = {"plain_ms": timings.pop("plain").ms} if plain else {}
     fastest = min(timings.values(), default=Timing(0))
-    extra: dict[str, Any] = {"spread": own.spread, "peer_spread": fastest.spread}
+    extra |= {"spread": own.spread, "peer_spread": fastest.spread}
     times = {peer: timing.ms for peer, timing in timings.items()}
     return own.ms, times, extra | ({"refused": refused} if refused else {})

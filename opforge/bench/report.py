@@ -72,6 +72,9 @@ def notes(run: Run) -> Iterator[str]:
                 f"{row['name']}: {percent(row['hit_rate'])} of lookups hit the cache, and fills "
                 f"reach {percent(row.get('bus_share'))} of the bus's rate"
             )
+        if row.get("plain_ms"):
+            share = times(row["ms"] / row["plain_ms"])
+            yield f"{row['name']} of {row['group']} takes {share} the time with no activation"
         for peer, reason in row.get("refused", {}).items():
             yield f"{peer} refused {row['name']} of {row['group']}: {reason}"
     for name, reason in run["skipped"].items():

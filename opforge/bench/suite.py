@@ -4,10 +4,11 @@ import platform
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from importlib import metadata
+from itertools import product
 from typing import Any
 
 from opforge._version import __version__
-from opforge.bench import dropin, embedding, gemm, gemm_grouped, gemm_swiglu, host_cache, quantizer
+from opforge.bench import dropin, embedding, gemm, gemm_activation, gemm_grouped, gemm_swiglu, host_cache, quantizer
 from opforge.bench.result import Result
 from opforge.bench.saved import FORMAT_VERSION, Row
 from opforge.bench.timing import copy_rate
@@ -15,7 +16,7 @@ from opforge.bench.workloads import Workloads
 from opforge.errors import ArgumentError
 from opforge.runtime.choose import choose_device
 
-FAMILIES = ("embedding", "dropin", "gemm", "grouped", "swiglu", "quantizer")
+FAMILIES = ("embedding", "dropin", "gemm", "activation", "grouped", "swiglu", "quantizer")
 _PACKAGES = ("cupy", "numpy", "torch", "fbgemm_gpu")
 _BY_PLACEMENT = {
     "device": ("embedding", embedding.measure),
@@ -71,6 +72,8 @@ def jobs(workloads: Workloads, modes: Sequence[str]) -> list[Job]:
         found += [Job("embedding", group, name, measure, (case,), case.settings)]
     for mode in modes:
         found += shaped("gemm", gemm.measure, mode, mode)
+    for kind in product(gemm_activation.ACTIVATIONS, gemm_activation.ACCUMULATIONS):
+        found += shaped("activation", gemm_activation.measure, " ".join(kind), *kind)
     for name, groups in workloads.grouped.items():
         sizes = {"sizes": list(groups.sizes)}
         found += [Job("grouped", "grouped", name, gemm_grouped.measure, (groups,), sizes)]

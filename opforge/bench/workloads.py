@@ -21,7 +21,7 @@ CHOICES = {
     "placement": ("device", "cached"),
     "weighted": (False, True),
 }
-_SIZES = {"gemm": "MNK", "swiglu": "MNK", "quantizer": "MN"}
+_SIZES = {"gemm": "MNK", "activation": "MNK", "swiglu": "MNK", "quantizer": "MN"}
 Array = np.ndarray[Any, Any]
 
 
@@ -67,6 +67,7 @@ class Workloads:
     grouped: dict[str, GroupedCase]
     swiglu: dict[str, list[tuple[int, ...]]]
     quantizer: dict[str, list[tuple[int, ...]]]
+    activation: dict[str, list[tuple[int, ...]]]
 
 
 def read_workloads(path: Path = SHIPPED) -> Workloads:

@@ -162,10 +162,10 @@ def test_a_family_that_the_card_cannot_run_is_skipped_unless_named(tmp_path, cap
     monkeypatch.setitem(sys.modules, "torch", None)
     path, shapes = tmp_path / "w.json", {"a": [[4, 32, 32]]}
     grouped = {"b": {"sizes": [2, 2], "n": 32, "k": 32}}
-    path.write_text(json.dumps({"gemm": shapes, "swiglu": shapes, "grouped": grouped}))
+    path.write_text(json.dumps({"gemm": shapes, "activation": shapes, "swiglu": shapes, "grouped": grouped}))
     with installed("gfx90a"):
         assert cli.main(["bench", "--workloads", str(path)]) == 0
-        assert len(re.findall(r"skipped \w+: gfx90a cannot run", capsys.readouterr().out)) == 3
+        assert len(re.findall(r"skipped \w+: gfx90a cannot run", capsys.readouterr().out)) == 4
         assert cli.main(["bench", "--workloads", str(path), "gemm"]) == 1
 
 
