@@ -8,7 +8,16 @@ from itertools import product
 from typing import Any
 
 from opforge._version import __version__
-from opforge.bench import dropin, embedding, gemm, gemm_activation, gemm_grouped, gemm_swiglu, host_cache, quantizer
+from opforge.bench import (
+    dropin,
+    embedding,
+    gemm,
+    gemm_activation,
+    gemm_grouped,
+    gemm_swiglu,
+    host_cache,
+    quantizer,
+)
 from opforge.bench.result import Result
 from opforge.bench.saved import FORMAT_VERSION, Row
 from opforge.bench.timing import copy_rate

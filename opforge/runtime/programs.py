@@ -81,7 +81,8 @@ def _of_op(device: Device, call: Call) -> list[Found]:
         Found(bundle, stored)
         for bundle in _in_use(device).bundles
         for platform in _toolchain(device).platforms
-        for stored in bundle.programs_of(platform, call.meaning)
+        for meaning in call.meanings
+        for stored in bundle.programs_of(platform, meaning)
     ]
 
 

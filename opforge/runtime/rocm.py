@@ -17,6 +17,7 @@ from opforge.lowering.targets import TARGETS, Target
 from opforge.runtime import bundles, clang
 from opforge.runtime.cache import Binary
 from opforge.runtime.device import Command, Launcher, check_launch
+from opforge.runtime.extern_errors import refusal
 from opforge.runtime.gpu import Gpu, external_stream
 from opforge.runtime.line_info import Located
 
@@ -72,10 +73,11 @@ class RocmGpu(Gpu):
             with self.on():  # hipRTC builds for this thread's device.
                 module.compile()
         except cupy.cuda.compiler.CompileException as error:
-            raise CompileError(
+            said = (
                 f"hipRTC refused {name}. Unless it is too old for {self.target.name}, this is a "
-                f"bug in opforge; please report it with the spec. {other}.\n{error}"
-            ) from None
+                f"bug in opforge; please report it with the spec. {other}."
+            )
+            raise refusal(source, said, str(error), self.compile) from None
         except (OSError, RuntimeError) as error:
             raise CompileError(
                 f"CuPy could not use hipRTC for {name} ({error}). It needs ROCM_HOME set and "

@@ -158,11 +158,31 @@ def test_the_users_ids_are_timed_on_rocm(tmp_path, capsys, monkeypatch):
         assert measured(tmp_path, capsys)["target"] == "gfx942"
 
 
+def activations(capsys, shape):
+    assert cli.main(["bench", "activation", "--shape", shape]) == 0, capsys.readouterr().err
+    return re.findall(r"custom, (\w+) (\w+) takes [\d.]+x the time with", capsys.readouterr().out)
+
+
+def test_an_activation_is_timed_beside_none(capsys, monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch", None)
+    monkeypatch.setattr("opforge.bench.gemm_activation.ACCUMULATIONS", ["fast"])
+    monkeypatch.setattr("opforge.bench.gemm_race._MOST_COPIES", 1)
+    with installed("gfx942"):
+        assert activations(capsys, "4x32x32") == [("gelu", "fast"), ("gelu_tanh", "fast")]
+
+
+@pytest.mark.gpu
+def test_activations_are_timed_on_the_gpu(capsys):
+    assert len(activations(capsys, "256x1024x1024")) == 4
+
+
 def test_a_family_that_the_card_cannot_run_is_skipped_unless_named(tmp_path, capsys, monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", None)
     path, shapes = tmp_path / "w.json", {"a": [[4, 32, 32]]}
     grouped = {"b": {"sizes": [2, 2], "n": 32, "k": 32}}
-    path.write_text(json.dumps({"gemm": shapes, "activation": shapes, "swiglu": shapes, "grouped": grouped}))
+    path.write_text(
+        json.dumps({"gemm": shapes, "activation": shapes, "swiglu": shapes, "grouped": grouped})
+    )
     with installed("gfx90a"):
         assert cli.main(["bench", "--workloads", str(path)]) == 0
         assert len(re.findall(r"skipped \w+: gfx90a cannot run", capsys.readouterr().out)) == 4

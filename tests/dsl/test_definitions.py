@@ -5,7 +5,9 @@ import math
 import pytest
 
 from opforge.dsl.canonical import canonical, texts
+from opforge.dsl.loader import load_module
 from opforge.dsl.printing import format_expr
+from opforge.dsl.resolve import resolve
 from tests.dsl.helpers import assert_valid, op_of, optimizer
 
 
@@ -37,6 +39,17 @@ def test_constants_and_fns_use_each_other_in_any_order():
     assert update("top * g[d]", before) == "448.0 * g[d]"
     assert update("top * g[d]", before, arch="gfx942") == "240.0 * g[d]"
     assert update("f(3)", "x = 10\nfn f(x) = x") == "3.0"
+
+
+def test_constants_serve_as_defaults_in_rules_and_in_other_files(tmp_path):
+    (tmp_path / "shared.op").write_text("tiny = 1e-3\nhidden = 4\nfn grown(x) = hidden * x")
+    body = 'require eps >= tiny because "why"\nw\'[d] = grown(eps) + hidden'
+    text = "import shared (tiny, grown)\nhidden = 5\n" + optimizer(body, "eps = 2 * tiny")
+    (tmp_path / "main.op").write_text(text)
+    op = resolve(load_module(tmp_path / "main.op"), None, "sm_90", {})
+    assert op.params[-1].default == 2e-3
+    assert format_expr(op.constraints[-1].condition) == "eps >= 0.001"
+    assert format_expr(op.optimizer.equations[-1].expr) == "4.0 * eps + 5.0"
 
 
 @pytest.mark.parametrize("name", ["sin", "round", "cast", "isfinite", "exp", "largest", "extern"])

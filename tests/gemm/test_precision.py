@@ -9,6 +9,9 @@ import pytest
 import opforge
 from opforge.dsl.builtins import BUILTINS, FAST, FAST_ERROR
 from opforge.dsl.dtypes import BF16, DTYPES, F32
+from opforge.lowering.gemm.plan import plan
+from opforge.lowering.gemm.sizes import Sizes
+from opforge.lowering.gemm.wgmma import cost
 from opforge.lowering.targets import TARGETS
 from opforge.runtime.assembly import assembly
 from opforge.runtime.binaries import resources
@@ -142,6 +145,17 @@ def test_every_approximation_builds(target):
         op = opforge.loads(text).op()
         source = op._sources(op._resolve(target), TARGETS[target])[0]
         assert "of_fast_exp2" in source.text and resources(compile_source(source), TARGETS[target])
+
+
+def test_the_cost_model_charges_for_a_long_epilogue():
+    def cycles(value):
+        op = opforge.loads(spec([("bf16", value)], z="sum(k: a[m, k] * w[n, k])")).op()
+        layout = plan(op._resolve("sm_90"), TARGETS["sm_90"], sizes).layouts[0]
+        return cost.cycles(layout, sizes, 132)
+
+    sizes = Sizes(4096, 4096, 1024)
+    assert cycles("z[m, n]") == cycles("2 * z[m, n]") < cycles("gelu(z[m, n])")
+    assert cycles("gelu(z[m, n])") < cycles("sin(z[m, n])")
 
 
 def test_an_activation_takes_few_instructions_and_no_branch():

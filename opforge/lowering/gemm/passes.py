@@ -7,6 +7,7 @@ from functools import cached_property
 
 from opforge.dsl import ir
 from opforge.dsl.dtypes import F32
+from opforge.lowering import precision
 
 M, N = ir.Index("m"), ir.Index("n")
 TILE_K = 128  # The elements of k in one block, which is what a stage holds.
@@ -36,6 +37,11 @@ class TilePass:
     def stacked(self) -> bool:
         """Whether a tile belongs to one of several matrices or groups."""
         return self.batched or self.group_sizes is not None
+
+    @cached_property
+    def arithmetic(self) -> precision.Work:
+        """Of the epilogue."""
+        return precision.work(precision.shortened(self.equations, self.writes))
 
     @cached_property
     def row_bytes(self) -> int:

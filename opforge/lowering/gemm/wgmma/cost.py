@@ -11,13 +11,14 @@ if TYPE_CHECKING:
 
 _MACS = 4096  # Per cycle, for FP8.
 _SMEM_BYTES = 128  # Per cycle.
+_LANES, _SPECIAL_LANES = 128, 16  # That start an instruction, or a special function, in a cycle.
 
 
 @dataclass(frozen=True)
 class Costs:
     """Rates are in bytes per cycle, and the rest in cycles.
 
-    They are fitted to timings with row scales; `scale` and the reads are estimates.
+    They are fitted to timings with row scales; `scale`, `stores` and the reads are estimates.
     """
 
     fill_rate: float = 64  # Into one multiprocessor.
@@ -36,6 +37,7 @@ class Costs:
     tile: float = 140  # To start one.
     epilogue: float = 120
     element: float = 0.11
+    stores: float = 0.07  # The part of `element` that a long epilogue's arithmetic does not hide.
     direct_element: float = 0.49  # For each output that is not staged.
     staged_read: float = 0.06  # For each [m, n] input.
     direct_read: float = 0.5
@@ -131,7 +133,9 @@ def _step(layout: "WgmmaLayout", costs: Costs) -> float:
 def _epilogue(layout: "WgmmaLayout", costs: Costs) -> float:
     work, tiling = layout.work, layout.tiling
     direct = len(work.writes) - len(layout.staged_outputs)
-    each = costs.element * len(work.products) + costs.direct_element * direct
+    issuing = max(work.arithmetic.instructions / _LANES, work.arithmetic.special / _SPECIAL_LANES)
+    each = max(costs.element * len(work.products), costs.stores + issuing)
+    each += costs.direct_element * direct
     read = costs.staged_read if layout.staged_inputs else costs.direct_read
     each += read * len(layout.matrix_inputs)
     gather = costs.split + costs.inbox_byte * layout.inbox_bytes if tiling.cluster_k > 1 else 0
