@@ -27,6 +27,7 @@ class Target:
     xcds: int = 1  # Dies with an L2 cache each. Blocks are dealt to them in turn.
     cdna: int = 0  # The generation of AMD's instruction set; 0 for others.
     mfma_k: int = 0  # The k of the FP8 matrix instruction for 16 x 16 tiles; 0 if there is none.
+    has_direct_loads: bool = False  # Of 16 bytes for each lane, from memory straight to LDS.
     prelude: str = "prelude/cuda.j2"
     source_suffix: str = ".cu"
     binary_suffix: str = ".cubin"
@@ -74,6 +75,7 @@ def _amd(name: str, cdna: int, units: int, xcds: int, lds: int, mfma_k: int) -> 
         xcds=xcds,
         cdna=cdna,
         mfma_k=mfma_k,
+        has_direct_loads=cdna >= 4,
         prelude="prelude/hip.j2",
         source_suffix=".hip",
         binary_suffix=".hsaco",

@@ -37,7 +37,8 @@ def cdna(request):
 
 
 def knobs(*values):
-    return dict(zip(("tile_m", "tile_n", "stages", "split_k", "waves"), values, strict=True))
+    names = ("tile_m", "tile_n", "stages", "split_k", "waves", "direct")
+    return dict(zip(names, (*values, 0), strict=False))
 
 
 @pytest.mark.parametrize(
@@ -105,9 +106,10 @@ def test_every_code_of_both_formats_on_both_sides(cdna):
 
 def test_a_rows_bits_do_not_depend_on_the_schedule_without_a_split(cdna):
     inputs = normal(0, (20, 656)), normal(1, (40, 656)), scales(2, 20), scales(3, 40)
+    direct = int(load("std.gemm", **cdna).op()._device.target.has_direct_loads)
     small, large = (
         call(pinned("std.gemm", knobs(*values), **cdna), *inputs)
-        for values in [(16, 16, 5, 1, 1), (224, 256, 2, 1, 4)]
+        for values in [(16, 16, 5, 1, 1), (224, 256, 2, 1, 4, direct)]
     )
     np.testing.assert_array_equal(small, large)
     op = load("std.gemm", **cdna).op
@@ -129,9 +131,9 @@ def test_weights_past_two_to_the_31(amd):
 def test_what_cannot_run_is_refused():
     with pytest.raises(VariantError, match=r"gfx90a cannot run .* have no FP8 instructions"):
         load("std.gemm").op().source("gfx90a")
-    for hopper in ({"cluster_m": 2}, {"pingpong": 1}):
+    for elsewhere in ({"cluster_m": 2}, {"pingpong": 1}, {"direct": 1}):
         with pytest.raises(VariantError, match="allows no tiling"):
-            gemm(PLAIN, target="gfx942", **hopper).source()
+            gemm(PLAIN, target="gfx942", **elsewhere).source()
     op, long = gemm(PLAIN, target="gfx942"), np.zeros((1, 2**23 + 16), np.uint8)
     with pytest.raises(ArgumentError, match="k is 8388624; the most on gfx942 is 8388608"):
         op(long, long)

@@ -16,24 +16,26 @@ from tests.hip.machine_code import machine_code, need_clang
 from tests.hip.test_hiprtc import compiled, disassembled
 
 LARGE, DECODE = Sizes(8192, 8192, 8192), Sizes(16, 1280, 8192)
-FBGEMM = {"tile_m": 224, "tile_n": 256, "stages": 2, "split_k": 1}
+FBGEMM = {"tile_m": 224, "tile_n": 256, "stages": 2, "split_k": 1, "direct": 0}
 # The spec, its variant, the sizes, pinned knobs, and the least waves on each SIMD.
 CASES = {
     "224x256": ("gemm", {}, LARGE, FBGEMM | {"waves": 4}, 1),
     "224x256 by 8 waves": ("gemm", {"biased": True}, LARGE, FBGEMM | {"waves": 8}, 2),
     "large": ("gemm_tensor", {"a_format": "e5m2", "y_format": "f32"}, LARGE, {}, 1),
-    "decode": ("gemm", {"w_format": "e5m2"}, DECODE, {}, 4),
+    "decode": ("gemm", {"w_format": "e5m2"}, DECODE, {"direct": 0}, 4),
     "block": ("gemm_block", {}, LARGE, {}, 2),
     "batched": ("gemm_batched", {"y_format": "f16"}, Sizes(128, 4096, 1024, 8), {}, 1),
     "grouped": ("gemm_grouped_block", {}, Sizes(8192, 4096, 4096, 8), {}, 2),
     "swiglu": ("swiglu", {}, LARGE, {}, 1),
+    "deep": ("gemm", {}, Sizes(768, 3584, 3584), {}, 1),
     "two buffers": ("gemm", {}, LARGE, {"tile_m": 128, "tile_n": 128, "stages": 3, "waves": 8}, 1),
 }
 
 
 def built(target, name):
     spec, variant, sizes, knobs, _ = CASES[name]
-    op = narrowed(load(f"std.{spec}", target=target).op(**variant)._described, knobs)
+    op = load(f"std.{spec}", target=target).op(**variant)._described
+    op = narrowed(op, knobs) if knobs else op
     chosen = plan(op, TARGETS[target], sizes)
     return chosen.layouts[0], emit.sources(chosen)[0]
 
@@ -53,10 +55,11 @@ def test_gemm(amd, name):
         mfma = rf"v_mfma_f32_16x16x128_f8f6f4 [^:\n]*(?::\d+\][^:\n]*)+{formats}$"
     tiles = len(layout.work.products) * layout.slabs * layout.columns // 16
     each_step = tiles * 128 // TARGETS[amd].mfma_k
-    assert code.count(mfma) == code.count("v_mfma") == each_step * (layout.tiling.stages - 1)
+    steps = 2 if layout.tiling.direct else layout.tiling.stages - 1  # Its first is not in the loop.
+    assert code.count(mfma) == code.count("v_mfma") == each_step * steps
 
     assert code.count("buffer_load") == code.count("buffer_load_dwordx4") > 0
-    assert code.count("ds_read_b128") and code.count("ds_write_b128")
+    assert code.count("ds_read_b128") and (layout.tiling.direct or code.count("ds_write_b128"))
     # Groups read and write the flag of a bad size, and store the ends of spare rows as bytes.
     assert code.count("flat_") == code.count("global_store_(byte|short)") == 2 * (name == "grouped")
     if name.startswith(("224", "large", "block")):
@@ -102,6 +105,8 @@ def test_barriers_and_waits_stand_between_lds_writes_and_reads(compiler, name):
     assert layout.buffers == 2 or name != "two buffers"
     step = "R|W|" if layout.buffers == 1 else "RW|"  # With two, it writes the one that none reads.
     products = "W|" + step * (layout.tiling.stages - 1)
+    if layout.tiling.direct:  # The first step, the loop, and a wait for the last loads.
+        products = ("|R|" + "R" * (layout.slabs - layout.late_slabs > 1)) * 2 + "|"
     split = "W|R" * (layout.tiling.split_k > 1)
     columns = "WR" * bool(layout.column_inputs)  # Each wave reads only what it wrote.
     joins = r"W\|R\|R?" * layout.slabs * (layout.fragments.block_waves > 1)  # R? is more columns.
@@ -116,30 +121,6 @@ def test_a_matrix_input_is_read_in_runs(amd):
     code = machine_code(emit.sources(plan(op, TARGETS[amd]))[0])["tiles"]
     each = 128 * 128 * 2 // (256 * 16)
     assert code.count("global_load") == code.count("global_load_dwordx4") == each
-
-
-# The lanes that one ds_read_b128 serves together, in the first half of a wave. CDNA3 has 32 banks
-# and takes each of these alone; CDNA4 has 64, and takes two.
-EIGHTS = [(0, 20), (12, 24), (4, 16), (8, 28)]
-TOGETHER = {"gfx942": EIGHTS, "gfx950": [EIGHTS[0] + EIGHTS[1], EIGHTS[2] + EIGHTS[3]]}
-
-
-def test_lds_accesses_have_no_bank_conflicts(amd):
-    text = built(amd, "224x256")[1].text
-    place = re.search(r"int place_of\(int row, int piece\) \{ return (.*); \}", text)[1]
-    read = re.search(r"rows \+ place_of\((.*), (.*)\)\); \};", text).groups()
-
-    def value(expression, **names):
-        return eval(expression.replace("/", "//").replace("lane()", "lane"), names)
-
-    for starts in TOGETHER[amd]:
-        for upper, h in [(0, 0), (0, 1), (32, 0), (32, 1)]:
-            lanes = [upper + start + i for start in starts for i in range(4)]
-            cells = [[value(part, lane=lane, h=h) for part in read] for lane in lanes]
-            banks = {value(place, row=row, piece=piece) // 16 % len(lanes) for row, piece in cells}
-            assert len(banks) == len(lanes)
-    for row in range(16):  # Eight neighbouring lanes write a row.
-        assert len({value(place, row=row, piece=piece) // 16 % 8 for piece in range(8)}) == 8
 
 
 def test_build_writes_every_module(amd, tmp_path):

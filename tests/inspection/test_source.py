@@ -123,7 +123,7 @@ def test_an_operand_that_needs_padding_brings_its_kernel():
     assert [name[:-9] for name in symbols_in(source)] == ["pad_operand", "gemm_tiles"]
 
 
-@pytest.mark.parametrize("target", ["sm_89", "sm_90"])
+@pytest.mark.parametrize("target", ["sm_89", "sm_90", "gfx942", "gfx950"])
 def test_no_residue_of_templates(target):
     ops = [opforge.load(name).op() for name in NAMES if "gemm" in name or "swiglu" in name]
     ops.append(opforge.loads(SWEEPS).op())

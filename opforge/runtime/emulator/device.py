@@ -24,6 +24,7 @@ _ADDRESS, _SIZE = ctypes.c_void_p, ctypes.c_size_t
 _MEMSET = ctypes.CFUNCTYPE(None, _ADDRESS, ctypes.c_int, _SIZE)(("memset", ctypes.CDLL(None)))
 _MEMMOVE = ctypes.CFUNCTYPE(None, _ADDRESS, _ADDRESS, _SIZE)(("memmove", ctypes.CDLL(None)))
 _NOTHING = (int,)
+_FAULTS = {1: "only some lanes of a wave met a collective", 2: "nothing waits for a load into LDS"}
 
 
 @cache
@@ -68,7 +69,7 @@ class Emulator(Device):
 
     def _failed(self, status: int, commands: Sequence[Command]) -> None:
         kernel = commands[0][0].__name__
-        raise DeviceError(f"only some lanes of a wave met a collective in {kernel}")
+        raise DeviceError(f"{_FAULTS[status]} in {kernel}")
 
     def on(self, stream: Any = None, arrays: Sequence[Any] = ()) -> AbstractContextManager[int]:
         return nullcontext(0)

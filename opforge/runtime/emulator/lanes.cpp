@@ -84,8 +84,34 @@ Bits ballot(bool vote) {
   return votes;
 }
 
+// A wave's counter holds 63 loads in flight, and one more has to wait for the oldest.
+constexpr unsigned MOST_COPIES = 63;
+static struct Copies {
+  unsigned sent, landed;
+  struct { void* to; char bytes[16]; } ring[MOST_COPIES];
+} copies[MAX_THREADS];
+static bool left_in_flight;  // Such a copy could land on whatever took its place.
+
+void land(int pending) {
+  Copies& own = copies[thread.x];
+  for (; own.sent - own.landed > pending; ++own.landed) {
+    const auto& copy = own.ring[own.landed % MOST_COPIES];
+    __builtin_memcpy(copy.to, copy.bytes, 16);
+  }
+}
+
+void send(void* to, const void* bytes) {
+  land(MOST_COPIES - 1);
+  Copies& own = copies[thread.x];
+  auto& copy = own.ring[own.sent++ % MOST_COPIES];
+  copy.to = __builtin_memset(to, 0xff, 16);
+  __builtin_memcpy(copy.bytes, bytes, 16);
+}
+
 static void enter() {
+  copies[thread.x].landed = copies[thread.x].sent;
   kernel(arguments);
+  left_in_flight |= copies[thread.x].landed != copies[thread.x].sent;
   wait(DONE);
 }
 
@@ -114,13 +140,13 @@ static bool run_block(char* stacks) {
 
 int launch(void (*entry)(const void*), const void* packed, const unsigned* grid, unsigned threads,
            int lanes, unsigned char* shared, char* stacks) {
-  kernel = entry, arguments = packed, dynamic_shared = shared, wave = lanes;
+  kernel = entry, arguments = packed, dynamic_shared = shared, wave = lanes, left_in_flight = false;
   grid_size = {grid[0], grid[1], grid[2]}, block_size = {threads, 1, 1};
   for (block.z = 0; block.z < grid[2]; ++block.z)
     for (block.y = 0; block.y < grid[1]; ++block.y)
       for (block.x = 0; block.x < grid[0]; ++block.x)
         if (!run_block(stacks)) return 1;
-  return 0;
+  return left_in_flight ? 2 : 0;
 }
 
 }  // namespace of_emu

@@ -14,7 +14,11 @@ void wait(State state);
 // What each lane of this wave gave. It is valid until the lane's next collective operation.
 const Bits* exchange(Bits value);
 Bits ballot(bool vote);
-// Gives 1 if only some lanes of a wave met a collective operation.
+// Starts a lane's copy of 16 bytes to shared memory. Until it lands, they read as NaN there.
+void send(void* to, const void* bytes);
+// Lands all but the lane's last `pending` copies. Nothing else does, so a missing wait shows.
+void land(int pending);
+// Gives 1 if only some lanes of a wave met a collective operation, and 2 if a copy never landed.
 int launch(void (*kernel)(const void*), const void* arguments, const unsigned* grid,
            unsigned threads, int wave, unsigned char* shared, char* stacks);
 

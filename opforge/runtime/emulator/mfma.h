@@ -51,4 +51,20 @@ inline of_emu::Words4 of_buffer_load(of_emu::Words4 window, unsigned offset, int
     if (offset + 4ul * i + 4 <= unsigned(window[2])) words[i] = from[i];
   return words;
 }
+#if OPFORGE_CDNA >= 4
+// The address in LDS sits in a scalar register, so it is the first lane's that counts.
+inline void of_buffer_load_lds(of_emu::Words4 window, void* to, int bytes, unsigned offset,
+                               int scalar_offset, int fixed_offset, int policy) {
+  if (bytes != 16 || fixed_offset) __builtin_trap();
+  const of_emu::Words4 words = of_buffer_load(window, offset, scalar_offset, policy);
+  uint4* const place = of_emu_aligned(of_emu::shuffle(static_cast<uint4*>(to), 0)) + of_emu::lane;
+  *place = {};  // For the sanitizer to see.
+  of_emu::send(place, &words);
+}
+#endif
+// Only loads to LDS are counted, as if all others had come back already: the least that it waits for.
+inline void __builtin_amdgcn_s_waitcnt(int counts) {
+  of_emu::land(counts >> 14 << 4 | (counts & 15));
+  of_emu::wait(of_emu::AT_WAVE);
+}
 template <class T> T of_opaque(T x) { return x; }

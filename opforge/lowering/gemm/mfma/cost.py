@@ -39,6 +39,15 @@ def _together(*limits: float) -> float:
     return max(limits) + _UNHIDDEN * (sum(limits) - max(limits))
 
 
+def _lead(layout: "MfmaLayout") -> float:
+    """The steps that a load has, to arrive in."""
+    lead = layout.tiling.stages - 1
+    if not layout.tiling.direct:
+        return lead
+    # Rows are asked for during the start of a step, and block scales only one step ahead.
+    return min(lead - 0.25, 1 if layout.promoted else lead)
+
+
 def _round(layout: "MfmaLayout", tiles: int, k: int, target: Target) -> float:
     """For so many tiles side by side on one compute unit."""
     work, tiling, (instruction, lds_rate, _) = layout.work, layout.tiling, _RATES[target.mfma_k]
@@ -48,15 +57,18 @@ def _round(layout: "MfmaLayout", tiles: int, k: int, target: Target) -> float:
     own = _together(multiply, _VECTOR * held * layout.promoted)
     read = work.row_bytes * (len(work.lefts) * rows + len(work.rights) * layout.columns)
     # Another workgroup's waves fill the time that one spends at its barriers.
-    stalls = _LDS_LATENCY + _BARRIER * (3 - layout.buffers)
+    if tiling.direct:  # It reads LDS between MFMAs, if it has slabs for both.
+        stalls, writes = _LDS_LATENCY * (layout.slabs == 1) + 2 * _BARRIER, 1
+    else:
+        stalls, writes = _LDS_LATENCY + _BARRIER * (3 - layout.buffers), 2
     step = _together(
         max(own + stalls, -(-waves // SIMDS) * own + stalls / tiles),
-        (waves * read + 2 * wave_groups * layout.stage_bytes) / lds_rate,
+        (waves * read + writes * wave_groups * layout.stage_bytes) / lds_rate,
         wave_groups * layout.stage_bytes / _FILL_RATE,
     )
-    step = max(step, _LATENCY / (tiling.stages - 1))
+    step = max(step, _LATENCY / _lead(layout))
     steps = layout.steps(k)
-    steps += -steps % (tiling.stages - 1)
+    steps += 0 if tiling.direct else -steps % (tiling.stages - 1)
     stores = sum(1 / layout.run if t in layout.staged_outputs else 1 for t in work.writes)
     epilogue = _VECTOR * held * (_ELEMENT + 16 * stores) + _LDS_LATENCY * tiling.split_k
     return _LATENCY + steps * step + -(-tiles * tiling.waves // SIMDS) * epilogue

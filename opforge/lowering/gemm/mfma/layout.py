@@ -31,15 +31,16 @@ _GROUPED_SHARE = 8  # Few, since the last workgroups of a grouped GEMM may find 
 _MOST_WAVES = 8
 _MOST_REGISTERS = 448  # ROCm 6's compiler spills above this estimate.
 _SPARE_REGISTERS = 30  # For addresses and the like.
-_USUAL = {"tile_n": (16, 32, 64, 128, 224, 256), "stages": (2, 3, 5)}
+_USUAL = {"tile_n": (16, 32, 64, 128, 160, 192, 224, 256), "stages": (2, 3, 4, 5, 8)}
 
 
 @dataclass(frozen=True)
 class MfmaTiling(Tiling):
-    """Of its stages, one is in LDS, and the others are on their way to registers."""
-
     split_k: int  # Wave groups of one workgroup, which take turns along k.
     waves: int  # In a wave group, which covers a tile.
+    # With 1, loads go straight to LDS, which holds every stage. With 0, it holds one, and the
+    # others are on their way to registers.
+    direct: int
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,7 @@ class MfmaLayout(Layout):
         for usual in (True, False):
             layouts = (
                 cls(work, tiling, aligned, target.smem_limit, waves_n)
-                for tiling in _tilings(schedule, usual)
+                for tiling in _tilings(schedule, usual, target)
                 if (waves_n := _abreast(work, tiling))
             )
             if legal := [x for x in layouts if x.resident and x.meets(schedule, x.room)]:
@@ -89,6 +90,10 @@ class MfmaLayout(Layout):
         return any(product.block_scale for product in self.work.products)
 
     @property
+    def main_loop(self) -> str:
+        return f"gemm/mfma/main_loop_{'direct' if self.tiling.direct else 'registers'}.j2"
+
+    @property
     def threads(self) -> int:
         return 64 * self.tiling.waves * self.tiling.split_k
 
@@ -98,7 +103,9 @@ class MfmaLayout(Layout):
 
     @property
     def late_slabs(self) -> int:
-        """Those that are multiplied while the next block of k is written to LDS."""
+        """Those that are multiplied while the next block of k is written to LDS, or read."""
+        if self.tiling.direct:
+            return 2 if self.slabs >= 4 else 1
         return min(-(-self.slabs // 2), 2 if self.tiling.waves == 8 else 3)
 
     @property
@@ -163,8 +170,12 @@ class MfmaLayout(Layout):
         """Of one lane. An estimate, checked against the compiler's counts."""
         work, held = self.work, self.columns // 4
         sums = len(work.products) * self.slabs * held
-        fragments = 2 * len(work.rights) * held + 8 * len(work.lefts) * (self.late_slabs + 1)
-        ahead = (self.tiling.stages - 1) * (4 * self.loads + self.scale_registers)
+        if self.tiling.direct:
+            slabs, ahead = min(self.slabs, 2 * self.late_slabs), self.scale_registers
+        else:
+            slabs = self.late_slabs + 1
+            ahead = (self.tiling.stages - 1) * (4 * self.loads + self.scale_registers)
+        fragments = 2 * len(work.rights) * held + 8 * len(work.lefts) * slabs
         scaling = 3 * self.scale_registers + 16 * self.promoted
         edges = len(self.row_inputs) * self.slabs + len(self.column_inputs) * -(-held // 16)
         kept = held if work.fused_block else 0
@@ -193,7 +204,9 @@ class MfmaLayout(Layout):
 
     @cached_property
     def buffers(self) -> int:
-        """A second saves a barrier in each step, and is taken unless it costs a workgroup."""
+        """Through registers, a second saves a barrier, and is taken unless it costs a workgroup."""
+        if self.tiling.direct:
+            return self.tiling.stages
         return 2 if self._resident(self._smem(2)) >= max(1, self._resident(self._smem(1))) else 1
 
     @property
@@ -232,11 +245,12 @@ class MfmaLayout(Layout):
         return Grid(tiles, {"share": f"min({share}, {_GROUPED_SHARE})" if grouped else share})
 
 
-def _tilings(schedule: ir.Schedule, usual: bool) -> Iterator[MfmaTiling]:
+def _tilings(schedule: ir.Schedule, usual: bool, target: Target) -> Iterator[MfmaTiling]:
     """With `usual`, a knob left open takes only its likely values."""
     allowed = KNOBS["gemm"] | dict(schedule.knobs)
     free = {knob for knob, values in allowed.items() if usual and values == KNOBS["gemm"][knob]}
     allowed |= {knob: values for knob, values in _USUAL.items() if knob in free}
+    allowed["direct"] = tuple(x for x in allowed["direct"] if x <= target.has_direct_loads)
     for values in itertools.product(*(allowed[knob.name] for knob in fields(MfmaTiling))):
         tiling = MfmaTiling(*values)
         fits = tiling.waves * tiling.split_k <= _MOST_WAVES
@@ -247,9 +261,12 @@ def _tilings(schedule: ir.Schedule, usual: bool) -> Iterator[MfmaTiling]:
 def _unlikely(tiling: MfmaTiling) -> set[str]:
     """The knobs whose values do not suit the size of the tile."""
     blocks, waves = tiling.tile_m * tiling.tile_n // 256, tiling.waves * tiling.split_k
+    stages: tuple[int, ...] = (3, 5) if blocks <= 16 else (2, 3)
+    if tiling.direct:
+        stages = (3, 5, 8) if blocks <= 16 else (2, 3, 4)
     odd = {
         "tile_n": not tiling.tile_m <= 4 * tiling.tile_n <= 32 * tiling.tile_m,
-        "stages": tiling.stages > 3 if blocks > 16 else tiling.stages < 3,
+        "stages": tiling.stages not in stages,
         "split_k": tiling.split_k > 1 and blocks > 16,
         "waves": waves < min(SIMDS, blocks) or (tiling.waves > SIMDS and blocks < 64),
     }
