@@ -1,13 +1,16 @@
 """A kernel compiler: table-batched embeddings and FP8 GEMM from short specs.
 
-The names exported here are the whole public API; every submodule is private.
+The names exported here are the whole public API; every submodule but `testing` is private.
 """
 
+from opforge import testing
 from opforge._version import __version__
 from opforge.api.embedding import EmbeddingOp, Table
 from opforge.api.fp8 import convert_fp8
 from opforge.api.gemm import GemmOp
+from opforge.api.interface import ArrayType
 from opforge.api.quantizer import QuantizerOp
+from opforge.api.reference import ReferenceStep
 from opforge.api.spec import Spec, load, loads
 from opforge.api.table_group import SparseGradient, TableGroup
 from opforge.dsl.loader import standard_specs
@@ -35,6 +38,7 @@ from opforge.tune.session import TuningResult
 
 __all__ = [
     "ArgumentError",
+    "ArrayType",
     "BatchError",
     "BundleError",
     "CacheStats",
@@ -49,6 +53,7 @@ __all__ = [
     "OpforgeError",
     "OpforgeWarning",
     "QuantizerOp",
+    "ReferenceStep",
     "SparseGradient",
     "Spec",
     "SpecError",
@@ -66,5 +71,6 @@ __all__ = [
     "load",
     "loads",
     "standard_specs",
+    "testing",
     "use_bundle",
 ]

@@ -6,6 +6,8 @@ import pytest
 
 import opforge
 from opforge import Diagnostic, SpecError
+from opforge.runtime import nvrtc
+from tests.needs import need
 
 GOOD = "optimizer o(lr) {\n  w'[d] = w[d] - lr * g[d]\n}\n"
 BAD = "optimizer o(rate) {\n  w'[d] = w[d] - rat * g[d]\n}\n"
@@ -261,3 +263,20 @@ def test_a_constant_can_be_imported():
         {"a.op": "half = 0.5\n", "b.op": "import a (half)\n" + GOOD.replace("lr *", "half * lr *")}
     )
     assert opforge.check("b.op") == []
+
+
+def test_extern_bodies_are_compiled_for_their_target(monkeypatch):
+    need("cuda.bindings")
+    extern = 'extern fn f(x) = x\non cuda """ return x; """\non sm_89 """\n  return y;\n"""\n'
+    save({"a.op": f"{extern}fn h(x) = f(x)\n", "b.op": "import a (h)\n"})
+    assert opforge.check("b.op") == opforge.check("b.op", target="gfx942") == []
+    (found,) = opforge.check("b.op", target="sm_89")
+    assert (found.file, found.line, found.severity) == ("a.op", 3, "error")
+    assert found.message.startswith("the body of `f` does not compile") and '"y"' in found.message
+
+    def absent():
+        raise opforge.CompileError("install it")
+
+    monkeypatch.setattr(nvrtc, "_library", absent)
+    (found,) = opforge.check("b.op", target="sm_89")
+    assert (found.severity, found.fix) == ("warning", "install it")

@@ -101,6 +101,7 @@ def test_what_a_name_means(use, signature, definition):
 
 def test_any_token_of_a_broken_spec_can_be_asked_about():
     text = SPEC.replace("std.adam", "absent").replace("n + 1", "n +") + "x[d] = 1\nstate z: f32\n"
+    text = text.replace("  state n:", "  update o\n  state n:")
     file = file_from_text(text, "t.op", Report())
     tokens = [token for statement in statements(file.text) for token in statement.tokens]
     found = {meaning.signature for token in tokens if (meaning := meaning_of(file, token))}

@@ -98,12 +98,8 @@ class _Server(LanguageServer):
 def _imports_of(file: File, name: str) -> Iterator[tuple[int, int]]:
     for statement in file.statements:
         if isinstance(statement, syntax.Import):
-            pending, seen = [file.imports.get(statement.path)], set()
-            while pending:
-                if (other := pending.pop()) and other.text.name not in seen:
-                    seen.add(other.text.name)
-                    pending += other.imports.values()
-            if name in seen or not seen:  # A file that cannot be read is no import's.
+            other = file.imports.get(statement.path)  # None if it cannot be read.
+            if not other or any(each.text.name == name for each in other.with_imports()):
                 yield statement.loc.line, statement.loc.column
 
 

@@ -69,6 +69,15 @@ class File:
     ops: Mapping[str, checked.Op]
     imports: Mapping[tuple[str, ...], "File"]
 
+    def with_imports(self) -> list["File"]:
+        """Itself, and each that it imports at any depth."""
+        found, pending = {}, [self]
+        while pending:
+            if id(file := pending.pop()) not in found:
+                found[id(file)] = file
+                pending += file.imports.values()
+        return list(found.values())
+
     @property
     def module(self) -> Module:
         return Module(self.text.name, tuple(map(OpInfo, self.ops.values())))

@@ -108,7 +108,8 @@ def _visible(file: File, top: syntax.Node) -> Iterator[tuple[File, syntax.Node, 
         borrowed = [
             (s.optimizer.text, "optimizer") for s in top.body if isinstance(s, syntax.Update)
         ]
-        for name, keyword in [(top.name, "")] if top.keyword == "schedule" else borrowed:
+        lenders = {"schedule": [(top.name, "")], "embedding": borrowed}
+        for name, keyword in lenders.get(top.keyword, ()):
             if found := _definition(file, name, syntax.Block, keyword):
                 yield from (
                     each for each in _visible(*found) if isinstance(each[2], syntax.Variant)

@@ -1,4 +1,4 @@
-"""`check`: every diagnostic of a spec. It needs no GPU and no compiler."""
+"""`check`: every diagnostic of a spec. It needs no GPU, and compiles only `extern fn`s."""
 
 import os
 from collections.abc import Callable, Iterator, Mapping
@@ -17,6 +17,7 @@ from opforge.dsl.scopes import platform_of
 from opforge.dsl.source import specs_under, start_of
 from opforge.dsl.warnings import warnings_of
 from opforge.errors import Diagnostic, SpecError, VariantError
+from opforge.inspection.externs import extern_errors
 from opforge.lowering.embedding.tuning import tuning_for
 from opforge.lowering.gemm.passes import split
 from opforge.lowering.gemm.plan import architecture, legal_layouts
@@ -60,12 +61,17 @@ def check_specs(
         yield Findings(None, problem.as_error().diagnostics)
         return
     for spec in specs:
-        yield check_spec(partial(load_file, spec), target, op, variant)
+        findings = check_spec(partial(load_file, spec), target, op, variant)
+        if findings.file and not findings.failed:
+            found = {*findings.diagnostics, *extern_errors(findings.file, target)}
+            findings = Findings(findings.file, tuple(sorted(found)))
+        yield findings
 
 
 def check_spec(
     load: Callable[[Report], File], target: Target, op: str | None, variant: Mapping[str, object]
 ) -> Findings:
+    """All that takes no compiler."""
     report, file = Report(), None
     try:
         with report.catching():
