@@ -12,33 +12,17 @@ from collections.abc import Iterable, Iterator
 
 from opforge.dsl import ir
 
-_FLOOR, _END = "\1", "\2"  # Around the operands of a real `//`.
-
 
 def canonical(op: ir.Op) -> str:
-    return _plain(_text(op))
-
-
-def _plain(text: str) -> str:
-    return text.replace(_FLOOR, "(floor (/ ").replace(_END, "))")
-
-
-def _text(op: ir.Op) -> str:
     lines = [f"op {op.name}", *(f"param {param.name}" for param in op.params if param.used)]
     lines += _embedding(op) if isinstance(op, ir.Embedding) else _tensor_op(op)
     return "\n".join(lines)
 
 
-def texts(op: ir.Op) -> tuple[str, ...]:
-    """`canonical`, and what bundles have for the op from when `floor(a / b)` could be `a // b`."""
-    marked = _text(op)
-    return tuple(dict.fromkeys((canonical(op), marked.replace(_FLOOR, "(// ").replace(_END, ")"))))
-
-
 def canonical_schedule(schedule: ir.Schedule) -> str:
     """The values that it allows. It is empty if that is all of them."""
     knobs = [f"{knob} in {sorted(values)}" for knob, values in sorted(schedule.knobs)]
-    return "; ".join([*knobs, *(_plain(_expr(rule.condition)) for rule in schedule.constraints)])
+    return "; ".join([*knobs, *(_expr(rule.condition) for rule in schedule.constraints)])
 
 
 def canonical_key(schedule: ir.Schedule) -> str:
@@ -108,8 +92,7 @@ def _expr(expr: ir.Expr) -> str:
     if isinstance(expr, ir.Extern):
         fn = expr.callee
         return f"(extern {fn.params} {_expr(fn.meaning)} {[b.text for b in fn.bodies]} {args})"
-    is_floor = (expr.function, expr.kind) == ("//", "real")
-    return f"{_FLOOR}{args}{_END}" if is_floor else f"({expr.function} {args})"
+    return f"({expr.function} {args})"
 
 
 def _indices(indices: Iterable[ir.Index]) -> str:

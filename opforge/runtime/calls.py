@@ -6,7 +6,7 @@ from functools import cached_property
 
 from opforge._version import __version__
 from opforge.dsl import ir
-from opforge.dsl.canonical import canonical_key, canonical_schedule, texts
+from opforge.dsl.canonical import canonical, canonical_key, canonical_schedule
 from opforge.dsl.knobs import OPTIONS
 from opforge.dsl.reference import evaluate
 from opforge.lowering import revisions
@@ -32,13 +32,8 @@ class Call:
         return f"{variant} ({self.form})" if variant and self.form else variant or self.form
 
     @cached_property
-    def meanings(self) -> tuple[str, ...]:
-        """All that a bundle may have the op's programs under."""
-        return tuple(map(digest, texts(self.op))) if self.op else ("",)
-
-    @property
     def meaning(self) -> str:
-        return self.meanings[0]
+        return digest(canonical(self.op)) if self.op else ""
 
     @property
     def schedule(self) -> ir.Schedule:

@@ -81,8 +81,7 @@ def _of_op(device: Device, call: Call) -> list[Found]:
         Found(bundle, stored)
         for bundle in _in_use(device).bundles
         for platform in _toolchain(device).platforms
-        for meaning in call.meanings
-        for stored in bundle.programs_of(platform, meaning)
+        for stored in bundle.programs_of(platform, call.meaning)
     ]
 
 

@@ -156,4 +156,5 @@ def test_each_field_of_the_ir_is_printed_or_known_to_change_no_code():
         "schedule",
         "stacked",
         "platform",
+        "written",
     }

@@ -66,15 +66,6 @@ def tuning_file(path, op, shape, schedules):
     return path
 
 
-def test_a_floor_of_a_quotient_gets_the_programs_of_a_real_floor_division(monkeypatch):
-    text = GEMM.replace("else scaled[m, n]", "else floor(scaled[m, n] / 3)")
-    op = opforge.loads(text, emulate=True).op()
-    with monkeypatch.context() as patch:
-        patch.setattr(Call, "meaning", property(lambda call: call.meanings[-1]))
-        use_programs_of(monkeypatch, op)
-    assert len(Call(op._ir).meanings) == 2 and knobs_for(op) and not knobs_for(gemm())
-
-
 def test_a_gemm_gets_no_program_that_its_schedule_forbids(monkeypatch):
     use_programs_of(monkeypatch, gemm("tune split_k in {4}"))
     knobs = knobs_for(gemm())

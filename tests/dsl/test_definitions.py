@@ -4,7 +4,6 @@ import math
 
 import pytest
 
-from opforge.dsl.canonical import canonical, texts
 from opforge.dsl.loader import load_module
 from opforge.dsl.printing import format_expr
 from opforge.dsl.resolve import resolve
@@ -82,12 +81,3 @@ def test_math_is_a_blocks_own_or_else_its_files():
         update(value, "math fast") == update(value, body=body, m="fast") == "fast exp(g[d]) + 1.0"
     )
     assert update(value, "math fast", body) == update(value) == "exp(g[d]) + 1.0"
-
-
-def test_a_floor_of_a_quotient_finds_the_bundles_of_both_spellings():
-    op = op_of(optimizer("w'[d] = floor(g[d] / lr) + step // 2"))
-    assert texts(op)[0] == canonical(op)
-    assert [text.rpartition(" = ")[2] for text in texts(op)] == [
-        "(+ (floor (/ g[d] lr)) (real (// step 2)))",
-        "(+ (// g[d] lr) (real (// step 2)))",
-    ]

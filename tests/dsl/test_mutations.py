@@ -14,7 +14,7 @@ from tests.dsl.helpers import DOC_EXAMPLES, EXAMPLES, assert_valid, places
 
 FILES = sorted([*EXAMPLES.glob("*.op"), *(Path(opforge.__file__).parent / "specs").glob("*.op")])
 TEXTS = [*DOC_EXAMPLES, *(re.sub("#.*", "", path.read_text("utf-8")) for path in FILES)]
-TOKEN = re.compile(r"\"[^\"]*\"|[\w.]+'?|[=!<>/]+|\S|\n")
+TOKEN = re.compile(r"\"{3}|\"[^\"]*\"|[\w.]+'?|[=!<>/]+|\S|\n")
 EXTRAS = ["0", "1e38", "true", "i8", "row", "(", "}", "{", "\n", ";", "\u8868", '"', "largest"]
 
 

@@ -10,6 +10,7 @@ from opforge.dsl.canonical import canonical
 from opforge.errors import CompileError
 from opforge.lowering.targets import TARGETS
 from opforge.runtime.compilers import compile_source
+from tests.embedding.helpers import make, ragged, train
 
 SPEC = '''extern fn mix(a, b) = 2 * a + b
 on cuda """
@@ -40,6 +41,15 @@ def source_of(text, target):
 
 def test_it_runs(where):
     np.testing.assert_array_equal(opforge.loads(SPEC + QUANTIZER, **where).op()(X), Y)
+
+
+def test_it_runs_in_an_optimizer_and_its_rules(emulate):
+    body = """require outer(lr) < 3 because "it is a test"
+    w'[d] = mix(w[d] / 2, -outer(lr) * outer(mean(d: g[d])) * g[d])"""
+    spec = f"{SPEC}optimizer o(lr) {{\n{body}\n}}"
+    train(make(emulate, [(9, 4)], spec), ragged(1), steps=1)
+    with pytest.raises(opforge.ArgumentError, match="it is a test"):
+        make(emulate, [(9, 4)], spec, lr=1)
 
 
 def test_a_gpu_runs_the_body_and_the_emulator_the_meaning(emulate):
