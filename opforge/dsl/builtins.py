@@ -27,9 +27,8 @@ class Builtin:
     approximate: bool = False  # Whether `c` may be off by FAST_ERROR.
 
 
-FAST_ERROR = (
-    2.0**-10
-)  # The most under `math fast`, as a share of the value or of 1, if that is more.
+# The most under `math fast`, as a share of the value or of 1, if that is more.
+FAST_ERROR = 2.0**-10
 
 
 def _floor_divide(a: Any, b: Any) -> Any:
