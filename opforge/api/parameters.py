@@ -45,7 +45,8 @@ def initial_parameters(
     check_ranges(op, values)
     initials = initial_values(op, values)
     for state in op.optimizer.states if op.optimizer else ():
-        if not state.dtype.fits(first := initials[state.name]):
+        written = state.initial and isinstance(state.initial.result, ir.Const)  # Such as `inf`.
+        if not (state.dtype.fits(first := initials[state.name]) or written):
             raise ArgumentError(f"{state.name} would start at {first}, which {state.dtype} lacks")
     return values
 

@@ -10,7 +10,7 @@ import numpy as np
 from opforge.api.embedding import EmbeddingOp, Table
 from opforge.dsl import reference
 from opforge.dsl.reference.blame import not_finite, spelled
-from opforge.dsl.reference.bounds import errors
+from opforge.dsl.reference.bounds import errors, finite_part
 from opforge.dsl.reference.embedding import join_features, shown, split_features
 from opforge.dsl.reference.evaluator import Array
 from opforge.errors import ArgumentError
@@ -57,7 +57,7 @@ def difference(op: EmbeddingOp, function: Function, terms: Terms) -> str:
             sheets = [sheet for number, sheet in checker.sheets if number == table]
             case = f"{_KINDS[table % 3]} at step {step}"
             if found:
-                lines = [heading(spec.name, function, case, terms), found, not_finite(sheets)]
+                lines = [heading(spec, function, case, terms), found, not_finite(sheets)]
                 return "\n".join(filter(None, lines))
             if terms.usual and not table and (problem := not_finite(sheets)):
                 return f"{spec.name} is not finite on {case}\n{problem}"
@@ -120,7 +120,7 @@ def _updates(
             bound = np.broadcast_to(bounds.get(f"{name}'", 0.0), sheet.grid.shape)
             allowed = _MARGIN * (bound if storage.per_element else bound[:, 0])
             if not storage.dtype.is_integer:
-                allowed = allowed + _REORDERED * np.nan_to_num(np.abs(exact) + np.abs(old[name]))
+                allowed = allowed + _REORDERED * finite_part(np.abs(exact) + np.abs(old[name]))
             if storage.stochastic:
                 allowed = allowed + np.nan_to_num(storage.dtype.spacing(exact)) / 2
             stored = group.read(table, None if storage is op.table else name)[rows]

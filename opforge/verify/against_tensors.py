@@ -109,7 +109,7 @@ def _first(
             problem = fault(own, case.call.sheets())
             if found:
                 return "\n".join(
-                    filter(None, [heading(spec.name, function, title, terms), found, problem])
+                    filter(None, [heading(spec, function, title, terms), found, problem])
                 )
             if problem:
                 cure = "If it is not meant for such values, give it others with `inputs=`."

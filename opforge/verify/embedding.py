@@ -13,7 +13,7 @@ from opforge.api.table_group import TableGroup
 from opforge.dsl import ir, reference
 from opforge.dsl.builtins import approximates
 from opforge.dsl.dtypes import F32
-from opforge.dsl.reference.bounds import errors, share
+from opforge.dsl.reference.bounds import errors, finite_part, share
 from opforge.dsl.reference.embedding import join_features, split_features, traced
 from opforge.dsl.reference.evaluator import Sheet
 from opforge.errors import ArgumentError
@@ -113,11 +113,11 @@ def factor_error(sheets: Sequence[Sheet], *names: str) -> float:
 
 
 def _largest(array: Array) -> Array:
-    return np.asarray(np.nan_to_num(np.abs(array)).max(initial=0))
+    return np.asarray(finite_part(np.abs(array)).max(initial=0))
 
 
 def _allowed(*arrays: Array, whole: bool = False) -> Array:
-    largest = np.nan_to_num(np.maximum.reduce([np.abs(a.astype(np.float64)) for a in arrays]))
+    largest = np.maximum.reduce([finite_part(np.abs(a.astype(np.float64))) for a in arrays])
     if whole or largest.ndim == 2:
         largest = largest.max(axis=None if whole else 1, keepdims=True, initial=0)
     return np.asarray(_RELATIVE_ERROR * largest + 1e-30)
@@ -142,7 +142,7 @@ def compare_stored(
     allowed = np.zeros(new.shape) + doubt
     if not storage.dtype.is_integer:
         # Sums cancel, so an error is measured against what is typical of the array too.
-        typical = np.median(np.abs(np.nan_to_num(new[rows]))) if len(rows) else 0.0
+        typical = np.median(np.abs(finite_part(new[rows]))) if len(rows) else 0.0
         allowed[rows] += _allowed(old[rows], new[rows]) + _RELATIVE_ERROR * typical
     if storage.stochastic:
         allowed[rows] += np.nan_to_num(storage.dtype.spacing(new[rows])) / 2

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from opforge.dsl import ir
 from opforge.dsl.dtypes import DType
 from opforge.dsl.reference.blame import spelled
 from opforge.dsl.reference.evaluator import Array
@@ -197,6 +198,7 @@ class Result:
         return "\n".join(lines)
 
 
-def heading(op: str, function: Function, case: str, terms: Terms) -> str:
-    values = ", ".join(f"{name}={value:g}" for name, value in terms.parameters.items())
-    return f"{op} does not match {function.name} on {case}" + f", with {values}" * bool(values)
+def heading(op: ir.Op, function: Function, case: str, terms: Terms) -> str:
+    used = {param.name: terms.parameters[param.name] for param in op.params if param.used}
+    values = ", ".join(f"{name}={value:g}" for name, value in used.items())
+    return f"{op.name} does not match {function.name} on {case}" + f", with {values}" * bool(values)

@@ -72,6 +72,15 @@ def test_steps_reach_an_overflow_that_only_f32_has(run):
     assert re.search(r"step 2 .*?v' +1e\+20 +1e\+20 +1e\+20\n", out, re.S) and "step 5" not in out
 
 
+def test_a_state_may_start_at_infinity_and_is_still_compared(run, monkeypatch):
+    text = GROWING.replace("f32 = 1", "f32 = inf").replace("rate * v", "min(v, rate)")
+    flags = "--size", "tables=1"
+    status, out = run(text, *flags)
+    assert status == 0 and "not finite as an input or the spec asks" in out
+    monkeypatch.setitem(BUILTINS, "min", replace(BUILTINS["min"], numpy=lambda v, x: 2 * x))
+    assert re.search("v of table 0 .* MISMATCH", run(text, *flags)[1])
+
+
 def test_a_gemm_at_chosen_sizes_with_a_trace(run):
     status, out = run(LOGS, "--size", "m=7,n=16,k=32", "--trace")
     assert status == 1 and "spec.op:5:13: error: y makes NaN" in out

@@ -165,6 +165,12 @@ def test_nan_on_both_sides_is_no_match():
     check(op, np.log, inputs={"x": np.linspace(0.1, 9, 328)[None]})
 
 
+def test_a_quotient_by_what_overflows_f32_may_be_zero():
+    text = "quantizer q {\ninput x[m, n]: f32\noutput y[m, n]: f32\ny[m, n] = silu(x[m, n])\n}"
+    op, x = loads(f"import std.act (silu)\n{text}", emulate=True).op(), np.linspace(-110, -80, 328)
+    check(op, lambda x: x / (1 + np.exp(-x)), inputs={"x": x[None]})
+
+
 @pytest.mark.parametrize(
     ("function", "named", "message"),
     [

@@ -13,6 +13,7 @@ from opforge.dsl.reference.evaluator import Array, Exact, Grid, Interpreter, She
 _ROUNDING, _FUNCTION, _SUM = 2.0**-23, 2.0**-21, 2.0**-18
 _WHOLE = 2.0**-20  # Of a sum that is exact until its terms are scaled.
 _LEAST = 2.0**-126  # Anything smaller may be flushed to zero.
+_NEGLIGIBLE = 1e-32  # As is a quotient by what overflows f32, which a kernel takes for zero.
 _ARITHMETIC = ("+", "-", "*")
 _UNROUNDED = ("if", "negate", "abs", "sign", "max", "min", "clamp", "floor", "ceil", "round")
 _EXACT_SUMS = 2**12  # Matrix cores add whole numbers exactly, while their sum is below this.
@@ -28,14 +29,14 @@ def errors(
 ) -> dict[str, Array]:
     """For each result. `doubts` are those of inputs. `product_error` is a share, as for a sum."""
     bounded = _Bounds(sheet.grid, product_error, doubts or {}).run(sheet)
-    return {name: bounded[name].error for name in sheet.results}
+    return {name: bounded[name].error + _NEGLIGIBLE for name in sheet.results}
 
 
 def share(sheet: Sheet) -> float:
     """The largest error of its one result, as a share of its largest value."""
     ((name, error),) = errors(sheet).items()
-    largest = _finite(abs(sheet.values()[name])).max(initial=0)
-    return float(_finite(error).max(initial=0) / largest) if largest else 0.0
+    largest = finite_part(abs(sheet.values()[name])).max(initial=0)
+    return float(finite_part(error).max(initial=0) / largest) if largest else 0.0
 
 
 class _Bounds(Interpreter[_Bounded]):
@@ -54,7 +55,7 @@ class _Bounds(Interpreter[_Bounded]):
         if name in self._doubts:
             return _Bounded(array, self._doubts[name])
         short = array.ndim or array.dtype.kind != "f" or np.frexp(array)[0] % 2**-12 == 0
-        return _Bounded(array, np.zeros(()) if short else _finite(_ROUNDING / 2 * abs(array)))
+        return _Bounded(array, np.zeros(()) if short else finite_part(_ROUNDING / 2 * abs(array)))
 
     def read(self, ref: ir.Ref, env: Any) -> _Bounded:
         value, error = env[ref.name]
@@ -66,7 +67,7 @@ class _Bounds(Interpreter[_Bounded]):
         ):  # Its body may be as far off as its meaning would be in f32.
             fn = call.callee
             value, error = self.value(fn.meaning, dict(zip(fn.params, args, strict=True)))
-            return _Bounded(value, error + _finite(_FUNCTION * abs(value)))
+            return _Bounded(value, error + finite_part(_FUNCTION * abs(value)))
         values = [arg.value for arg in args]
         value, error = self._exact.call(call, values), np.zeros(())
         if call.kind == "bool" and call.args[:1] == call.args[1:]:  # As in `x == x`.
@@ -74,15 +75,15 @@ class _Bounds(Interpreter[_Bounded]):
         rounds = call.kind == "real" and call.function.split()[0] not in (*_UNROUNDED, "cast")
         function = rounds and call.function not in (*_ARITHMETIC, "real")
         for at, (arg, doubt) in enumerate(args):
-            doubt = doubt + _finite(_ROUNDING * abs(arg)) if function else doubt
+            doubt = doubt + finite_part(_ROUNDING * abs(arg)) if function else doubt
             if doubt.any():
                 others = [[*values[:at], x, *values[at + 1 :]] for x in _around(arg, doubt)]
                 moves = [_distance(self._exact.call(call, other), value) for other in others]
                 error = error + np.maximum(moves[0], moves[-1])
         if rounds:
-            own = _finite((_FUNCTION if function else _ROUNDING) * abs(value)) + _LEAST
+            own = finite_part((_FUNCTION if function else _ROUNDING) * abs(value)) + _LEAST
             if BUILTINS[call.function].approximate:
-                own = own + _finite(FAST_ERROR * np.maximum(abs(value), 1))
+                own = own + finite_part(FAST_ERROR * np.maximum(abs(value), 1))
             exact = not function and (error == 0) & (value.astype(np.float32) == value)
             error = error + np.where(exact, 0, own)
         return _Bounded(value, error)
@@ -90,14 +91,14 @@ class _Bounds(Interpreter[_Bounded]):
     def reduce(self, reduction: ir.Reduce, body: _Bounded) -> _Bounded:
         value, (terms, doubt) = self._exact.reduce(reduction, body.value), body
         if reduction.op in ("sum", "mean"):
-            error = self._exact.reduce(reduction, doubt + _finite(_SUM * abs(terms)))
+            error = self._exact.reduce(reduction, doubt + finite_part(_SUM * abs(terms)))
         else:
             ends = [self._exact.reduce(reduction, terms + side * doubt) for side in (-1, 1)]
             error = np.maximum(*(_distance(end, value) for end in ends))
         return _Bounded(value, error)
 
     def product(self, left: Array, right: Array) -> _Bounded:
-        magnitude = _finite(abs(left) @ abs(right).T)
+        magnitude = finite_part(abs(left) @ abs(right).T)
         whole = all((x == np.rint(x)).all() for x in (left, right))
         exact = whole and magnitude.max(initial=0) < _EXACT_SUMS
         return _Bounded(left @ right.T, magnitude * (_WHOLE if exact else self._product_error))
@@ -114,5 +115,6 @@ def _distance(one: Array, other: Array) -> Array:
     return np.asarray(np.fmax(abs(one.astype(np.float64) - other), 0))
 
 
-def _finite(values: Array) -> Array:
+def finite_part(values: Array) -> Array:
+    """With 0 for the others, which must not widen a tolerance."""
     return np.where(np.isfinite(values), values, 0)
