@@ -60,7 +60,7 @@ class Call:
     def trace(self) -> dict[str, Array]:
         """Every equation's value, with the indices of its left side.
 
-        Left out are those that have all of m, n and k, and unused ones that lack an input.
+        Left out are those that have all of m, n and k, and unused ones that cannot be computed.
         """
         equations = self._computable()
         shown = [e for e in equations if not {"m", "n", "k"} <= {i.name for i in e.indices}]
