@@ -62,8 +62,18 @@ jobs:
           key: baseline-${{ matrix.vendor }}-${{ github.run_id }}
           restore-keys: baseline-${{ matrix.vendor }}-
 
+      - name: Say that there is no baseline
+        if: ${{ !inputs.accept && hashFiles('build/baseline.json') == '' }}
+        env:
+          VENDOR: ${{ matrix.vendor }}
+        run: |
+          message="There is no baseline for $VENDOR, so nothing was compared. Either none was ever"
+          message+=" accepted, or the Actions cache dropped it. Run this workflow by hand with accept."
+          echo "**$message**" >>"$GITHUB_STEP_SUMMARY"
+          echo "::error title=No baseline::$message"
+          exit 1
+
       - name: Compare
-        id: compare
         continue-on-error: ${{ inputs.accept == true }}
         if: hashFiles('build/baseline.json') != ''
         run: opforge bench compare build/baseline.json build/bench/new.json --markdown >>"$GITHUB_STEP_SUMMARY"
@@ -71,7 +81,7 @@ jobs:
       # The baseline moves only on request, so that small slowdowns cannot add up unseen.
       - name: Take this run as the baseline
         id: take
-        if: inputs.accept || steps.compare.outcome == 'skipped'
+        if: inputs.accept
         run: cp build/bench/new.json build/baseline.json
 
       - name: Keep the baseline

@@ -68,7 +68,7 @@ def examine() -> Iterator[Finding]:
         yield _tried("bundles", _bundles, mend, needed=True)
     compiles = os.environ.get(bundles.NO_COMPILE) != "1"
     extra, installed = _extra_for_card(), _installed()
-    with _empty_cache():
+    with empty_cache():
         yield (gpu := _gpu(extra, installed, compiles))
         build = _pip(*PACKAGES["cuda12" if extra == "cuda12" else "nvrtc"])
         yield (cuda := _tried("CUDA compiler", lambda: _build("sm_90"), build, _has("nvrtc")))
@@ -147,7 +147,7 @@ def _bundles() -> str:
 
 
 @contextmanager
-def _empty_cache() -> Iterator[None]:
+def empty_cache() -> Iterator[None]:
     """And no bundle, so that each compiler really runs, and nothing is recorded."""
     before = dict(os.environ)
     with tempfile.TemporaryDirectory(prefix="opforge-") as folder:

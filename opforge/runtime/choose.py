@@ -10,7 +10,7 @@ from opforge.errors import DeviceError
 from opforge.lowering.source import Kernel, Source
 from opforge.lowering.targets import DEFAULT_TARGET, Target, target_named
 from opforge.runtime import bundles
-from opforge.runtime.cache import Binary
+from opforge.runtime.cache import Binary, directory
 from opforge.runtime.device import Device, Launcher
 from opforge.runtime.emulator.device import Emulator
 
@@ -99,6 +99,30 @@ def _current_gpu(older: Target | None = None) -> Device:
 @cache
 def _gpu(index: int, older: Target | None) -> Device:
     """With `older`, the card runs that target's kernels."""
+    device = _opened(index)
+    if not device.target.proven:
+        _advise_check(device.target.platforms[0])
+    device.target = older or device.target
+    return device
+
+
+def _advise_check(arch: str) -> None:
+    """Once for each kernel cache. A job that may not compile has none, and could not follow it."""
+    if os.environ.get(bundles.NO_COMPILE) == "1":
+        return
+    with suppress(OSError):  # Then once for each process.
+        directory().mkdir(parents=True, exist_ok=True)
+        try:
+            (directory() / f"{arch}.advised").touch(exist_ok=False)
+        except FileExistsError:
+            return
+    _announce(
+        f"this release has never run on a card of {arch}; `opforge doctor --check` tests its "
+        "kernels on yours in about a minute"
+    )
+
+
+def _opened(index: int) -> Device:
     import cupy
 
     if cupy.cuda.runtime.is_hip:
@@ -108,10 +132,9 @@ def _gpu(index: int, older: Target | None) -> Device:
     from opforge.runtime.nvidia import NvidiaGpu
 
     device, said = NvidiaGpu(index), cupy.cuda.runtime.getDeviceProperties(index)
-    if (arch := f"sm_{said['major']}{said['minor']}") != device.target.name and not older:
+    if (arch := f"sm_{said['major']}{said['minor']}") != device.target.name:
         _announce(
             f"{device.name} is {arch}, which this release does not know; it gets the kernels of "
             f"{device.target.name}"
         )
-    device.target = older or device.target
     return device
