@@ -29,8 +29,10 @@ from opforge.errors import (
     VariantError,
 )
 from opforge.inspection.checking import check
+from opforge.inspection.editing import edited, write_source
 from opforge.inspection.explanation import Explanation, explain
 from opforge.inspection.stages import diff, emit
+from opforge.inspection.timing import measure
 from opforge.runtime.bundles import use_bundle
 from opforge.runtime.embedding.cache import CacheStats
 from opforge.tune.progress import autotune
@@ -66,11 +68,14 @@ __all__ = [
     "check",
     "convert_fp8",
     "diff",
+    "edited",
     "emit",
     "explain",
     "load",
     "loads",
+    "measure",
     "standard_specs",
     "testing",
     "use_bundle",
+    "write_source",
 ]

@@ -33,6 +33,7 @@ from opforge.lowering.embedding.tuning import tuning_for
 from opforge.lowering.program import Program
 from opforge.lowering.targets import Target
 from opforge.runtime.arguments import whole_number
+from opforge.runtime.edits import edits_of
 from opforge.runtime.embedding.jobs import bundled_plan
 from opforge.runtime.embedding.memory import Adopted
 from opforge.runtime.host_copy import numbers_of
@@ -136,6 +137,8 @@ class EmbeddingOp(Op[ir.Embedding]):
         plan = bundled_plan(device, op, planned, entry.schedule if entry else {}) or planned(
             tuning_for(self._tuned_for(shapes), device.target)
         )
+        if edits := edits_of(op):
+            edits.check_used(step_programs(plan))
         return TableGroup(
             device,
             plan,

@@ -12,6 +12,7 @@ from opforge.lowering.gemm.program import is_aligned, program
 from opforge.lowering.gemm.sizes import Sizes, size_class
 from opforge.lowering.program import Program
 from opforge.runtime.device import Device
+from opforge.runtime.edits import edits_of
 from opforge.runtime.expressions import evaluate
 
 
@@ -43,6 +44,8 @@ class Planner:
 
     def origin(self, sizes: Sizes) -> str:
         """Of the schedule that `plan` gives for these sizes."""
+        if edits_of(self._op):
+            return "the edited source was written with it"
         if entry := self._entries.get(size_class(self._op.schedule, sizes)):
             return self._tuned.describe(entry, self._op, self._device)
         return "there is no tuning entry, so the cost model chose"

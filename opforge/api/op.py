@@ -20,6 +20,7 @@ from opforge.paths import local_path
 from opforge.runtime.choose import choose_device, expected_target, why_no_gpu
 from opforge.runtime.compilers import compile_source
 from opforge.runtime.device import Device
+from opforge.runtime.edits import check_compiles, with_edits
 from opforge.runtime.files import replacing
 from opforge.runtime.standalone import standalone
 
@@ -134,17 +135,20 @@ class Op(ABC, Generic[IR]):
         """What this op launches at typical sizes."""
 
     def _sources(self, op: IR, target: Target) -> tuple[Source, ...]:
-        return modules_of(self._programs(op, target))
+        return modules_of(with_edits(op, self._programs(op, target)))
 
     def source(self, target: str | None = None) -> str:
         """The generated source at typical sizes, as one file."""
         picked = self._pick(target)
-        return standalone(self._programs(self._resolve(picked.name), picked))
+        op = self._resolve(picked.name)
+        return standalone(with_edits(op, self._programs(op, picked)))
 
     def build(self, directory: str | Path, target: str | None = None) -> list[Path]:
         """Writes each module's source and binary, and returns the files. Needs no GPU."""
         folder, picked, files = local_path(directory), self._pick(target), {}
-        for source in self._sources(self._resolve(picked.name), picked):
+        sources = self._sources(self._resolve(picked.name), picked)
+        check_compiles(sources, compile_source)
+        for source in sources:
             stem = folder / source.name
             files[stem.with_suffix(picked.source_suffix)] = source.text.encode()
             binary = compile_source(source)

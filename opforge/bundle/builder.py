@@ -10,12 +10,12 @@ from functools import cache, partial
 from multiprocessing import get_context
 from typing import Any
 
-from opforge.bundle.launches import launches
 from opforge.bundle.usage import Needed, Usage, programs_of
 from opforge.errors import BundleError
 from opforge.lowering.source import Source
 from opforge.runtime.bundle_file import Built, Stored, module_key
 from opforge.runtime.compilers import Toolchain, toolchain_for
+from opforge.runtime.launches import launches
 from opforge.runtime.program_json import Json
 
 MOST_BYTES = 2_000_000

@@ -12,11 +12,10 @@ from opforge.api.quantizer import QuantizerOp
 from opforge.api.tuned import spell
 from opforge.dsl.dtypes import I32, I64
 from opforge.errors import ArgumentError, OpforgeWarning
+from opforge.inspection.embedding import batch_inputs
 from opforge.inspection.subject import AbsentCard
 from opforge.lowering.embedding import programs
-from opforge.lowering.embedding.layout import lay_out
 from opforge.lowering.embedding.plan import GroupPlan, plan_group
-from opforge.lowering.embedding.pools import WAYS, plan_cache
 from opforge.lowering.embedding.sources import BatchTypes
 from opforge.lowering.embedding.tuning import tuning_for
 from opforge.lowering.gemm.sizes import TYPICAL, Sizes, bucket
@@ -28,7 +27,6 @@ from opforge.runtime.embedding.jobs import call_of
 CALLS = ("train", "gradient", "accumulate")
 _TYPICAL_GROUPS = 8
 _MOST_EXACT = 4096
-_CACHE_BYTES = 2**33  # Only the manifest's launches depend on it.
 _INDEX_TYPES = {"int32": I32, "int64": I64}
 
 Shape = tuple[range, ...]
@@ -98,7 +96,7 @@ def _embedding(op: EmbeddingOp, usage: Usage) -> Iterator[Needed]:
         plan = plan_group(op._ir, target, shapes, features, tuning)
         dims = ",".join(dict.fromkeys(str(table.dim) for table in tables))
         sizes = f"tables={len(tables)} dim={dims} batch={usage.batch} bag={usage.bag}"
-        inputs = _batch_inputs(plan, usage)
+        inputs = batch_inputs(plan, usage.batch, usage.bag)
         for job, types in dict.fromkeys(_jobs(plan, usage)):
             given = dict.fromkeys(programs.JOBS[job].inputs, 0) | inputs
             yield Needed(
@@ -122,19 +120,6 @@ def _jobs(plan: GroupPlan, usage: Usage) -> Iterator[tuple[str, BatchTypes]]:
             yield job, BatchTypes(plan.io_align, ids, offsets)
     for job in last if holds else ():  # Held ids and offsets are widened.
         yield job, BatchTypes(plan.io_align)
-
-
-def _batch_inputs(plan: GroupPlan, usage: Usage) -> dict[str, Any]:
-    """Those that are not 0. The batch is kept, and its faults are reported."""
-    layout, first = lay_out(plan, [usage.batch]), plan.tables[0]
-    inputs = programs.constants(plan) | {"kept_ids": 1, "fault": 1}
-    inputs |= {"id_count": layout.bag_count * usage.bag, "bag_count": layout.bag_count}
-    inputs |= {"class_spans": layout.class_spans, "class_blocks": layout.class_blocks}
-    inputs |= {"span_count": len(layout.spans), "count": first.rows * first.dim, "scale": 1}
-    if plan.cached:
-        pool = plan_cache(plan, _CACHE_BYTES).pools[0]
-        inputs |= {"pool_table": pool.slots[0], "lines": pool.sets * WAYS}
-    return inputs
 
 
 def _gemm(op: GemmOp, usage: Usage, emulated: bool) -> Iterator[Needed]:

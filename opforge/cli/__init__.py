@@ -18,12 +18,13 @@ from opforge.cli import (
     listing,
     lsp,
     run,
+    timing,
     tune,
 )
 from opforge.cli.common import complain, say
 from opforge.cli.streams import outliving_readers
 
-_COMMANDS = (check, fmt, listing, explain, emit, diff, build, run, tune, bench, doctor, lsp)
+_COMMANDS = (check, fmt, listing, explain, emit, diff, build, run, timing, tune, bench, doctor, lsp)
 
 
 def _parser() -> argparse.ArgumentParser:

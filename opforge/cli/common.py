@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 from rich.console import Console
 
-from opforge import SpecError, load
+from opforge import SpecError, edited, load
 from opforge.cli import flags
 from opforge.inspection.stages import STAGES
 from opforge.inspection.text import printable
@@ -76,6 +76,25 @@ def add_schedule(parser: argparse.ArgumentParser) -> None:
         metavar="KNOB=N,...",
         help="pin knobs of the schedule",
     )
+
+
+def add_edits(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--edits",
+        type=flags.path,
+        metavar="FOLDER",
+        help="use the files that `emit --into` wrote, in place of generated code",
+    )
+
+
+def with_edits(op: Any, arguments: argparse.Namespace) -> Any:
+    if not arguments.edits:
+        return op
+    op = edited(op, arguments.edits)
+    paths = [file.path for file in op._expected.schedule.edited]
+    used = f"using your edit of {', '.join(paths)}"
+    say(f"note: {used if paths else f'nothing in {arguments.edits} is edited'}", "dim", stderr=True)
+    return op
 
 
 def _knob(text: str) -> tuple[str, int]:

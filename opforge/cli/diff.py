@@ -6,6 +6,7 @@ from opforge import ArgumentError, diff, load
 from opforge.cli.common import (
     Commands,
     add_call,
+    add_edits,
     add_stage,
     call,
     command,
@@ -13,6 +14,7 @@ from opforge.cli.common import (
     say,
     setting,
     show,
+    with_edits,
 )
 from opforge.dsl.knobs import KNOBS
 
@@ -33,10 +35,11 @@ def register(commands: Commands) -> None:
     parser.add_argument("--to-op", metavar="NAME", help="the second side's op")
     add_stage(parser)
     add_call(parser)
+    add_edits(parser)
 
 
 def _diff(arguments: argparse.Namespace) -> int:
-    if not (arguments.other or arguments.to or arguments.to_op):
+    if not (arguments.other or arguments.to or arguments.to_op or arguments.edits):
         raise ArgumentError(
             "there is nothing to compare with; add --to TARGET, --to AXIS=VALUE or a second spec"
         )
@@ -52,12 +55,9 @@ def _diff(arguments: argparse.Namespace) -> int:
         if unchanged and knob in _KNOBS and knob not in unchanged.variant
     }
     second = new.op(name, **variant | changes)
-    text = diff(
-        configured(old.op(arguments.op, **variant), arguments),
-        configured(second, arguments).with_schedule(**knobs),
-        arguments.stage,
-        **call(arguments),
-    )
+    first = configured(old.op(arguments.op, **variant), arguments)
+    second = with_edits(configured(second, arguments).with_schedule(**knobs), arguments)
+    text = diff(first, second, arguments.stage, **call(arguments))
     show(text, "diff")
     if not text:
         say(f"no difference at the stage {arguments.stage}", "dim", stderr=True)

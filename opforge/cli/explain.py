@@ -5,7 +5,16 @@ import os
 
 from opforge import ArgumentError, explain, load
 from opforge.cli import flags
-from opforge.cli.common import Commands, add_call, call, command, configured, say
+from opforge.cli.common import (
+    Commands,
+    add_call,
+    add_edits,
+    call,
+    command,
+    configured,
+    say,
+    with_edits,
+)
 from opforge.runtime.files import write_file
 
 
@@ -13,6 +22,7 @@ def register(commands: Commands) -> None:
     summary = "show an op's variant, rules, kernels, schedule, resources and work"
     parser = command(commands, "explain", _explain, summary)
     add_call(parser)
+    add_edits(parser)
     parser.add_argument(
         "--html",
         type=flags.path,
@@ -26,7 +36,7 @@ def _explain(arguments: argparse.Namespace) -> int:
     if page and (page.suffix == ".op" or os.path.realpath(page) == own):
         raise ArgumentError(f"--html would overwrite the spec {page}; name an .html file")
     op = load(arguments.spec, target=arguments.target).op(arguments.op, **dict(arguments.set))
-    explanation = explain(configured(op, arguments), **call(arguments))
+    explanation = explain(with_edits(configured(op, arguments), arguments), **call(arguments))
     for line in str(explanation).split("\n"):
         say(line, None if line.startswith(" ") else "bold")
     if page:

@@ -10,7 +10,17 @@ import numpy as np
 from opforge import ArgumentError, EmbeddingOp
 from opforge.api.parameters import placeholders
 from opforge.cli import flags
-from opforge.cli.common import Commands, add_size, chosen_op, command, say, setting
+from opforge.cli.common import (
+    Commands,
+    add_edits,
+    add_size,
+    chosen_op,
+    command,
+    say,
+    setting,
+    with_edits,
+)
+from opforge.inspection.editing import shaping_sizes
 from opforge.verify import embedding, tensors
 from opforge.verify.compare import Comparison
 from opforge.verify.inputs import read_arrays
@@ -32,6 +42,7 @@ def register(commands: Commands) -> None:
     )
     run.add_argument("--seed", type=_seed, default=0, help="of the random inputs")
     add_size(run)
+    add_edits(run)
     run.add_argument(
         "--steps", type=flags.size, metavar="N", help="of training (3, or 1 with --inputs)"
     )
@@ -41,7 +52,8 @@ def register(commands: Commands) -> None:
 def _run(arguments: argparse.Namespace) -> int:
     if arguments.inputs and arguments.size:
         raise ArgumentError("the arrays of --inputs set the sizes; leave --size out")
-    op = chosen_op(arguments, arguments.emulate or None)
+    op = with_edits(chosen_op(arguments, arguments.emulate or None), arguments)
+    sizes = {} if arguments.inputs else shaping_sizes(op) | dict(arguments.size)
     arrays = read_arrays(arguments.inputs) if arguments.inputs else None
     parameters = dict(arguments.param)
     for name, value in placeholders(op._expected, parameters).items():
@@ -49,9 +61,7 @@ def _run(arguments: argparse.Namespace) -> int:
         say(f"note: using {name}={value:g}; --param sets it", "dim", stderr=True)
     trials: Any = embedding.trials if isinstance(op, EmbeddingOp) else tensors.trials
     device, results, failed = op._device, dict[str, Comparison](), ""
-    for trial in trials(
-        op, arrays, parameters, arguments.seed, dict(arguments.size), arguments.steps
-    ):
+    for trial in trials(op, arrays, parameters, arguments.seed, sizes, arguments.steps):
         if not results:
             say(
                 f"{op._expected.variant.of(op.name)} on {device.name} ({device.target.name})",

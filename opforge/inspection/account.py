@@ -2,7 +2,9 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
+from opforge.api.tuned import spell
 from opforge.dsl import ir
 from opforge.dsl.printing import format_expr
 from opforge.dsl.shapes import LARGEST_SIZE
@@ -19,6 +21,17 @@ class Call:
     sizes: Mapping[str, int]
     placement: str
     real: bool
+    portable: bool  # Whether it is planned for the emulator.
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A schedule for one kernel, with the cost model's time for it."""
+
+    kernel: str
+    schedule: Mapping[str, int]
+    ms: float
+    chosen: bool
 
 
 @dataclass(frozen=True)
@@ -30,6 +43,8 @@ class Account:
     work: Mapping[str, int]  # Bytes and operations.
     assumption: str  # Under which `work` holds.
     programs: tuple[Program, ...]
+    inputs: Mapping[str, Any]  # Of the programs, but for addresses.
+    candidates: tuple[Candidate, ...] = ()
 
     @property
     def sources(self) -> tuple[Source, ...]:
@@ -51,9 +66,11 @@ def sizes_from(
     }
 
 
-def schedule_limits(schedule: ir.Schedule) -> Iterable[str]:
-    """What the spec's own `schedule` asks for."""
-    for knob, values in schedule.knobs:
+def schedule_limits(schedule: ir.Schedule, pins: Mapping[str, int]) -> Iterable[str]:
+    """What the caller and the spec's own `schedule` ask for."""
+    if pins:
+        yield f"pinned: {spell(pins)}"
+    for knob, values in (pair for pair in schedule.knobs if pair[0] not in pins):
         yield f"the spec allows {knob} in {{{', '.join(map(str, values))}}}"
     for rule in schedule.constraints:
         because = f": {rule.reason}" if rule.reason else ""

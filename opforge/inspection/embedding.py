@@ -3,21 +3,27 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from opforge.api.embedding import EmbeddingOp, step_programs
 from opforge.api.tuned import Tuned
 from opforge.dsl import ir
 from opforge.dsl.knobs import KNOBS
 from opforge.inspection.account import Account, Call, sizes_from
+from opforge.lowering.embedding.layout import lay_out
 from opforge.lowering.embedding.plan import MOST_DIM, MOST_ROWS, GroupPlan, TableShape, plan_group
+from opforge.lowering.embedding.pools import WAYS, plan_cache
+from opforge.lowering.embedding.programs import constants
 from opforge.lowering.program import modules_of
 from opforge.lowering.source import Source
 from opforge.lowering.tunable import OP
 from opforge.runtime.device import Device
+from opforge.runtime.edits import edits_of
 from opforge.runtime.tuning_file import Entry
 
 _USUAL = {"tables": 32, "rows": 1_000_000, "dim": 128, "batch": 4096, "bag": 20}
 _MOST = {"tables": 65536, "rows": MOST_ROWS, "dim": MOST_DIM}
+_CACHE_BYTES = 2**33  # Only the grid of a flush depends on it.
 _JOBS = {  # By role, in running order.
     "begin": "starts the cache's round for a batch",
     "probe": "finds which of the batch's rows the cache holds",
@@ -66,16 +72,33 @@ def account(op: EmbeddingOp, device: Device, call: Call) -> Account:
     plan = plan_group(chosen, device.target, shapes, tuple(range(len(shapes))))
     programs = step_programs(plan)
     default = "there is no tuning entry" if call.real else "tuning entries were not looked at"
+    origin = (
+        noting.notes[0] if noting.notes else f"{default}, so these are the nearest to the defaults"
+    )
     return Account(
         sizes,
         _jobs(chosen, modules_of(programs)),
         tuple(_plan(plan)),
-        noting.notes[0] if noting.notes else f"{default}, so these are the nearest to the defaults",
+        "the edited source was written with it" if edits_of(chosen) else origin,
         _work(plan, sizes),
         "one step with uniform int64 ids, not counting the traffic of the sort"
         + " or the cache" * plan.cached,
         programs,
+        batch_inputs(plan, sizes["batch"], sizes["bag"]),
     )
+
+
+def batch_inputs(plan: GroupPlan, batch: int, bag: int) -> dict[str, Any]:
+    """Those of its programs that are not 0. The batch is kept, and its faults are reported."""
+    layout, first = lay_out(plan, [batch]), plan.tables[0]
+    inputs = constants(plan) | {"kept_ids": 1, "fault": 1}
+    inputs |= {"id_count": layout.bag_count * bag, "bag_count": layout.bag_count}
+    inputs |= {"class_spans": layout.class_spans, "class_blocks": layout.class_blocks}
+    inputs |= {"span_count": len(layout.spans), "count": first.rows * first.dim, "scale": 1}
+    if plan.cached:
+        pool = plan_cache(plan, _CACHE_BYTES).pools[0]
+        inputs |= {"pool_table": pool.slots[0], "lines": pool.sets * WAYS}
+    return inputs
 
 
 def _jobs(op: ir.Embedding, sources: tuple[Source, ...]) -> dict[str, str]:

@@ -1,8 +1,10 @@
-"""`explain`: an op's variant, kernels, schedule, resources and work."""
+"""`explain`: an op's variant, kernels, schedule, launches, resources and work."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from html import escape
+from itertools import groupby
 from typing import Any
 
 from opforge.api.op import Op
@@ -10,14 +12,19 @@ from opforge.api.tuned import spell
 from opforge.dsl import ir
 from opforge.errors import CompileError
 from opforge.inspection import rules
-from opforge.inspection.account import schedule_limits
+from opforge.inspection.account import Candidate, schedule_limits
+from opforge.inspection.cdna import product_loops
 from opforge.inspection.occupancy import resident_blocks
 from opforge.inspection.subject import Subject, subject_of
 from opforge.inspection.text import printable, statement_lines
 from opforge.lowering.marks import Origin
-from opforge.lowering.source import Source
+from opforge.lowering.source import Edited, Source
 from opforge.runtime import clang, nvrtc
 from opforge.runtime.binaries import resources
+from opforge.runtime.edits import EditError, Edits, check_compiles, edits_of
+from opforge.runtime.launches import launches
+
+_UNFITTED = "the model was not fitted to this chip, so its times only rank the schedules"
 
 
 @dataclass(frozen=True)
@@ -35,6 +42,14 @@ class KernelUse:
     limit: str
 
 
+@dataclass(frozen=True)
+class KernelLaunch:
+    kernel: str
+    grid: tuple[int, int, int]
+    threads: int
+    shared_bytes: int  # Dynamic.
+
+
 @dataclass(frozen=True, repr=False)
 class Explanation:
     """Print it. `kernels` is empty if the target's compiler is missing."""
@@ -45,6 +60,27 @@ class Explanation:
     work: Mapping[str, int]
     _subject: Subject = field(compare=False)
     _compiler: str  # Its name, or why it failed.
+    _loops: tuple[str, ...]  # What AMD's machine code shows.
+
+    @property
+    def launches(self) -> tuple[KernelLaunch, ...]:
+        """In running order."""
+        account, found = self._subject.account, []
+        for program in account.programs:
+            for step, numbers in launches(program, account.inputs):
+                kernel, grid = program.kernel(step), tuple(numbers["grid"])
+                found.append(KernelLaunch(kernel.name, grid, kernel.threads, kernel.shared_bytes))
+        return tuple(found)
+
+    @property
+    def candidates(self) -> tuple[Candidate, ...]:
+        """A GEMM's best few schedules by the cost model, and the one that runs."""
+        return self._subject.account.candidates
+
+    @property
+    def edits(self) -> tuple[str, ...]:
+        """The paths of the user's files that run in place of generated modules."""
+        return tuple(m.path for m in self._subject.account.sources if isinstance(m, Edited))
 
     def html(self) -> str:
         """One self-contained page with the spec, CUDA, HIP and assembly side by side."""
@@ -53,22 +89,71 @@ class Explanation:
         return page(self._subject, str(self))
 
     def __repr__(self) -> str:
+        lines = [self._title]
+        for title, body in self._sections().items():
+            lines += ["", title, *(f"  {line}" for line in body)]
+        return "\n".join(map(printable, lines))
+
+    def _repr_html_(self) -> str:
+        """For a notebook. It has no script and no style sheet, which would reach the whole page."""
+        parts = [f"<strong>{escape(printable(self._title))}</strong>"]
+        for title, body in self._sections().items():
+            text = escape(printable("\n".join(body)))
+            parts.append(
+                f"<details{' open' * (title != 'Programs')}><summary>{escape(title)}</summary>"
+                f'<pre style="white-space: pre; overflow-x: auto">{text}</pre></details>'
+            )
+        return f"<div>{''.join(parts)}</div>"
+
+    @property
+    def _title(self) -> str:
+        op = self._subject.ir
+        return f"{type(op).__name__.lower()} {op.name}, for {self.target}"
+
+    def _sections(self) -> dict[str, list[str]]:
         subject, account = self._subject, self._subject.account
-        sizes = spell(self.sizes)
-        limits = schedule_limits(subject.ir.schedule)
+        sizes, edits = spell(self.sizes), edits_of(subject.ir)
+        limits = () if edits else schedule_limits(subject.ir.schedule, subject.op._pins)
         sections = {
+            "Edited source": _table(self._files(edits)) if edits else [],
             "Variant": _table(rules.axes(subject)) or ["it has no axes"],
             "Rules": _table(rules.rules(subject)) or ["none bears on it here"],
             "Kernels": list(_kernels(subject)),
             f"Schedule at {sizes}": [*account.plan, f"origin: {account.origin}", *limits],
+            "The cost model's best": list(self._candidates()),
+            f"Launches at {sizes}": self._launches(),
             "Resources": [*self._resources(), self._compiler],
+            "Loop along k": list(self._loops),
             f"Work at {sizes}": [*self._work(), account.assumption],
             "Programs": [line for each in account.programs for line in str(each).splitlines()],
         }
-        lines = [f"{type(subject.ir).__name__.lower()} {subject.ir.name}, for {self.target}"]
-        for title, body in sections.items():
-            lines += ["", title, *(f"  {line}" for line in body)]
-        return "\n".join(map(printable, lines))
+        return {title: body for title, body in sections.items() if body}
+
+    def _files(self, edits: Edits) -> Iterator[tuple[str, str]]:
+        for file in edits.files:
+            if file.path in self.edits:
+                yield file.path, f"edited: it runs in place of {file.module}"
+            else:
+                yield file.path, "edited, for another call" if file.edited else "unchanged"
+
+    def _candidates(self) -> Iterator[str]:
+        for kernel, group in groupby(self.candidates, key=lambda each: each.kernel):
+            own = list(group)
+            rows = [(kernel, "predicted", *own[0].schedule)]
+            for each in own:
+                knobs = map(str, each.schedule.values())
+                rows.append(("runs" * each.chosen, f"{1000 * each.ms:,.1f} us", *knobs))
+            yield from _table(rows, right=range(1, len(rows[0])))
+        if self.candidates:
+            fitted = self._subject.target.has_wgmma
+            yield "the model is fitted to an H100" if fitted else _UNFITTED
+
+    def _launches(self) -> list[str]:
+        rows = [("kernel", "grid", "block", "dynamic shared")]
+        for each in self.launches:
+            grid = " x ".join(map(str, each.grid))
+            rows.append((each.kernel, grid, str(each.threads), f"{each.shared_bytes:,} B"))
+        return _table(rows, right=range(1, 4))
 
     def _resources(self) -> list[str]:
         titles = ("kernel", "threads", "registers", "shared", "spills", "stack", "blocks")
@@ -97,15 +182,21 @@ def explain(
     subject = subject_of(op, target, sizes, placement, real=True)
     account, uses = subject.account, dict[str, KernelUse]()
     try:
-        compiler = (clang if subject.target.cdna else nvrtc).identity()
+        own = clang if subject.target.cdna else nvrtc
+        compiler = own.identity()
+        check_compiles(account.sources, own.compile_source)
         with ThreadPoolExecutor() as pool:
             for found in pool.map(_uses, account.sources):
                 uses |= found
         uses = {name: uses[name] for name in account.jobs}
+        loops = tuple(line for source in account.sources for line in _loop_lines(source))
         compiler = f"from the binaries of {compiler}; blocks are those on one processor at a time"
+    except EditError:
+        raise
     except CompileError as error:
-        uses, compiler = {}, f"unknown: {error}"
-    return Explanation(subject.target.name, account.sizes, uses, account.work, subject, compiler)
+        uses, loops, compiler = {}, (), f"unknown: {error}"
+    name = subject.target.name
+    return Explanation(name, account.sizes, uses, account.work, subject, compiler, loops)
 
 
 def _uses(source: Source) -> dict[str, KernelUse]:
@@ -123,6 +214,12 @@ def _uses(source: Source) -> dict[str, KernelUse]:
     return uses
 
 
+def _loop_lines(source: Source) -> Iterator[str]:
+    for name, loop in product_loops(source).items():
+        yield name
+        yield from (f"  {line}" for line in loop.lines())
+
+
 def _kernels(subject: Subject) -> Iterator[str]:
     """Module by module, with the spec's lines that each holds."""
     jobs, sources = subject.account.jobs, subject.account.sources
@@ -130,7 +227,8 @@ def _kernels(subject: Subject) -> Iterator[str]:
     spans = {file: statement_lines(lines) for file, lines in specs.items()}
     order = {name: at for at, name in enumerate(jobs)}
     for source in sorted(sources, key=lambda s: order[s.kernels[0][1].name]):
-        yield source.name + source.target.source_suffix
+        file = source.name + source.target.source_suffix
+        yield f"{source.path} (edited)" if isinstance(source, Edited) else file
         names = sorted((kernel.name for _, kernel in source.kernels), key=order.__getitem__)
         yield from (f"  {line}" for line in _table((name, jobs[name]) for name in names))
         cited = {(o.file, spans[o.file].get(o.line)) for o in _working(subject.ir, source)}

@@ -10,12 +10,13 @@ from opforge.api.op import Op
 from opforge.api.tuned import spell
 from opforge.dsl.printing import format_op
 from opforge.errors import ArgumentError
-from opforge.inspection.subject import Subject, subject_of
+from opforge.inspection.subject import Subject, check_op, subject_of
 from opforge.inspection.text import printable
 from opforge.lowering.printer import comment
 from opforge.lowering.source import Source
-from opforge.runtime import nvrtc
+from opforge.runtime import clang, nvrtc
 from opforge.runtime.assembly import assembly
+from opforge.runtime.edits import check_compiles, edits_of
 from opforge.runtime.standalone import standalone
 
 STAGES = ("ir", "plan", "source", "ptx", "asm")
@@ -50,6 +51,10 @@ def diff(
     placement: str = "device",
 ) -> str:
     """A unified diff of two ops, each for the target it was loaded with. Empty if they agree."""
+    for op in (old, new):
+        check_op(op)
+        if edits := edits_of(op._described):  # Both are seen as its files were written.
+            sizes, placement = edits.completed(sizes, placement)
     sides = (_staged(op, stage, None, sizes, placement, suffix="") for op in (old, new))
     (before, was), (after, now) = sides
     if stage in _NUMBERING:
@@ -82,6 +87,7 @@ def _staged(
     elif stage == "plan":
         text = "".join(f"{printable(line)}\n" for line in _plan(subject))
     else:
+        check_compiles(sources, (clang if subject.target.cdna else nvrtc).compile_source)
         show = _ptx if stage == "ptx" else _assembly
         text = "\n".join(f"// ---- {source.name} ----\n{show(source)}" for source in sources)
     return subject.title, text

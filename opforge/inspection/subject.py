@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from opforge.api.embedding import EmbeddingOp
@@ -18,6 +18,7 @@ from opforge.lowering.marks import Origin, spec_lines
 from opforge.lowering.targets import Target
 from opforge.runtime.choose import choose_device, why_no_gpu
 from opforge.runtime.device import Device
+from opforge.runtime.edits import edits_of, with_edits
 from opforge.runtime.emulator.device import Emulator
 
 _ACCOUNTS: dict[type, Callable[[Any, Device, Call], Account]] = {
@@ -62,6 +63,12 @@ class Subject:
         return f"{self.ir.variant.of(self.ir.name)} for {self.target.name}"
 
 
+def check_op(op: object) -> None:
+    if type(op) not in _ACCOUNTS:
+        hint = "; `.op()` gives one" * hasattr(op, "ops")
+        raise ArgumentError(f"op is {op!r:.60}; expected an op of a spec{hint}")
+
+
 def subject_of(
     op: Op[Any],
     target: str | None,
@@ -69,17 +76,28 @@ def subject_of(
     placement: str = "device",
     *,
     real: bool,
+    portable: bool = False,
 ) -> Subject:
-    """If `real`, it is what a call would run, by default on this machine's GPU."""
-    if type(op) not in _ACCOUNTS:
-        hint = "; `.op()` gives one" * hasattr(op, "ops")
-        raise ArgumentError(f"op is {op!r:.60}; expected an op of a spec{hint}")
+    """If `real`, it is what a call would run, by default on this machine's GPU.
+
+    An edited op is seen as its files were written, but for what is given here.
+    """
+    check_op(op)
     if placement not in (legal := PLACEMENTS if isinstance(op, EmbeddingOp) else ("device",)):
         raise ArgumentError(f"placement is {placement!r:.60}; {op.name} takes {', '.join(legal)}")
     device: Device = AbsentCard(op._pick(target))
     if real and not op._emulate and why_no_gpu() is None:
         with suppress(DeviceError):  # Another target's card, or one that opforge does not run on.
             device = choose_device(target or op._target, emulate=False)
-    call = Call({} if sizes is None else sizes, placement, real)
-    account = _ACCOUNTS[type(op)](op, device, call)
-    return Subject(op, device.target, op._resolve(device.target.name), placement, account)
+    spec, sizes = op._resolve(device.target.name), {} if sizes is None else sizes
+    if edits := edits_of(spec):
+        sizes, placement = edits.completed(sizes, placement)
+        portable |= device.gpu is None and any(file.emulated for file in edits.edited)
+    account = _ACCOUNTS[type(op)](op, device, Call(sizes, placement, real or bool(edits), portable))
+    processors = device.target.processors if device.gpu is None else device.processors
+    account = replace(
+        account,
+        programs=with_edits(spec, account.programs),
+        inputs={**account.inputs, "processors": processors},
+    )
+    return Subject(op, device.target, spec, placement, account)

@@ -1,23 +1,27 @@
 """The account of a call of a GEMM or a quantizer."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import asdict
 
 from opforge.api.gemm import GemmOp
 from opforge.api.gemm_planner import Planner
 from opforge.api.quantizer import QuantizerOp
 from opforge.dsl import ir
-from opforge.inspection.account import Account, Call, sizes_from
+from opforge.inspection.account import Account, Call, Candidate, sizes_from
 from opforge.lowering.gemm import emit as gemm_emit
 from opforge.lowering.gemm import plan as gemm_plan
 from opforge.lowering.gemm.program import program as gemm_program
-from opforge.lowering.gemm.sizes import TYPICAL, Sizes
+from opforge.lowering.gemm.sizes import TYPICAL, Sizes, size_class
+from opforge.lowering.program import aligned_inputs
 from opforge.lowering.quantizer import plan as quantizer_plan
 from opforge.lowering.quantizer.stages import stages
 from opforge.lowering.tunable import size_names
 from opforge.runtime.device import Device
+from opforge.runtime.edits import edits_of
 from opforge.runtime.expressions import scratch_bytes
 
+_BEST = 5
 _ASSUMPTION = "one call with aligned arrays, each of which is moved once"
 
 
@@ -25,12 +29,14 @@ def gemm(op: GemmOp, device: Device, call: Call) -> Account:
     spec = op._resolve(device.target.name)
     named = sizes_from(call.sizes, {name: getattr(TYPICAL, name) for name in size_names(spec)}, {})
     sizes = Sizes(**named)
+    inputs = aligned_inputs(spec, sizes) | {"processors": device.target.processors}
     if call.real:
-        planner = Planner(spec, device, portable=False, tuned=op._tuned)
-        plan, origin = planner.plan(sizes), planner.origin(sizes)
+        planner = Planner(spec, device, call.portable, op._tuned)
+        plan, origin, program = planner.plan(sizes), planner.origin(sizes), planner.program(inputs)
     else:
         plan = gemm_plan.plan(spec, device.target, sizes)
         origin = "tuning entries were not looked at, so the cost model chose"
+        program = gemm_program(plan, inputs, aligned=True)
     sources, passes = gemm_emit.sources(plan), plan.passes
     jobs = [
         f"multiplies {_listed(f'{p.left} by {p.right}' for p in work.products)}; "
@@ -44,22 +50,40 @@ def gemm(op: GemmOp, device: Device, call: Call) -> Account:
     matrices = sizes.g if spec.batched else 1
     work = {"operations": 2 * sizes.m * sizes.n * sizes.k * len(spec.products) * matrices}
     work |= _traffic(spec, sizes._asdict())
-    inputs = op._on(device)._inputs_at(sizes) | {"processors": device.target.processors}
-    program = gemm_program(plan, inputs, gemm_plan.aligned_rows(spec, sizes.n))
     work["scratch bytes"] = scratch_bytes(program, inputs)
     lines = tuple(str(plan).splitlines())
+    if not device.target.has_fp8_mma and any(x.instruction == "mma.sync" for x in plan.layouts):
+        lines += (
+            f"on {device.target.name} it converts operands to f16, and multiplies at that rate",
+        )
+    candidates = () if edits_of(spec) else tuple(_candidates(spec, plan, sizes, names))
     by_name = dict(zip(names, jobs, strict=True))
     if (pad := gemm_emit.pad_source(device.target)) in program.modules:
         by_name = {pad.name: "copies an operand to rows that are 16-byte aligned"} | by_name
-    return Account(named, by_name, lines, origin, work, _ASSUMPTION, (program,))
+    return Account(named, by_name, lines, origin, work, _ASSUMPTION, (program,), inputs, candidates)
+
+
+def _candidates(
+    op: ir.Gemm, plan: gemm_plan.Plan, sizes: Sizes, kernels: Sequence[str]
+) -> Iterator[Candidate]:
+    """For each tile pass, the cost model's best few, and the one that runs. `op` is not tuned."""
+    passes, choices = gemm_plan.legal_layouts(op, plan.target, gemm_plan.aligned_rows(op, sizes.n))
+    planned = size_class(op.schedule, sizes)
+    for at, used in enumerate(plan.layouts):
+        rivals = choices[at] if passes == plan.passes else ()
+        cycles = {x.tiling: x.cycles(planned, plan.target) for x in (*rivals, used)}
+        for rank, tiling in enumerate(sorted(cycles, key=cycles.__getitem__)):
+            if rank < _BEST or tiling == used.tiling:
+                ms = cycles[tiling] / used.gigahertz / 1e6
+                yield Candidate(kernels[at], asdict(tiling), ms, tiling == used.tiling)
 
 
 def quantizer(op: QuantizerOp, device: Device, call: Call) -> Account:
     spec, side = op._resolve(device.target.name), quantizer_plan.TYPICAL_COLUMNS
     sizes = sizes_from(call.sizes, {"m": side, "n": side}, {})
     plan = quantizer_plan.plan(spec, device.target, sizes["n"])
-    placed = op._on(device)
-    program = placed._lower(placed._inputs_at(list(sizes.values())))
+    inputs = aligned_inputs(spec, list(sizes.values()))
+    program = op._on(device)._lower(inputs)
     (source,) = program.modules
     reduced = [stage.reduction.name for stage in stages(spec) if stage.reduction]
     jobs = [f"reads the input and reduces {name}" for name in reduced if plan.streamed]
@@ -73,6 +97,7 @@ def quantizer(op: QuantizerOp, device: Device, call: Call) -> Account:
         _traffic(spec, sizes),
         _ASSUMPTION + f"; its kernels read the input {len(jobs)} times" * (len(jobs) > 1),
         (program,),
+        inputs,
     )
 
 

@@ -16,6 +16,8 @@ from opforge.lowering.printer import c_type
 from opforge.lowering.records import Record
 from opforge.lowering.targets import Target
 
+UNSPELLABLE = re.compile(r'[^ -~]|["\\]')  # ptxas refuses these in a file's name, or garbles them.
+
 
 @dataclass(frozen=True)
 class Kernel:
@@ -42,10 +44,18 @@ class Source:
     def __str__(self) -> str:
         return self.text
 
-    def around(self, prelude: str) -> tuple[str, str]:
-        """What comes before it, and what after."""
-        title, own = self.text.split(prelude)
-        return title, own
+
+@dataclass(frozen=True, kw_only=True)
+class Edited(Source):
+    """A user's file, which stands in for a generated module."""
+
+    path: str
+    generated: Source = field(repr=False)
+
+    @property
+    def spelled(self) -> str:
+        """Its path, as a line table can hold it."""
+        return UNSPELLABLE.sub("_", self.path)
 
 
 @cache

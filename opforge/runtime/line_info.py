@@ -1,6 +1,7 @@
 """`#line` directives, by which a binary's line table names the spec's own file and lines.
 
-Other lines name a copy of the generated source, which is saved in the kernel cache.
+Other lines name a copy of the generated source, which is saved in the kernel cache, or else the
+file that the user has edited.
 """
 
 import hashlib
@@ -11,10 +12,8 @@ from functools import cached_property
 from pathlib import Path
 
 from opforge.lowering.marks import spec_lines, spec_path
-from opforge.lowering.source import Source
+from opforge.lowering.source import UNSPELLABLE, Edited, Source
 from opforge.runtime import cache
-
-_UNSAFE = re.compile(r'[^ -~]|["\\]')  # ptxas refuses these in a file's name, or garbles them.
 
 
 class Located:
@@ -31,7 +30,7 @@ class Located:
         paths = {}
         for at, file in enumerate(dict.fromkeys(o.file for _, o in self._source.origins)):
             path = spec_path(file).as_posix()
-            if _UNSAFE.search(path) or not os.path.isfile(path):
+            if UNSPELLABLE.search(path) or not os.path.isfile(path):
                 stem = re.sub(r"[^\w.-]", "_", Path(path).stem, flags=re.ASCII)[:60]
                 path = f"{self._folder}/{at}/{stem}.op"
             paths[file] = path
@@ -39,8 +38,9 @@ class Located:
 
     def files(self, root: Path) -> list[str]:
         """As the line table names them: the generated one, then the specs. `root` is the cache."""
-        paths = (self._generated, *self.paths.values())
-        return [_UNSAFE.sub("_", (root / path).as_posix()) for path in paths]
+        own = self._source.path if isinstance(self._source, Edited) else self._generated
+        paths = (own, *self.paths.values())
+        return [UNSPELLABLE.sub("_", (root / path).as_posix()) for path in paths]
 
     def text(self, root: Path = Path(), stride: int = 0) -> str:
         """With no `root`, it is the same wherever the cache is. `stride` is for `line_table`."""

@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from opforge.dsl import ir
 from opforge.errors import BundleError, MissingKernelError, OpforgeWarning
 from opforge.lowering.program import Program
 from opforge.runtime import bundles
@@ -17,6 +18,7 @@ from opforge.runtime.bundle_file import Built, Bundle, Compiled, Stored, add, mo
 from opforge.runtime.calls import Call, outdated
 from opforge.runtime.compilers import Toolchain, toolchain_for
 from opforge.runtime.device import Device
+from opforge.runtime.edits import Edits, check_compiles, edits_of
 from opforge.runtime.expressions import evaluate
 
 Lower = Callable[[], Program]
@@ -38,6 +40,8 @@ def program_for(
     device: Device, call: Call, lower: Lower, inputs: Mapping[str, Any] | None = None
 ) -> Program:
     """One whose guards take these `inputs`."""
+    if edits := edits_of(call.op):
+        return _edited(device, call, edits, lower())
     in_use, recording = _in_use(device), bundles.recording() if device.takes_bundles else None
     if found := bundled(device, call, inputs):
         program = found.bundle.program(found.stored, device.target)
@@ -77,6 +81,8 @@ def usable(device: Device, call: Call) -> list[Found]:
 
 
 def _of_op(device: Device, call: Call) -> list[Found]:
+    if edits_of(call.op):
+        return []
     return [
         Found(bundle, stored)
         for bundle in _in_use(device).bundles
@@ -97,6 +103,19 @@ def _in_use(device: Device) -> bundles.InUse:
 
 def _toolchain(device: Device) -> Toolchain:
     return toolchain_for(device.target, emulated=device.gpu is None)
+
+
+def _edited(device: Device, call: Call, edits: Edits, program: Program) -> Program:
+    """It comes from no bundle, and goes into none."""
+    if not _in_use(device).may_compile:
+        raise MissingKernelError(f"compiling is off, and {call} runs edited source, which needs it")
+    if is_recording(device):
+        warnings.warn(f"{edits.setting.op} is edited, so it is not recorded", OpforgeWarning, 1)
+    if not isinstance(call.op, ir.Embedding):  # A table group has checked all its jobs together.
+        edits.check_used([program])
+    program = edits.applied(program)
+    check_compiles(program.modules, device.compile)
+    return program
 
 
 def _recorded(path: Path, device: Device, call: Call, program: Program) -> Program:

@@ -4,9 +4,10 @@ import re
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 
+from opforge.errors import ArgumentError
 from opforge.lowering.printer import comment
 from opforge.lowering.program import Copy, Fill, Launch, Program, modules_of
-from opforge.lowering.source import Source, code_hash, prelude
+from opforge.lowering.source import Edited, Source, code_hash, prelude
 from opforge.lowering.targets import Target
 from opforge.runtime.compilers import toolchain_for
 
@@ -40,7 +41,7 @@ def standalone(programs: Sequence[Program], suffix: str | None = None) -> str:
     for at, module in enumerate(modules):
         twins = sum(earlier.name == module.name for earlier in modules[:at])
         number = f"_{twins + 1}" * bool(twins)
-        title, own = module.around(shared)
+        title, own = _around(module, shared)
         space, body = f"opforge{suffix}::{module.name}{number}", _unhidden(own, shared)
         titles.append(title.strip() + "\n")
         for role, kernel in module.kernels:
@@ -87,6 +88,17 @@ def _wrapped(line: str) -> list[str]:
     indent = len(line) - len(line.lstrip())
     hanging = " " * (indent and indent + 4)
     return textwrap.wrap(line, _WIDTH, subsequent_indent=hanging, break_on_hyphens=False) or [""]
+
+
+def _around(module: Source, shared: str) -> tuple[str, str]:
+    """What comes before the prelude, and what after."""
+    generated = module.generated if isinstance(module, Edited) else module
+    if isinstance(module, Edited) and shared not in module.text:
+        raise ArgumentError(
+            f"{module.path} changes the prelude, so it cannot share a file with other modules; "
+            "compile it by itself, with the command at its top"
+        )
+    return generated.text.partition(shared)[0], module.text.partition(shared)[2]
 
 
 def _unhidden(own: str, shared: str) -> str:

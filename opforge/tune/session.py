@@ -19,6 +19,7 @@ from opforge.bench.timing import recorded, shuffled_ms
 from opforge.errors import ArgumentError, DeviceError, OpforgeError, VariantError
 from opforge.lowering.gemm.sizes import Sizes, size_class
 from opforge.lowering.tunable import kernel_hash, narrowed, size_names, sources_at
+from opforge.runtime.edits import edits_of
 from opforge.runtime.setting import setting_of
 from opforge.runtime.tuning_file import Entry, add_entries, read_entries
 from opforge.tune.embedding import EmbeddingTrials
@@ -55,6 +56,10 @@ class Session:
     def __init__(self, op: Any, shapes: Any, path: Path, clock: Clock | None = None) -> None:
         if not isinstance(op, GemmOp | EmbeddingOp):
             raise ArgumentError(f"{op!r:.60} has no schedule to tune; give a GEMM or an embedding")
+        if edits_of(op._described):
+            raise ArgumentError(
+                f"{op.name} runs edited source, which has one schedule; tune the plain op"
+            )
         self._op, self._path = op, path
         given = shapes_from(shapes, size_names(op._described))
         self.shapes = [dict(items) for items in dict.fromkeys(tuple(s.items()) for s in given)]

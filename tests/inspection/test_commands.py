@@ -3,6 +3,7 @@ import os
 import re
 import sys
 import tomllib
+from html import unescape
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +14,10 @@ from opforge.api.tuned import SHIPPED
 from opforge.inspection import doctor
 from opforge.inspection.stages import STAGES
 from opforge.inspection.subject import subject_of
+from opforge.inspection.timing import one_call
+from opforge.lowering.targets import TARGETS
 from opforge.runtime import cache
+from opforge.runtime.emulator.device import Emulator
 from tests.inspection.conftest import SPEC
 from tests.needs import need_installed
 
@@ -218,3 +222,63 @@ def test_doctors_packages_are_those_of_the_extras():
         "optional-dependencies"
     ]
     assert all(set(packages) <= set(extras[name]) for name, packages in doctor.PACKAGES.items())
+
+
+def test_explain_gives_the_grids_that_a_call_launches(monkeypatch):
+    launched, launcher = [], Emulator._launcher
+
+    def noting(self, library, kernel):
+        command = launcher(self, library, kernel)
+        return lambda *given: launched.append((kernel.name, given[:3])) or command(*given)
+
+    def absent():
+        raise opforge.CompileError("grids need no compiler")
+
+    monkeypatch.setattr(Emulator, "_launcher", noting)
+    monkeypatch.setattr("opforge.runtime.nvrtc.identity", absent)
+    device = Emulator(TARGETS["sm_90"])
+    device.processors = device.target.processors
+    for op, sizes in (
+        (opforge.loads(SPEC).op(), {"m": 70, "n": 64}),
+        (opforge.load("std.sgd").op(), {"tables": 2, "rows": 50, "dim": 16, "batch": 4, "bag": 2}),
+    ):
+        work = one_call(op._on(device), sizes)
+        launched.clear()
+        work()
+        assert [
+            (x.kernel, x.grid) for x in opforge.explain(op, "sm_90", sizes=sizes).launches
+        ] == launched
+
+
+def test_explain_ranks_the_cost_models_candidates_and_marks_the_one_that_runs():
+    found = account("std.gemm", {"m": 3000}).candidates
+    assert [each.chosen for each in found] == [True, False, False, False, False]
+    assert [each.ms for each in found] == sorted(each.ms for each in found)
+    for entry in json.loads((SHIPPED / "sm_90.json").read_text())["entries"][:6]:
+        tuned = account(f"std.{entry['op']}", entry["shape"], **entry["variant"])
+        (used,) = [each for each in tuned.candidates if each.chosen]
+        assert used.schedule.items() >= entry["schedule"].items()
+        assert used.ms == pytest.approx(entry["ms"], rel=0.3)
+
+
+def test_explain_prints_pins_candidates_grids_and_the_tensor_cores_format(cli):
+    pins = ("--schedule", "tile_m=16,tile_n=64", "--size", "m=40,n=640")
+    out = cli("explain", "std.gemm", "--target", "sm_100", *pins)[1]
+    assert "pinned: tile_m=16 tile_n=64" in out and "allows tile_m" not in out
+    assert re.search(r"runs +[\d.]+ us +16 +64 ", out) and "converts operands to f16" in out
+    assert re.search(r"gemm_tiles +30 x 1 x 1 +128 ", out)
+    assert not any("f16" in line for line in account("std.gemm").plan)
+
+
+def test_an_explanation_in_a_notebook_keeps_the_users_text_as_text(spec):
+    need_installed("ziglang")
+    explanation = opforge.explain(opforge.load(spec).op(), "gfx942", sizes={"m": 10})
+    html = explanation._repr_html_()
+    assert set(re.findall(r"</?(\w+)", html)) == {"div", "strong", "details", "summary", "pre"}
+    assert unescape(re.sub("<.*?>", " ", html)).split() == str(explanation).split()
+
+
+def test_explain_reads_the_loop_along_k_from_amds_machine_code(cli):
+    need_installed("ziglang")
+    out = cli("explain", "std.gemm", "--target", "gfx950")[1]
+    assert re.search(r"Loop along k\n  gemm_tiles\n.*MFMAs.*\n.*straight to LDS", out)

@@ -96,6 +96,7 @@ class Layout(ABC):
 
     instruction: ClassVar[str]
     template: ClassVar[str]
+    gigahertz: ClassVar[float] = 1.65  # Of `cycles`. This is the best fit to an H100 under load.
     most_k: ClassVar[int | None] = None
     vector_inputs: ClassVar[bool] = False  # Whether `aligned` speaks of inputs too.
     overlaps: ClassVar[bool] = False  # As `Kernel.overlaps`.

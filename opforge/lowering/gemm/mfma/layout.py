@@ -51,6 +51,7 @@ class MfmaLayout(Layout):
     waves_n: int
 
     instruction = "MFMA"
+    gigahertz = 2.1  # An MI300X's peak.
     template = "gemm/mfma/kernel.j2"
     most_k = 2**23  # A tile's 256 rows are addressed in 31 bits.
     vector_inputs = static_smem = True

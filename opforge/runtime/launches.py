@@ -1,4 +1,4 @@
-"""A program's launches at given sizes, in numbers, for those who run a bundle without opforge."""
+"""A program's launches at given sizes, in numbers."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
