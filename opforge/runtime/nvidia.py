@@ -8,10 +8,9 @@ from typing import Any
 
 import cupy
 
-from opforge.errors import DeviceError
 from opforge.lowering.evict import BLOCK_BYTES, evict_source
 from opforge.lowering.source import Kernel, Source
-from opforge.lowering.targets import TARGETS, Target
+from opforge.lowering.targets import Target, nvidia_target
 from opforge.runtime import bundles, driver, nvrtc
 from opforge.runtime.cache import Binary
 from opforge.runtime.device import Command, Launcher
@@ -24,13 +23,7 @@ class NvidiaGpu(Gpu):
     has_graphs = True
 
     def _target_of(self, properties: dict[str, Any]) -> Target:
-        # A cubin also runs on later minor versions of its architecture.
-        major, minor = properties["major"], properties["minor"]
-        fitting = [f"sm_{major}{older}" for older in range(minor, -1, -1)]
-        arch = next((name for name in fitting if name in TARGETS), None)
-        if arch is None:
-            raise DeviceError(f"{self.name} is {fitting[0]}; opforge runs on {', '.join(TARGETS)}")
-        return TARGETS[arch]
+        return nvidia_target(self.name, properties["major"], properties["minor"])
 
     def versions(self) -> dict[str, str]:
         """CUDA tells only its interface's version. Linux also tells the driver's own."""
@@ -44,7 +37,7 @@ class NvidiaGpu(Gpu):
         return {"driver": f"CUDA {major}.{minor}{release}", "compiler": compiler}
 
     def compile(self, source: Source) -> Binary:
-        return bundles.provided(source) or nvrtc.compile_source(source)
+        return bundles.provided(source) or nvrtc.loadable(source)
 
     def _open(self, binary: Binary, kernels: dict[str, Kernel]) -> dict[str, Launcher]:
         with bundles.loading(binary):
@@ -66,7 +59,7 @@ class NvidiaGpu(Gpu):
         """It reads, since the next kernel would pay for writing back what a fill left."""
         source, read = evict_source(self.target), self.scratch(_EVICTING_BYTES)
         ((role, kernel),) = source.kernels
-        launch = self._open(nvrtc.compile_source(source), {role: kernel})[role]  # In no bundle.
+        launch = self._open(nvrtc.loadable(source), {role: kernel})[role]  # In no bundle.
         blocks, packed = read.nbytes // BLOCK_BYTES, kernel.arguments.packer(read.pointer)
 
         def evict(_alive: object = read) -> None:
