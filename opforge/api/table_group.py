@@ -23,7 +23,7 @@ from opforge.runtime.arguments import Arguments, real_number, refuse_other_fp8, 
 from opforge.runtime.device import Array, Command, Device
 from opforge.runtime.embedding.batch import Batch, Forwards, Held
 from opforge.runtime.embedding.cache import CacheStats
-from opforge.runtime.embedding.engine import Engine
+from opforge.runtime.embedding.engine import Engine, Mending
 from opforge.runtime.embedding.memory import Adopted
 from opforge.runtime.expressions import scratch_bytes
 from opforge.runtime.order import Order
@@ -60,7 +60,6 @@ class TableGroup:
         self._held: Held | None = None
         self._parameters = dict(parameters)
         self._half_loaded = False
-        self._keeps_batches = not adopted  # Autograd keeps those of a module.
         initials = initial_values(plan.op, parameters)
         with device.on():
             self._engine = Engine(device, plan, seed, cache, adopted, initials)
@@ -96,18 +95,26 @@ class TableGroup:
             batch = self._batch(arguments, ids, offsets, sample_weights, batch_sizes)
             shape = batches.io_shape(self._plan, batch)
             view, result = self._output(arguments, "out", out, self._plan.op.output, shape)
-            self._look_up(handle, batch, view.pointer, view.nbytes, waiting, presort)
+            later = self._engine.copy_of(handle, batch)
+            self._look_up(handle, batch, later, (view.pointer, view.nbytes), waiting, presort)
             self._finish(arguments)
         return result
 
     def _look_up(
-        self, stream: int, batch: Batch, out: int, nbytes: int, waiting: list[Batch], presort: bool
+        self,
+        stream: int,
+        batch: Batch,
+        later: Batch,
+        out: tuple[int, int],
+        waiting: list[Batch],
+        presort: bool = False,
+        mending: Mending | None = None,
     ) -> None:
         """With checked arguments, and the lock held."""
         engine, presort = self._engine, presort and self._held is None
         writes = bool(presort or engine.cache or engine.early)
         self._begin(stream, batch, writes)
-        commands, later = engine.forward(stream, batch, out, nbytes, presort, self._keeps_batches)
+        commands = engine.forward(stream, batch, later, out, presort, mending)
         commands.append((waiting.append, later))
         self._end(stream, commands, writes)
 
@@ -258,10 +265,13 @@ class TableGroup:
                 arguments, grad, ids, offsets, sample_weights, batch_sizes
             )
             target, result = self._output(arguments, "out", out, F32, (batch.id_count,))
-            self._begin(handle, batch)
-            self._end(handle, self._engine.weight_grad(handle, batch, view.pointer, target.pointer))
+            self._weigh(handle, batch, view.pointer, target.pointer, 0, False)
             self._finish(arguments)
         return result
+
+    def _weigh(self, stream: int, batch: Batch, *given: Any) -> None:
+        self._begin(stream, batch)
+        self._end(stream, self._engine.weight_grad(stream, batch, *given))
 
     def check(self, stream: Any = None) -> None:
         """Waits, and raises `BatchError` if a kernel has skipped a lookup."""
@@ -395,6 +405,7 @@ class TableGroup:
             faults.raise_any("an earlier call skipped it, and this call did nothing")
         if stream or not self._order.default_only:
             self._order.wait(stream, writes)
+            self._engine.workspace.note_use(stream, *[batch.shape] if batch else ())
         if self._strict and batch and batch.reports:
             if self._device.recording(stream):
                 raise ArgumentError(

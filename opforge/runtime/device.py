@@ -1,5 +1,6 @@
 """What an op needs from the place where it runs: a GPU, or the emulator."""
 
+import ctypes
 import operator
 import threading
 from abc import ABC, abstractmethod
@@ -24,6 +25,11 @@ Command = tuple[Any, ...]
 Launcher = Callable[[int, int, int, bytes, int], Command]  # From a grid, arguments and a stream.
 
 PER_THREAD_STREAM = 2
+INLINE_BYTES = 2**16  # The most that is copied from pageable memory with no wait for the stream.
+NO_HOST_COPY = (
+    "a CUDA graph cannot record a copy from the host: pass device arrays, and make the same call "
+    "once before capturing"
+)
 _COUNTER_BYTES, _COUNTERS_AT_ONCE = 64, 1024
 
 
@@ -73,6 +79,17 @@ class Device(ABC):
         target = view_of("upload", self.empty(host.shape, host.dtype))._replace(dtype=host.dtype)
         self.copy(target.pointer, view_of("upload", np.ascontiguousarray(host)))
         return target
+
+    def upload_commands(self, to: int, data: bytes, stream: int) -> list[Command]:
+        """In pieces that a GPU's driver takes at once, with no wait for the stream."""
+        if self.recording(stream):
+            raise DeviceError(NO_HOST_COPY)
+        start = ctypes.cast(ctypes.c_char_p(data), ctypes.c_void_p).value or 0
+        copies = [
+            self.copy_command(to + at, start + at, min(INLINE_BYTES, len(data) - at), stream)
+            for at in range(0, len(data), INLINE_BYTES)
+        ]
+        return [*copies, (operator.not_, (data,))]
 
     def scratch(self, nbytes: int) -> View:
         return view_of("scratch", self.empty((nbytes,), np.dtype(np.uint8)))

@@ -15,12 +15,19 @@ from cupy.cuda import runtime
 from opforge.errors import ArgumentError, DeviceError
 from opforge.lowering.source import Kernel
 from opforge.lowering.targets import Target
-from opforge.runtime.device import Array, Command, Device, Launcher, uninterrupted
+from opforge.runtime.device import (
+    INLINE_BYTES,
+    NO_HOST_COPY,
+    Array,
+    Command,
+    Device,
+    Launcher,
+    uninterrupted,
+)
 from opforge.runtime.views import View, view_of
 
 _PORTABLE, _MAPPED = 1, 2
 _UNREGISTERED = 0  # The type of a pointer to pageable memory.
-_INLINE_BYTES = 2**16  # The most that is copied from pageable memory with no wait for the stream.
 _MOST_INLINE = 2**20
 
 
@@ -167,12 +174,9 @@ class Gpu(Device):
         if source.gpu is not None or not (nbytes := source.nbytes):
             return self._copy(pointer, source.pointer, source.nbytes)
         if self.capturing():
-            raise DeviceError(
-                "a CUDA graph cannot record a copy from the host: pass device arrays, and make "
-                "the same call once before capturing"
-            )
+            raise DeviceError(NO_HOST_COPY)
         pinned = runtime.pointerGetAttributes(source.pointer).type != _UNREGISTERED
-        each = nbytes if pinned or nbytes > _MOST_INLINE else _INLINE_BYTES
+        each = nbytes if pinned or nbytes > _MOST_INLINE else INLINE_BYTES
         stream = cupy.cuda.get_current_stream()
         copies = [
             self.copy_command(pointer + at, source.pointer + at, min(each, nbytes - at), stream.ptr)

@@ -3,8 +3,6 @@
 from collections.abc import Hashable
 from typing import Any
 
-import numpy as np
-
 from opforge.runtime.device import PER_THREAD_STREAM, Command, Device
 
 
@@ -45,17 +43,23 @@ class Order:
 
 
 class Uploaded:
-    """An array on the device, for any stream."""
+    """Bytes on the device, for any stream. The one that is given is current."""
 
-    def __init__(self, device: Device, array: np.ndarray[Any, Any], stream: int) -> None:
-        with device.on(stream):
-            self._device, self._view, self._event = device, device.upload(array), device.event()
+    def __init__(self, device: Device, data: bytes, stream: int) -> None:
+        self._device, self._view = device, device.scratch(len(data))
         self.stream = None if stream == PER_THREAD_STREAM else stream  # Which need not wait.
-        self.pointer = self._view.pointer
-        device.submit([device.record_command(self._event, stream)])
+        self.pointer, self._event = self._view.pointer, device.event() if stream else None
+        commands = device.upload_commands(self.pointer, data, stream)
+        if stream:  # The default stream needs no event until another waits for it.
+            commands.append(device.record_command(self._event, stream))
+        device.submit(commands)
 
-    def ready(self, stream: int) -> list[Command]:
-        """What must come before its use."""
-        if stream == self.stream or self._device.recording(stream):
-            return []
-        return [self._device.wait_command(self._event, stream)]
+    def wait(self, stream: int) -> None:
+        """Before its use."""
+        device = self._device
+        if stream != self.stream and not device.recording(stream):
+            event = self._event or device.event()
+            late = [] if self._event else [device.record_command(event, 0)]
+            device.submit(
+                [*late, device.wait_command(event, stream), (setattr, self, "_event", event)]
+            )

@@ -1,7 +1,7 @@
 """The device of a PyTorch tensor. A GPU takes PyTorch's allocator and its current stream."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from functools import cache
 from typing import Any
@@ -37,11 +37,22 @@ def current_stream(where: torch.device) -> int:
     return 0 if (index := where.index) is None else torch._C._cuda_getCurrentRawStream(index)
 
 
-def allocator(where: torch.device) -> Callable[..., torch.Tensor]:
+def allocator(where: torch.device) -> Any:
     """From a shape, strides and a dtype, on the current GPU. It is Inductor's, and the quickest."""
-    found: Callable[..., torch.Tensor]
-    found = getattr(torch._C._dynamo.guards, f"_empty_strided_{where.type}")
-    return found
+    return getattr(torch._C._dynamo.guards, f"_empty_strided_{where.type}")
+
+
+_ON_GPU, _ON_CPU = map(allocator, map(torch.device, ("cuda", "cpu")))
+
+
+def empty(where: torch.device, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    """Of one or two dimensions, on a CPU or a GPU."""
+    strides = (shape[1] or 1, 1) if shape[1:] else (1,)
+    if (index := where.index) is None:
+        return _ON_CPU(shape, strides, dtype)
+    if index == torch._C._cuda_getDevice():
+        return _ON_GPU(shape, strides, dtype)
+    return torch.empty(shape, dtype=dtype, device=where)
 
 
 def torch_device(where: torch.device, target: str | None = None) -> Device:
@@ -77,7 +88,7 @@ def _gpu(index: int, target: str | None) -> Device:
             return cupy.ndarray(shape, stored, cupy.cuda.MemoryPointer(memory, 0))
 
         def scratch(self, nbytes: int) -> View:
-            owner = torch.empty(nbytes or 1, dtype=torch.uint8, device=where)
+            owner = empty(where, (nbytes or 1,), torch.uint8)
             return View(owner.data_ptr(), (nbytes,), _BYTE, True, index, owner)
 
         def free_bytes(self) -> int:

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from opforge.errors import ArgumentError
+from opforge.runtime.torch_device import empty
 from opforge.runtime.torch_tensors import plain
 from opforge.torch.loop import Gradient, Loop, Uses, in_backward, trains
 from opforge.torch.tables import GRADIENT, BatchSizes, Lookups, Tables
@@ -68,8 +69,17 @@ def nested(sizes: Sequence[int], features: int) -> BatchSizes:
     return tuple(rows) if sizes else None
 
 
-def look_up(owner: Owner, lookups: Lookups, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    """Backward updates the tables if they have an anchor, and else gives them gradients."""
+def look_up(
+    owner: Owner,
+    lookups: Lookups,
+    wanted: Tensor | None,
+    shape: tuple[int, ...],
+    dtype: torch.dtype,
+) -> Tensor:
+    """Backward updates the tables if they have an anchor, and else gives them gradients.
+
+    `wanted` says which features' sample weights get one.
+    """
     tables, stored, anchor = owner._tables, owner._stored(), owner._anchor()
     recorded = torch.is_grad_enabled()
     training = recorded and anchor is not None and anchor.requires_grad
@@ -80,16 +90,18 @@ def look_up(owner: Owner, lookups: Lookups, shape: tuple[int, ...], dtype: torch
             raise ArgumentError("sparse gradients cannot be traced or compiled")
         sizes, use = flat(lookups.batch_sizes), (anchor, _number()) if training else (None, 0)
         return _ops.embedding_forward(
-            handle_of(tables), stored, *lookups[:3], sizes, *use, shape, dtype
-        )
+            handle_of(tables), stored, *lookups[:3], sizes, wanted, *use, shape, dtype
+        )[0]
     _begin(owner, training, False)
-    out = stored[0].new_empty(size=shape, dtype=dtype)  # By name, it is parsed faster.
+    out = empty(stored[0].device, shape, dtype)
     if not recorded and forward_ad._current_level < 0:  # Autograd refuses a tangent.
-        return tables.forward(stored, lookups, out)
+        tables.forward(stored, lookups, out, False)
+        return out
     apply = _LookUp.apply if torch._C._are_functorch_transforms_active() else _APPLY
+    call = owner, stored, lookups, wanted, out
     if anchor is None:
-        return apply((owner, stored, lookups, out), None, lookups[2], *stored[2:])
-    return apply((owner, stored, lookups, out), anchor, lookups[2])
+        return apply(call, None, lookups[2], *stored[2:])
+    return apply(call, anchor, lookups[2])
 
 
 def _number() -> int:
@@ -122,25 +134,26 @@ def _updates(owner: Owner) -> int:
 class _LookUp(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: Any, anchor: Tensor | None, *others: Tensor | None) -> Tensor:
-        owner, stored, lookups, out = call
+        owner, stored, lookups, wanted, out = call
         updates_before = None
         if anchor is not None and anchor.requires_grad:
             updates_before = anchor._version
             owner._uses.open(ctx)
         ctx.call = owner, stored, anchor, lookups.batch_sizes, updates_before
-        ctx.save_for_backward(*lookups[:3])
-        return owner._tables.forward(stored, lookups, out)
+        ctx.save_for_backward(wanted, *owner._tables.forward(stored, lookups, out, True)[:3])
+        return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         _refuse_second_order()
         owner, stored, anchor, batch_sizes, updates_before = ctx.call
         tables, loop = owner._tables, owner._loop
-        lookups = Lookups._make((*ctx.saved_tensors, batch_sizes))
+        features, *saved = ctx.saved_tensors
+        lookups = Lookups._make((*saved, batch_sizes))
         _, updates, weighs, *wanted = ctx.needs_input_grad
         if updates and anchor._version != updates_before and (weighs or loop.recomputed()):
             raise _later_rows("its sample weights' gradient" if weighs else "its recomputation")
-        weight_grad = _weight_gradient(owner, stored, lookups, grad) if weighs else None
+        weight_grad = _weight_gradient(owner, stored, lookups, grad, features) if weighs else None
         grads = wanted and [None] * len(wanted)
         if updates and trains(anchor):
             if owner._uses.close(ctx) and not loop.waits():
@@ -172,10 +185,12 @@ def _with_scale(owner: Owner, stored: Sequence[Tensor]) -> Tensor | None:
     return scale
 
 
-def _weight_gradient(owner: Owner, stored: Any, lookups: Lookups, grad: Tensor, *_: Any) -> Tensor:
+def _weight_gradient(
+    owner: Owner, stored: Any, lookups: Lookups, grad: Tensor, wanted: Any, *_: Any
+) -> Tensor:
     with owner._tables.lock:
         scale = _with_scale(owner, stored)
-        found = owner._tables.weight_gradient(stored, lookups, grad)
+        found = owner._tables.weight_gradient(stored, lookups, grad, wanted)
     return found if scale is None else found.mul_(scale)
 
 
@@ -219,10 +234,17 @@ def _output(stored: Sequence[Tensor], shape: Sequence[int], dtype: torch.dtype) 
 
 
 def _forward(
-    owner: Owner, stored: Any, lookups: Lookups, anchor: Any, _: int, *kind: Any
-) -> Tensor:
+    owner: Owner, stored: Any, lookups: Lookups, _: Any, anchor: Any, __: int, *kind: Any
+) -> tuple[Tensor, ...]:
     _begin(owner, anchor is not None, True)
-    return owner._tables.forward(stored, lookups, _output(stored, *kind))
+    tables, out = owner._tables, _output(stored, *kind)
+    kept = tables.forward(stored, lookups, out, True)
+    return out, *(kept[:2] if tables.copies else _copies(tables, *lookups[:2]))
+
+
+def _copies(tables: Tables, *tensors: Tensor) -> list[Tensor]:
+    """Like those of the ids and offsets that a forward gives. They are empty if it makes none."""
+    return [tensor.new_empty(tensor.numel() if tables.copies else 0) for tensor in tensors]
 
 
 def _update(owner: Owner, stored: Any, lookups: Lookups, grad: Tensor) -> None:
@@ -252,10 +274,13 @@ def _wanted_gradients(owner: Owner, stored: Any, lookups: Any, grad: Tensor, wan
 
 
 define(
-    f"embedding_forward(str tables, Tensor[] stored, {_LOOKUPS}, Tensor? anchor, int number, "
-    "SymInt[] shape, ScalarType dtype) -> Tensor",
+    f"embedding_forward(str tables, Tensor[] stored, {_LOOKUPS}, Tensor? wanted, Tensor? anchor, "
+    "int number, SymInt[] shape, ScalarType dtype) -> (Tensor, Tensor, Tensor)",
     _real(_forward),
-    lambda _, stored, *arguments: _output(stored, *arguments[-2:]),
+    lambda handle, stored, *given: (
+        _output(stored, *given[-2:]),
+        *_copies(live(handle)._tables, *given[:2]),
+    ),
 )
 define(
     f"embedding_update(str tables, Tensor(a!)[] stored, {_LOOKUPS}, Tensor grad) -> ()",
@@ -265,7 +290,7 @@ define(
 define(
     # Since this takes the anchor, autograd refuses it once the tables have been updated.
     f"embedding_weight_gradient(str tables, Tensor[] stored, {_LOOKUPS}, Tensor grad, "
-    "Tensor? anchor=None) -> Tensor",
+    "Tensor? wanted, Tensor? anchor=None) -> Tensor",
     _real(_weight_gradient),
     lambda _, stored, ids, *arguments: _output(stored, ids.shape, torch.float32),
 )
@@ -281,24 +306,26 @@ define(
 )
 
 
-def _remember(ctx: Any, inputs: Any, output: Tensor) -> None:
-    handle, stored, ids, offsets, weights, sizes, anchor, *_ = inputs
+def _remember(ctx: Any, inputs: Any, output: Sequence[Tensor]) -> None:
+    handle, stored, ids, offsets, weights, sizes, features, anchor, *_ = inputs
+    if live(handle)._tables.copies:
+        _, ids, offsets = output
     needs = [tensor is not None and tensor.requires_grad for tensor in (anchor, weights, *stored)]
     ctx.call = handle, stored, sizes, needs
-    ctx.save_for_backward(ids, offsets, weights, anchor if needs[1] else None)
+    ctx.save_for_backward(ids, offsets, weights, features, anchor if needs[1] else None)
 
 
-def _backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+def _backward(ctx: Any, grad: Tensor, *_: None) -> tuple[Any, ...]:
     _refuse_second_order()
     handle, stored, sizes, (updates, weighs, *wanted) = ctx.call
-    *lookups, anchor = ctx.saved_tensors
+    *lookups, features, anchor = ctx.saved_tensors
     call = (handle, stored, *lookups, sizes, grad)
-    weight_grad = _ops.embedding_weight_gradient(*call, anchor) if weighs else None
+    weight_grad = _ops.embedding_weight_gradient(*call, features, anchor) if weighs else None
     found = iter(_ops.embedding_gradients(*call, wanted[2:]) if any(wanted) else ())
     grads = [next(found) if want else None for want in wanted]
     if updates:
         _ops.embedding_update(*call)
-    return None, grads, None, None, weight_grad, None if sizes else [], None, None, None, None
+    return None, grads, None, None, weight_grad, None if sizes else [], *[None] * 5
 
 
 torch.library.register_autograd(

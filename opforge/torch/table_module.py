@@ -265,7 +265,7 @@ class TableModule(nn.Module):
         except ArgumentError as error:
             raise ArgumentError(str(error).replace("batch_sizes", name)) from None
 
-    def _look_up(self, lookups: Lookups) -> Tensor:
+    def _look_up(self, lookups: Lookups, wanted: Tensor | None = None) -> Tensor:
         shape: tuple[int, ...]
         if not self._pooled:
             shape = (lookups.ids.numel(), self._dims[0])
@@ -275,7 +275,7 @@ class TableModule(nn.Module):
             sizes = lookups.batch_sizes
             bags = sizes.by_feature if isinstance(sizes, CheckedSizes) else map(sum, sizes)
             shape = (sum(map(operator.mul, bags, self._dims)),)
-        return look_up(self, lookups, shape, self._output_dtype)
+        return look_up(self, lookups, wanted, shape, self._output_dtype)
 
     def _link(self) -> None:
         """Takes up the tensors, after any of them may have been replaced."""

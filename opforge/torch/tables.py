@@ -7,7 +7,7 @@ import threading
 import uuid
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,8 +22,15 @@ from opforge.runtime.arguments import Arguments
 from opforge.runtime.device import Command, uninterrupted
 from opforge.runtime.embedding.batch import Batch
 from opforge.runtime.embedding.cache import CacheStats
+from opforge.runtime.embedding.engine import Mending
 from opforge.runtime.embedding.memory import Adopted
-from opforge.runtime.torch_device import TORCH_DTYPES, current_stream, torch_device, torch_view
+from opforge.runtime.torch_device import (
+    TORCH_DTYPES,
+    current_stream,
+    empty,
+    torch_device,
+    torch_view,
+)
 from opforge.runtime.torch_tensors import address_of, plain
 from opforge.runtime.views import View
 from opforge.torch.host_tensors import host_tensor, reachable
@@ -78,6 +85,9 @@ class Tables:
     clips: bool = False  # Whether the spec transforms the incoming gradient.
     unscales: bool = False
 
+    copies: ClassVar[bool] = False  # Whether backward reads a copy of the ids and offsets.
+    ignores_length = False  # Whether a sample weight's gradient takes a bag's length for 1.
+
     def __post_init__(self) -> None:
         # The first is the same in every run of a program, and the second in no other.
         self.handle, self.unique_handle = next(_HANDLES), f"module-{uuid.uuid4().hex}"
@@ -94,13 +104,24 @@ class Tables:
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), tuple(getattr(self, name) for name in self.__match_args__)
 
-    def forward(self, stored: Sequence[Tensor], lookups: Lookups, out: Tensor) -> Tensor:
+    def forward(
+        self, stored: Sequence[Tensor], lookups: Lookups, out: Tensor, keeps: bool
+    ) -> Lookups:
+        """Fills `out`. Gives what a backward needs, if it `keeps` that."""
         with self.lock:
-            group, where = self.group(stored, lookups.sample_weights is not None), out.device
+            group, where = self.group(stored, lookups.sample_weights is not None), self._where
             waiting, stream = group._forwards.begin(), current_stream(where)
             batch = _batch(group, lookups, where, stream)
-            group._look_up(stream, batch, out.data_ptr(), out.nbytes, waiting, False)
-        return out
+            lookups, later, mending = self._for_backward(group, lookups, batch, keeps)
+            output = out.data_ptr(), out.nbytes
+            group._look_up(stream, batch, later, output, waiting, False, mending)
+        return lookups
+
+    def _for_backward(
+        self, group: TableGroup, lookups: Lookups, batch: Batch, keeps: bool
+    ) -> tuple[Lookups, Batch, Mending | None]:
+        """The caller's own tensors, which autograd guards."""
+        return lookups, Batch._make((*batch[:9], False, None)), None
 
     def update(
         self,
@@ -113,19 +134,18 @@ class Tables:
         """The version of `anchor` counts updates. `then` happens in the same instant."""
         with self.lock:
             group = self.group(stored, lookups.sample_weights is not None)
-            last, after = group._forwards.waiting(), [*self._noting_update(stored, anchor), *then]
-            address = address_of(grad, self._where, self._grad_types)
-            if (
-                address
-                and last
-                and _same(last[0], lookups)
-                and grad.shape == io_shape(group._plan, last[0])
-            ):
+            after = [*self._noting_update(stored, anchor), *then]
+            if address := self._usual(group, last := group._forwards.waiting(), lookups, grad):
                 after.append((last.clear,))
                 stream = current_stream(self._where)
                 group._update(stream, last[0], address, grad.nbytes, False, after)
             else:
                 group._backward(*_with_batch(group, lookups, grad), then=after)
+
+    def _usual(self, group: TableGroup, last: list[Batch], lookups: Lookups, grad: Tensor) -> int:
+        """The address of `grad`, if kernels can read it as it is, and it is for the last batch."""
+        fits = last and _same(last[0], lookups) and grad.shape == io_shape(group._plan, last[0])
+        return address_of(grad, self._where, self._grad_types) if fits else 0
 
     def update_once(
         self,
@@ -182,11 +202,22 @@ class Tables:
         """Sets the last of the values."""
         stored[1].data[-1:] = factor
 
-    def weight_gradient(self, stored: Sequence[Tensor], lookups: Lookups, grad: Tensor) -> Tensor:
-        out = torch.empty(lookups.ids.shape, dtype=torch.float32, device=grad.device)
-        self._with_grad(
-            TableGroup.sample_weight_gradient, stored, lookups, grad, out=torch_view(out)
-        )
+    def weight_gradient(
+        self, stored: Sequence[Tensor], lookups: Lookups, grad: Tensor, wanted: Tensor | None
+    ) -> Tensor:
+        """`wanted` has an int32 for each feature. Where that is 0, so are the gradients."""
+        with self.lock:
+            group, where = self.group(stored, True), self._where
+            last, stream = group._forwards.waiting(), current_stream(where)
+            if address := self._usual(group, last, lookups, grad):
+                batch = last[0]
+            else:
+                arguments = Arguments(group._device, stream)
+                batch, view, _ = group._with_grad(arguments, *_with_batch(group, lookups, grad))
+                address = view.pointer
+            out = empty(where, (batch.id_count,), torch.float32)
+            chosen = 0 if wanted is None else wanted.data_ptr()
+            group._weigh(stream, batch, address, out.data_ptr(), chosen, self.ignores_length)
         return out
 
     def dense_gradients(
@@ -200,13 +231,13 @@ class Tables:
                 like = stored[2 + self.on_device.index(place.tensor)]
                 whole[place.tensor] = torch.empty_like(like, dtype=torch.float32)
             targets[number] = torch_view(place.of(whole[place.tensor]))
-        self._with_grad(TableGroup.gradient, stored, lookups, grad, out=targets)
+        self._gradient(stored, lookups, grad, targets)
         return list(whole.values())
 
     def sparse_gradients(
         self, stored: Sequence[Tensor], lookups: Lookups, grad: Tensor
     ) -> list[Tensor | None]:
-        found = self._with_grad(TableGroup.gradient, stored, lookups, grad)
+        found = self._gradient(stored, lookups, grad, None)
         parts: dict[str, list[tuple[Tensor, Tensor]]] = {name: [] for name in self.on_device}
         for number, place in self._trained():
             rows, values = (torch.as_tensor(array, device=grad.device) for array in found[number])
@@ -314,18 +345,11 @@ class Tables:
         """Whether a CUDA graph may be using them."""
         return any(map(_recorded, self._groups.values()))
 
-    def _with_grad(
-        self,
-        call: Callable[..., Any],
-        stored: Sequence[Tensor],
-        lookups: Lookups,
-        grad: Tensor,
-        **more: Any,
-    ) -> Any:
+    def _gradient(self, stored: Sequence[Tensor], lookups: Lookups, grad: Tensor, out: Any) -> Any:
         with self.lock:
             group = self.group(stored, lookups.sample_weights is not None)
             upstream, *views, sizes = _with_batch(group, lookups, grad)
-            return call(group, upstream, *views, batch_sizes=sizes, **more)
+            return group.gradient(upstream, *views, batch_sizes=sizes, out=out)
 
     def _trained(self) -> list[tuple[int, Place]]:
         places = enumerate(self.places["w"])

@@ -51,7 +51,7 @@ class TensorCall:
 
     def __init__(self, op: TensorOp[Any], labels: Mapping[str, str] | None = None) -> None:
         self._op, self._labels = op, labels or {}
-        self._defaults = dict(op.parameters)
+        self._defaults: Any = dict(op.parameters)
         self._placed = cache(self._place)
         self._latest: Run = lambda *_: None
 
@@ -62,8 +62,8 @@ class TensorCall:
         out: torch.Tensor | None = None,
     ) -> list[torch.Tensor]:
         """`out` takes the place of the only output. `params` has all of them, in order."""
-        params = params or self._defaults
-        return self._latest(tensors, params, out) or self._prepared(tensors, params, out)
+        given = params or self._defaults
+        return self._latest(tensors, given, out) or self._prepared(tensors, given, out)
 
     def _prepared(
         self, tensors: Sequence[torch.Tensor], params: Mapping[str, float], out: torch.Tensor | None

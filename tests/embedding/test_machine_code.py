@@ -23,7 +23,7 @@ def planned(spec, variant, target, dims):
     [("std.rowwise_adagrad", {"wt": "f16"}), ("std.adam", {}), ("std.ftrl", {"pooling": "mean"})],
 )
 def test_rows_stay_in_registers(spec, variant):
-    update, _, forward = training_sources(*planned(spec, variant, "sm_90", [128]))
+    update, _, forward, _ = training_sources(*planned(spec, variant, "sm_90", [128]))
     for source in (update, forward):
         frames = re.findall(r"(\d+) bytes stack frame", nvrtc.compile_source(source).log)
         assert max(map(int, frames)) < 32  # A few scalars may spill; a lane's floats take 32 bytes.

@@ -24,8 +24,8 @@ COVER = {
 def modules(target, case):
     spec, variant, dims, _ = COVER[case]
     plan, types = planned(spec, variant, target, dims)
-    update, sort, forward = training_sources(plan, types)
-    more = [sort, weight_grad_source(plan, plan.classes[0], types)] if plan.weighted else []
+    update, sort, forward, survey = training_sources(plan, types)
+    more = [sort, survey, weight_grad_source(plan, plan.classes[0], types)] if plan.weighted else []
     return [machine_code(source) for source in (update, forward, *more)]
 
 

@@ -11,18 +11,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.needs import need, need_installed
+from tests.needs import need
 
 torch = need("torch")
+
 
 import opforge
 from opforge import cli
 from opforge.compat import fbgemm as ours
 from opforge.compat.fbgemm import BoundsCheckMode, OptimType, SparseType
-from opforge.dsl.dtypes import I32, I64
-from opforge.lowering.embedding.repair import repair_program
-from opforge.lowering.targets import target_named
-from opforge.runtime.compilers import compile_source
 from opforge.torch import EmbeddingTables
 from tests import fbgemm_cases
 from tests.pytorch.table_support import (
@@ -211,37 +208,37 @@ def test_bad_batches_are_mended_in_a_copy(device, case):
     assert (module.bounds_check_warning, plain.bounds_check_warning) == (count, 0)
 
 
-@pytest.mark.parametrize("target", ["sm_90", "gfx942"])
-def test_mending_compiles(target):
-    need_installed("ziglang" if target == "gfx942" else "cuda")
-    (source,) = repair_program(target_named(target), I32, I64).modules
-    assert compile_source(source).path.stat().st_size
-
-
 @pytest.mark.parametrize(
     ("device", "target"),
     [("cpu", None), ("cpu", "gfx942"), pytest.param("cuda", None, marks=pytest.mark.gpu)],
 )
+@pytest.mark.filterwarnings("ignore:.*bad ids are skipped")
 def test_mending_spans_many_blocks(device, target):
     rng, spec = np.random.default_rng(0), opforge.load("std.sgd", target=target)
     module = make(
         device,
         feature_table_map=[0, 1, 1, 0, 1],
         optimizer=spec,
-        bounds_check_mode=BoundsCheckMode.IGNORE,
     )
-    sizes = ((300,), (0,), (1,), (2,), (400,))
-    offsets = np.concatenate([[0], rng.integers(0, 30, 703).cumsum()])
+    sizes = ((1300,), (0,), (1,), (2,), (1400,))
+    lengths = rng.integers(0, 3, 2703)
+    lengths[[5, 2000]] = 300, 2100
+    offsets = np.concatenate([[0], lengths.cumsum()])
     ids = rng.integers(-3, 26, offsets[-1]).astype(np.int32)
     for falls in (False, True):
         ids = ids[1:] + 1
-        offsets[[299, 640]] += 500 * falls
-        given = torch.tensor(ids, device=device), torch.tensor(offsets, device=device)
-        got = module._tables.repair(module.bounds_check_warning, *given, sizes)
+        offsets[[1299, 2640]] += 50 * falls
         rising = np.minimum(np.maximum.accumulate(offsets), len(ids))
-        rows = np.repeat([23, 7, 7, 23, 7], np.diff(rising[[0, 300, 300, 301, 303, 703]]))
-        assert got[0].tolist() == np.where((ids < -1) | (ids >= rows), -1, ids).tolist()
-        assert got[1].tolist() == rising.tolist() and got[1].dtype == torch.int32
+        rows = np.repeat([23, 7, 7, 23, 7], np.diff(rising[[0, 1300, 1300, 1301, 1303, 2703]]))
+        bad = (ids < -1) | (ids >= rows)
+        outputs, counts = [], []
+        for arrays in ((ids, offsets), (np.where(bad, -1, ids), rising)):
+            given = [torch.tensor(array, device=device) for array in arrays]
+            outputs.append(module(*given, batch_size_per_feature_per_rank=sizes).detach())
+            counts.append(int(module.bounds_check_warning))
+        close(*outputs)
+        clamped = np.minimum(offsets, len(ids))
+        assert counts == [bad.sum() + (clamped != offsets).sum() + (np.diff(clamped) < 0).sum(), 0]
 
 
 @on_each_device
@@ -425,7 +422,7 @@ def test_ops_pass_opcheck_and_compile(device):
     train(torch.compile(module, fullgraph=True), [0, 0], device)
     train(eager, [0, 0], device)
     same(module.state_dict(), eager.state_dict())
-    check_ops(lambda: train(module, [0], device), {"repair", "forward", "update"})
+    check_ops(lambda: train(module, [0], device), {"forward", "update"})
 
 
 @pytest.mark.gpu

@@ -1,130 +1,75 @@
-"""FBGEMM's bounds check, on a copy of the batch."""
+"""FBGEMM's bounds check. It rides in the forward, which mends a copy of the batch."""
 
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import ClassVar
 
-import torch
 from torch import Tensor
 
-from opforge.api.batches import sizes_of
+from opforge.api.table_group import TableGroup
 from opforge.compat.fbgemm.options import BoundsCheckMode
-from opforge.errors import ArgumentError, BatchError, OpforgeWarning
-from opforge.lowering.embedding.plan import TableShape, plan_group
-from opforge.runtime.arguments import no_memory
-from opforge.runtime.embedding.repair import Repairer
-from opforge.runtime.torch_device import current_stream, torch_device
-from opforge.runtime.torch_tensors import address_of, plain
-from opforge.torch.embedding_ops import define, flat, handle_of, live, nested, traced
-from opforge.torch.table_module import resolved
-from opforge.torch.tables import INDEX_TYPES, BatchSizes, Tables, check_device
-
-_CONTIGUOUS = torch.contiguous_format
+from opforge.errors import BatchError, OpforgeWarning
+from opforge.runtime.embedding.batch import Batch
+from opforge.runtime.embedding.engine import Mending
+from opforge.runtime.embedding.faults import Faults
+from opforge.runtime.torch_device import empty
+from opforge.torch.tables import Lookups, Tables
 
 
 @dataclass(eq=False)
 class CheckedTables(Tables):
     mode: BoundsCheckMode = BoundsCheckMode.WARNING
     names: Sequence[str] | None = None  # Of the tables, for messages.
+    ignores_length: bool = False
+
+    copies: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._repairers: dict[torch.device, Repairer] = {}
+        self.repairs: Tensor | None = None  # The module lends it before each forward.
+        self._faults: Faults | None = None
         self._counts = self.mode is BoundsCheckMode.WARNING
         self._tells = self._counts or self.mode is BoundsCheckMode.FATAL  # A warning comes once.
 
-    def repair(
-        self, repairs: Tensor, indices: Tensor, offsets: Tensor, sizes: BatchSizes
-    ) -> tuple[Tensor, Tensor]:
-        """Gives new indices and offsets."""
-        where = repairs.device
-        given = address_of(indices, where, INDEX_TYPES), address_of(offsets, where, INDEX_TYPES)
-        if 0 in given or indices.dim() != 1 or offsets.dim() != 1:
-            indices, offsets = (
-                _readable("indices", indices, where),
-                _readable("offsets", offsets, where),
-            )
-            given = indices.data_ptr(), offsets.data_ptr()
-        repairer, count, entries = (
-            self._repairers.get(where) or self._prepare(where),
-            indices.numel(),
-            offsets.numel(),
-        )
-        (bags,) = sizes_of(repairer.plan, count, entries, sizes)
-        if repairer.faults.arrived[0]:
-            self._report(repairer, "an earlier forward skipped it, and this one did nothing")
-        results = new_ids, new_offsets = _results(repairs, indices, offsets)
-        repairer.repair(
-            current_stream(where),
-            (indices.itemsize, offsets.itemsize),
-            bags if isinstance(bags, int) else bags.by_feature,
-            *(entries - 1, *given, new_ids.data_ptr(), new_offsets.data_ptr()),
-            *(repairs.data_ptr() * self._counts, count),
-        )
-        if repairs.is_cpu:
-            self._report(repairer, "no table was changed")
-        return results
+    def forward(
+        self, stored: Sequence[Tensor], lookups: Lookups, out: Tensor, keeps: bool
+    ) -> Lookups:
+        if self._faults and self._faults.arrived[0]:
+            self._report("an earlier forward skipped it, and this one did nothing")
+        lookups = Tables.forward(self, stored, lookups, out, keeps)
+        if out.is_cpu:
+            self._report("no table was changed")
+        return lookups
 
-    def _report(self, repairer: Repairer, if_fatal: str) -> None:
+    def _for_backward(
+        self, group: TableGroup, lookups: Lookups, batch: Batch, keeps: bool
+    ) -> tuple[Lookups, Batch, Mending | None]:
+        (ids, offsets, weights, sizes), where = lookups, self._where
+        if self._faults is None or self._faults.device is not group._device:
+            with group._device.on():
+                self._faults = Faults(group._device, group._plan, self.names)
+                group._device.wait()  # So that the next call may come on any stream.
+        offsets = empty(where, (offsets.numel(),), offsets.dtype)
+        if keeps:
+            ids = empty(where, (batch.id_count,), ids.dtype)
+        pointers = ids.data_ptr() if keeps else batch.ids, offsets.data_ptr()
+        owners = ids if keeps else batch.owners[0], offsets, batch.owners[2]
+        repairs = self.repairs.data_ptr() if self._counts and self.repairs is not None else 0
+        return (
+            Lookups._make((ids, offsets, weights, sizes)),
+            Batch._make((*pointers, *batch[2:8], owners, False, None)),
+            Mending._make((repairs, self._faults.pointers)),
+        )
+
+    def _report(self, if_fatal: str) -> None:
+        assert self._faults is not None
         if self.mode is BoundsCheckMode.FATAL:
-            repairer.faults.raise_any(if_fatal)
+            self._faults.raise_any(if_fatal)
         elif self._tells:
             try:
-                repairer.faults.raise_any("bad ids are skipped, and bad offsets are clamped")
+                self._faults.raise_any("bad ids are skipped, and bad offsets are clamped")
             except BatchError as error:
                 self._tells = False
                 message = f"{error}. From now on, only bounds_check_warning tells of them"
                 warnings.warn(message, OpforgeWarning, stacklevel=2)
-
-    def _prepare(self, where: torch.device) -> Repairer:
-        op = self.op_for(False)
-        device = torch_device(where, op._target)
-        shapes = tuple(TableShape(table.rows, table.dim) for table in self.tables)
-        plan = plan_group(resolved(op, where), device.target, shapes, tuple(self.features))
-        rows = [self.tables[t].rows if self.places["w"][t] else 0 for t in self.features]
-        with device.on():
-            made = Repairer(device, plan, rows, self.names)
-            device.wait()  # So that the next call may come on any stream.
-        return self._repairers.setdefault(where, made)
-
-
-def _readable(name: str, tensor: Tensor, where: torch.device) -> Tensor:
-    tensor = plain(name, tensor).contiguous()
-    if tensor.dtype not in INDEX_TYPES or tensor.dim() != 1:
-        raise ArgumentError(
-            f"{name} is {tensor.dtype} {list(tensor.shape)}; expected one dimension of "
-            "int64 or int32"
-        )
-    check_device(name, tensor, where)
-    if not tensor.data_ptr() and tensor.numel():
-        raise no_memory(name)
-    return tensor
-
-
-def repaired(
-    tables: CheckedTables, repairs: Tensor, indices: Tensor, offsets: Tensor, sizes: BatchSizes
-) -> Any:
-    if traced() or repairs.is_meta:
-        return torch.ops.opforge.embedding_repair(
-            handle_of(tables), repairs, indices, offsets, flat(sizes)
-        )
-    return tables.repair(repairs, indices, offsets, sizes)
-
-
-def _results(_: Tensor, indices: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
-    new_ids = torch.empty_like(indices, memory_format=_CONTIGUOUS)
-    return new_ids, torch.empty_like(offsets, dtype=indices.dtype, memory_format=_CONTIGUOUS)
-
-
-def _repair(handle: str, *arguments: Any) -> Any:
-    tables = live(handle)._tables
-    return tables.repair(*arguments[:-1], nested(arguments[-1], len(tables.features)))
-
-
-define(
-    "embedding_repair(str tables, Tensor(a!) repairs, Tensor indices, Tensor offsets, "
-    "SymInt[] batch_sizes) -> (Tensor, Tensor)",
-    _repair,
-    lambda _, *arguments: _results(*arguments[:-1]),
-)

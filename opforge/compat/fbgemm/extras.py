@@ -1,59 +1,24 @@
 """The rarer options of FBGEMM's forward, in PyTorch's own ops."""
 
 from collections.abc import Sequence
-from itertools import accumulate
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from opforge.errors import ArgumentError
+from opforge.runtime.torch_tensors import address_of
+from opforge.torch.embedding_ops import traced
 from opforge.torch.tables import BatchSizes
 
 
-def with_scaled_gradient(
-    weights: Tensor,
-    offsets: Tensor,
-    sizes: BatchSizes,
-    features: int,
-    mean: bool,
-    wanted: Tensor | None,
-) -> Tensor:
-    """FBGEMM's gradient of a weight lacks the 1 / length of a mean, and can be turned off."""
-    count, bounds = len(offsets) - 1, offsets
-    factors = offsets.diff().float() if mean else None
-    if wanted is not None:
-        if wanted.shape != (features,):
-            raise ArgumentError(f"feature_requires_grad must have the shape ({features},)")
-        on = wanted.to(offsets.device) != 0
-        if sizes is None:
-            bags = count // features
-            firsts = torch.arange(features + 1, device=offsets.device) * bags
-        else:
-            firsts = torch.tensor([0, *accumulate(map(sum, sizes))]).to(
-                offsets.device, non_blocking=True
-            )
-        if factors is None:  # One for each feature will do.
-            factors, bounds = on, offsets[firsts]
-        else:
-            factors = factors * on.repeat_interleave(firsts.diff(), output_size=count)
-    return _ScaledGradient.apply(weights, bounds, factors)
-
-
-class _ScaledGradient(torch.autograd.Function):
-    """The weights from each bound to the next get one factor, and those outside them 0."""
-
-    @staticmethod
-    def forward(ctx: Any, weights: Tensor, bounds: Tensor, factors: Tensor) -> Tensor:
-        ctx.save_for_backward(bounds, factors)
-        return weights.view_as(weights)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        bounds, factors = ctx.saved_tensors
-        positions = torch.arange(len(grad), dtype=bounds.dtype, device=bounds.device)
-        owners = torch.searchsorted(bounds, positions, right=True, out_int32=True)
-        return grad * nn.functional.pad(factors, (1, 1)).index_select(0, owners), None, None
+def wanted_features(wanted: Tensor, features: int, where: torch.device) -> Tensor:
+    """`feature_requires_grad`, as the kernels read it."""
+    if wanted.shape != (features,):
+        raise ArgumentError(f"feature_requires_grad must have the shape ({features},)")
+    if not traced() and address_of(wanted, where, [torch.int32]):
+        return wanted
+    return (wanted != 0).to(where, torch.int32)
 
 
 def check_buffer(buffer: Any, starts: Any, sizes: BatchSizes, dtype: torch.dtype) -> None:

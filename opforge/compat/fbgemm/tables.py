@@ -14,7 +14,7 @@ from opforge.api.embedding import checked_tables
 from opforge.api.parameters import check_ranges, checked_parameters, initial_parameters
 from opforge.api.spec import Spec
 from opforge.compat.fbgemm import extras, options, storage
-from opforge.compat.fbgemm.bounds import CheckedTables, repaired
+from opforge.compat.fbgemm.bounds import CheckedTables
 from opforge.compat.fbgemm.flat_tables import FlatTables
 from opforge.compat.fbgemm.options import (
     BoundsCheckMode,
@@ -29,7 +29,7 @@ from opforge.compat.fbgemm.recipe import PARAMETERS, Default, recipe, refuse
 from opforge.errors import ArgumentError, OpforgeWarning
 from opforge.runtime.arguments import real_number, whole_number
 from opforge.torch.table_module import checked_tensors, resolved
-from opforge.torch.tables import Lookups, storages
+from opforge.torch.tables import INDEX_TYPES, Lookups, storages
 
 _BATCH = ("indices", "offsets", "per_sample_weights")
 # Arguments that must be left off, and why.
@@ -140,9 +140,9 @@ class SplitTableBatchedEmbeddingBagsCodegen(FlatTables):
             quiet=True,
             mode=BoundsCheckMode[mode.name.removeprefix("V2_")],
             names=None if table_names is None else list(table_names),
+            ignores_length=member("pooling_mode", pooling_mode, PoolingMode) is PoolingMode.MEAN,
         )
         super().__init__(op, core, where, specs, flats, isinstance(made.spec, str), scaler)
-        self._mean = member("pooling_mode", pooling_mode, PoolingMode) is PoolingMode.MEAN
         self._decay_start = numbers.get("start_step") if self._standard else None
         self._learning_rate = float(learning_rate)
         self._set(numbers)
@@ -185,17 +185,23 @@ class SplitTableBatchedEmbeddingBagsCodegen(FlatTables):
             weights = weights.float()
         if self.embedding_table_index_type is torch.int32:
             indices = indices.int()
-        repairs = self._buffers["bounds_check_warning"]
-        ids, offsets = repaired(self._tables, repairs, indices, offsets, sizes)
-        scaled = self._mean or feature_requires_grad is not None
-        if scaled and weights is not None and weights.requires_grad:
-            weights = extras.with_scaled_gradient(
-                weights, offsets, sizes, len(self._dims), self._mean, feature_requires_grad
+        if indices.dtype not in INDEX_TYPES or indices.ndim != 1:
+            raise ArgumentError(
+                f"indices is {indices.dtype} {list(indices.shape)}; expected one dimension of "
+                "int64 or int32"
             )
-        output = self._look_up(Lookups(ids, offsets, weights, sizes))
+        wanted = None
+        if feature_requires_grad is not None and weights is not None and weights.requires_grad:
+            where = self._buffers["_values"].device
+            wanted = extras.wanted_features(feature_requires_grad, len(self._dims), where)
+        output = self._look_up(Lookups(indices, offsets, weights, sizes), wanted)
         if redirected:
             return extras.redirect(output, sizes, self._dims, vbe_output, vbe_output_offsets)
         return output
+
+    def _check_use(self, training: bool) -> None:
+        FlatTables._check_use(self, training)
+        self._tables.repairs = self._buffers["bounds_check_warning"]
 
     def prefetch(
         self,
@@ -212,7 +218,7 @@ class SplitTableBatchedEmbeddingBagsCodegen(FlatTables):
         self._check_use(False)
         if self.embedding_table_index_type is torch.int32:
             indices = indices.int()
-        lookups = Lookups(indices.contiguous(), offsets.to(indices.dtype).contiguous(), None, sizes)
+        lookups = Lookups(indices.contiguous(), offsets.contiguous(), None, sizes)
         if forward_stream is not None:  # The cache has its own side stream, which leaves this one.
             forward_stream.wait_stream(torch.cuda.current_stream())
             for tensor in lookups[:2]:

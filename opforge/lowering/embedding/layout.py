@@ -4,16 +4,14 @@ A span is the bags of one feature that are adjacent in the output: all of them, 
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from itertools import accumulate
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from opforge.lowering.embedding import records
 from opforge.lowering.embedding.plan import GroupPlan
 
-LONG_BAG = 256  # Longer bags are cut into chunks, which spread over the chip.
-CHUNK = 512
 LEAST_UPDATE_TILE = 32
 CHECKERS = 32  # Blocks that look for bad offsets.
 
@@ -22,14 +20,13 @@ BatchSizes = int | tuple[tuple[int, ...], ...]
 Array = np.ndarray[Any, Any]
 
 
-@dataclass(frozen=True, eq=False)
-class Layout:
+class Layout(NamedTuple):
     """Of one batch, or of several that are held end to end."""
 
-    spans: Array = field(repr=False)  # Of `records.SPAN`, ordered by table.
-    first_spans: Array = field(repr=False)  # Of each table, and one past the last.
+    spans: Array  # Of `records.SPAN`, ordered by table.
+    first_spans: Array  # Of each table, and one past the last.
     class_spans: tuple[int, ...]  # The same for each class of rows.
-    class_blocks: tuple[int, ...]  # The same, of the blocks of the forward kernels.
+    class_blocks: tuple[int, ...]  # The same, of a lookup's blocks if each team took one bag.
     bag_count: int
     io_size: int  # Elements in a pooled output.
 
@@ -41,47 +38,73 @@ def capacity(id_count: int) -> int:
 
 
 def lay_out(plan: GroupPlan, batches: Sequence[BatchSizes]) -> Layout:
-    parts, first_bag, io_size = [], 0, 0
-    for sizes in batches:
-        part, bag_count, elements = _spans(plan.features["dim"], sizes, first_bag, io_size)
-        parts.append(part)
-        first_bag, io_size = first_bag + bag_count + 1, io_size + elements
-    columns = np.concatenate(parts, axis=1)
-    tables = plan.features["slot"][columns[0]]
-    order = tables.argsort(kind="stable")
-    features, first_bags, bags, io_offsets, io_strides = columns.take(order, axis=1)
-    spans = np.zeros(len(order), records.SPAN.dtype)
-    spans["feature"], spans["first_bag"], spans["bags"] = features, first_bags, bags
-    spans["io_offset"], spans["io_stride"], spans["table"] = io_offsets, io_strides, tables[order]
-    spans["trained"] = plan.features["trained"][features]
-    first_blocks = _starts(-(-bags // plan.features["lookup_teams"][features]))
-    spans["first_block"] = first_blocks[:-1]
-    first_spans = _starts(np.bincount(tables, minlength=len(plan.tables)))
-    edges = first_spans[list(plan.class_slots)]
-    by_class = tuple(edges.tolist()), tuple(first_blocks[edges].tolist())
-    return Layout(spans, first_spans.astype(np.int32), *by_class, first_bag - 1, io_size)
+    parts = [_of_batch(plan, sizes) for sizes in batches]
+    if len(parts) == 1:
+        return parts[0]
+    first_bag = io_size = 0
+    for part in parts:
+        part.spans["first_bag"] += first_bag
+        part.spans["io_offset"] += io_size
+        first_bag, io_size = first_bag + part.bag_count + 1, io_size + part.io_size
+    spans = np.concatenate([part.spans.view(np.uint8) for part in parts]).view(records.SPAN.dtype)
+    return Layout(
+        spans[spans["table"].argsort(kind="stable")],
+        np.array([part.first_spans for part in parts]).sum(0, np.int32),
+        tuple(map(sum, zip(*(part.class_spans for part in parts), strict=True))),
+        tuple(map(sum, zip(*(part.class_blocks for part in parts), strict=True))),
+        first_bag - 1,
+        io_size,
+    )
 
 
-def _spans(dims: Array, sizes: BatchSizes, bag: int, io_offset: int) -> tuple[Array, int, int]:
-    """Rows of features, first bags, bags, offsets and strides; and the bags and elements in all."""
-    count, features = len(dims), np.arange(len(dims))
-    if isinstance(sizes, int):
-        columns = _starts(dims)
-        rows = features, bag + features * sizes, sizes, io_offset + columns[:-1], columns[-1]
-        return np.array(np.broadcast_arrays(*rows)), count * sizes, int(columns[-1]) * sizes
-    # Offsets go by feature and then rank; the output goes by rank and then feature.
-    ranks = len(sizes[0])
-    bags = np.asarray(sizes).astype(np.int64).ravel()
-    first_bags, found = _starts(bags), np.empty((5, ranks, count), np.int64)
-    found[0], found[4] = features, dims
-    found[1], found[2] = (bag + first_bags[:-1]).reshape(count, -1).T, bags.reshape(count, -1).T
-    offsets = _starts((found[2] * dims).ravel())
-    found[3] = (io_offset + offsets[:-1]).reshape(ranks, -1)
-    return found.reshape(5, -1), int(first_bags[-1]), int(offsets[-1])
+def _of_batch(plan: GroupPlan, sizes: BatchSizes) -> Layout:
+    """Offsets go by feature and then rank; the output goes by rank and then feature."""
+    same = isinstance(sizes, int)
+    bags = np.full((len(plan.feature_slots), 1), sizes) if same else np.asarray(sizes)
+    order = _order_of(plan, bags.shape[1])
+    spans, own = order.spans.copy().view(records.SPAN.dtype), bags.take(order.by_feature)
+    ends, elements = bags.cumsum(dtype=np.int64), (bags.T * plan.features["dim"]).ravel()
+    spans["bags"], spans["first_bag"] = own, ends.take(order.by_feature) - own
+    io_ends = elements.cumsum()
+    spans["io_offset"] = (io_ends - elements).take(order.by_rank)
+    if same:  # A sample's bags lie side by side.
+        dims = plan.features["dim"]
+        spans["io_offset"], spans["io_stride"] = (dims.cumsum() - dims)[order.by_rank], plan.width
+    blocks = np.add.reduceat(own + order.spare_teams >> order.team_bits, order.class_spans[:-1])
+    by_class = order.class_spans, (0, *accumulate(blocks.tolist()))
+    return Layout(spans, order.first_spans, *by_class, int(ends[-1]), int(io_ends[-1]))
 
 
-def _starts(counts: Array) -> Array:
-    """Of runs of these lengths, and one past the last."""
-    starts = np.zeros(len(counts) + 1, np.int64)
-    np.add.accumulate(counts, out=starts[1:])
-    return starts
+class _Order(NamedTuple):
+    """What all batches from so many ranks share. The arrays have an item for each span."""
+
+    spans: Array  # As bytes, which NumPy copies faster.
+    by_feature: Array
+    by_rank: Array
+    team_bits: Array
+    spare_teams: Array
+    first_spans: Array
+    class_spans: tuple[int, ...]
+
+
+def _order_of(plan: GroupPlan, ranks: int) -> _Order:
+    if (found := plan.span_orders.get(ranks)) is None:
+        count, known = len(plan.feature_slots), plan.features
+        by_rank = np.tile(known["slot"], ranks).argsort(kind="stable")
+        rank, features = np.divmod(by_rank, count)
+        spans = np.zeros(len(by_rank), records.SPAN.dtype)
+        spans["feature"], spans["table"] = features, known["slot"][features]
+        spans["trained"], spans["io_stride"] = known["trained"][features], known["dim"][features]
+        teams = known["lookup_teams"][features]
+        first_spans = np.searchsorted(spans["table"], range(len(plan.tables) + 1)).astype(np.int32)
+        found = plan.span_orders[ranks] = _Order(
+            spans.view(np.uint8),
+            features * ranks + rank,
+            by_rank,
+            np.log2(teams).astype(np.int64),
+            teams - 1,
+            first_spans,
+            tuple(first_spans[list(plan.class_slots)].tolist()),
+        )
+    order: _Order = found
+    return order

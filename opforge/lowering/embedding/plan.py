@@ -16,6 +16,7 @@ MOST_DIM = 4096
 MOST_ROWS = 2**32 - 1
 NO_ROW = 2**32 - 1
 PLACEMENTS = ("device", "host", "cached")
+LEAST_CHUNK = 512  # A longer bag may be cut into chunks, which spread over the chip.
 _MOST_LANES = 256
 
 
@@ -53,9 +54,9 @@ class PlacedTable:
     padding: int
     lane_bits: int
     teams: int
-    most_tile: int
     passes: int
     digit_bits: int
+    chunk: int
     lookup_teams: int
     placement: str
 
@@ -139,6 +140,11 @@ class GroupPlan:
         return fields | {"slot": np.array(self.feature_slots, np.min_scalar_type(len(self.tables)))}
 
     @cached_property
+    def span_orders(self) -> dict[int, Any]:
+        """What `layout.py` has worked out, by the number of ranks."""
+        return {}
+
+    @cached_property
     def width(self) -> int:
         """Of a pooled output."""
         return int(self.features["dim"].sum())
@@ -200,9 +206,9 @@ def _place(number: int, shape: TableShape, row_class: RowClass, tuning: Tuning) 
         padding=NO_ROW if shape.padding_id is None else shape.padding_id,
         lane_bits=lanes.bit_length() - 1,
         teams=row_class.update_threads // lanes,
-        most_tile=tuning.most_tile,
         passes=passes,
         digit_bits=-(-key_bits // passes),
+        chunk=LEAST_CHUNK * min(row_class.lookup_threads // lanes, 4),
         lookup_teams=row_class.lookup_threads // lanes,
         placement=shape.placement,
     )

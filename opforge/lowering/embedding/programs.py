@@ -11,7 +11,7 @@ from typing import Any
 
 from opforge.dsl import ir
 from opforge.lowering.embedding import hooks, records, sources
-from opforge.lowering.embedding.layout import CHECKERS, LEAST_UPDATE_TILE, LONG_BAG
+from opforge.lowering.embedding.layout import CHECKERS, LEAST_UPDATE_TILE
 from opforge.lowering.embedding.plan import MOST_ROWS, GroupPlan
 from opforge.lowering.embedding.pools import MISS_BYTES, MOVE_BYTES
 from opforge.lowering.embedding.sources import THREADS, BatchTypes
@@ -27,11 +27,15 @@ BATCH = (
     *("claimed", "fault", *STATE),
 )
 _RESIDENT_THREADS = 2048  # On a processor, at most.
-_KEPT_BY_A_BLOCK = 8192  # Ids at most, where bags are few.
+_IDS_FOR_A_BLOCK = 1024  # Of a lookup, where bags are few.
+# The update's partial sums get so many floats for each id, or this many in all, unless even its
+# largest tiles need more. Wide tables with most of a batch's ids then get larger tiles.
+_PARTIALS_FOR_AN_ID, _LEAST_PARTIALS = 8, 2**22
 _AGGREGATE_BLOCKS = 512
 _CACHE_BLOCKS = 8  # For each processor.
 _KEPT = ("kept_ids", "kept_offsets", "kept_weights")
-_COUNTERS: Arguments = {"chunk_count": "counters", "ticket": "counters + 8"}
+_MENDING = ("mends", "repairs")
+_COUNTERS: Arguments = {"ticket": "counters"}
 
 
 @dataclass(frozen=True)
@@ -73,6 +77,8 @@ def constants(plan: GroupPlan) -> dict[str, Any]:
         "trained": tuple(trained),
         "last_trained": max((at for at, some in enumerate(trained) if some), default=-1),
         "widest": tuple(widest.values()),  # The dim, for each count of teams in a block.
+        "chunk_stride": max(widest.values()) + 3 & -4,
+        "least_chunk": min(table.chunk for table in plan.tables),
         "dims": sum(table.dim for table in plan.tables),
     }
 
@@ -117,38 +123,43 @@ def _hold(build: Builder, plan: GroupPlan, types: BatchTypes) -> None:
 
 def _lookup_scratch(build: Builder, plan: GroupPlan) -> None:
     build.let("room", "capacity(id_count)")
-    build.let("chunk_capacity", f"room // {LONG_BAG} + 1")
-    build.let("chunk_stride", "max(widest) + 3 & -4")
+    build.let("chunk_capacity", "2 * room // least_chunk")
     _lengths(build, plan)
+    build.scratch("chunk_count", 4)
+    build.scratch("work_before", "8 * (span_count + 1)")
     build.scratch("chunks", f"{records.CHUNK.size} * chunk_capacity")
     build.scratch("chunk_sums", "4 * chunk_stride * chunk_capacity" if plan.op.pooled else 0)
 
 
 def _lookup(build: Builder, plan: GroupPlan, types: BatchTypes, forward: bool) -> None:
-    """A forward's first launch copies the batch to `kept_ids` and the rest, unless that is null."""
+    """A forward copies the batch to `kept_ids` and the rest, where those are not null.
+
+    If it `mends`, it reads the offsets from their copy.
+    """
     _lookup_scratch(build, plan)
     if plan.counts_lengths:
         _inspect(build, plan, types)
+    unused = ("wanted", "weight_grad", "ignores_length") if forward else (*_KEPT, *_MENDING)
+    shared: Arguments = dict.fromkeys(unused, 0)
     if forward:
         build.fill("io", "io_bytes", "not bag_count")
     else:
         build.fill("weight_grad", "4 * id_count")
+    each = sources.OFFSET_THREADS * sources.OFFSETS_EACH
+    grid = f"2 + min(bag_count // {each}, 4 * processors)"
+    build.launch(sources.survey_source(plan, types), "offsets", [grid], shared)
+    source = sources.forward_source if forward else sources.weight_grad_source
     for at, rows in enumerate(plan.classes):
         first = f"class_blocks[{at}]"
-        grid = blocks = build.let("blocks", f"class_blocks[{at + 1}] - {first}")
-        given: Arguments = _COUNTERS | {"first_block": first, "first_span": f"class_spans[{at}]"}
-        given["span_count"] = f"class_spans[{at + 1}] - class_spans[{at}]"
+        rounds = build.let("rounds", f"class_blocks[{at + 1}] - {first}")
+        spans = build.let("own_spans", f"class_spans[{at + 1}] - class_spans[{at}]")
+        given = shared | {"first_span": f"class_spans[{at}]", "span_count": spans}
         if forward:
-            module = sources.forward_source(plan, rows, types)
-            keeps = build.let("keeps", f"0 if {first} else kept_ids")
-            given |= {"weight_grad": 0, "kept_ids": keeps}
-            grid = f"max({blocks}, id_count // {_KEPT_BY_A_BLOCK}) if {keeps} else {blocks}"
-        else:
-            module = sources.weight_grad_source(plan, rows, types)
-            given |= dict.fromkeys(_KEPT, 0)
-        resident = f"processors * {_RESIDENT_THREADS // rows.lookup_threads} // 2"
-        build.launch(module, "bags", [grid], given, blocks)
-        build.launch(module, "chunks", [f"min({resident}, chunk_capacity)"], given, blocks)
+            given["offsets"] = "kept_offsets if mends else offsets"
+            given |= {name: f"0 if {first} else {name}" for name in _KEPT if at}
+        wanted = f"max({rounds}, id_count // {_IDS_FOR_A_BLOCK})"
+        grid = f"{spans} + min({wanted}, {plan.tuning.lookup_blocks} * processors)"
+        build.launch(source(plan, rows, types), "bags", [grid], given, rounds)
 
 
 def _sort_scratch(build: Builder, plan: GroupPlan) -> None:
@@ -172,6 +183,11 @@ def _sort_scratch(build: Builder, plan: GroupPlan) -> None:
     ]
     build.let("update_tiles", f"{tiles[0]} + table_count")
     partials = ", ".join(f"widest[{at}] * ({count} + 1)" for at, count in enumerate(tiles))
+    least = f"chunk_stride * (room // {tuning.most_tile} + 1)"
+    allowed = f"max({least}, max({_PARTIALS_FOR_AN_ID // 2} * room, {_LEAST_PARTIALS // 2}))"
+    most = f"max({partials})" if len(tiles) > 1 else partials
+    floats = f"min({most}, {allowed}) + dims + 2 * table_count"
+    build.let("partial_capacity", f"2 * max({floats}, {_AGGREGATE_BLOCKS})")
     _lengths(build, plan)
     buffers: Arguments = {
         "bad_offsets": 4 * CHECKERS,
@@ -183,7 +199,7 @@ def _sort_scratch(build: Builder, plan: GroupPlan) -> None:
         "pairs": "8 * room",
         "spare_pairs": "8 * room",
         "scaled": f"8 * {'bag_count' if plan.scaled_by_bag else 'room'}" if plan.scaled else 0,
-        "partials": f"8 * max(max(0, {partials}) + dims + 2 * table_count, {_AGGREGATE_BLOCKS})",
+        "partials": "4 * partial_capacity",
         "crossings": "8 * update_tiles",
     }
     for name, nbytes in buffers.items():
@@ -298,8 +314,10 @@ def _fill(build: Builder, plan: GroupPlan, types: BatchTypes) -> None:
 
 JOBS = {
     "inspect": Job(BATCH, _inspect),
-    "forward": Job((*BATCH, "io", "io_bytes", *_KEPT), partial(_lookup, forward=True)),
-    "weight_grad": Job((*BATCH, "io", "weight_grad"), partial(_lookup, forward=False)),
+    "forward": Job((*BATCH, "io", "io_bytes", *_KEPT, *_MENDING), partial(_lookup, forward=True)),
+    "weight_grad": Job(
+        (*BATCH, "io", "weight_grad", "wanted", "ignores_length"), partial(_lookup, forward=False)
+    ),
     "sort": Job(BATCH, _sort),
     "update": Job((*BATCH, "sorted", "gradient"), lambda b, p, t: _apply(b, p, p.op, t, {})),
     "gradient": Job((*BATCH, "sorted", "gradient", "targets", "numbered"), _gradient),

@@ -24,9 +24,9 @@ TABLE = _record(
     "int trained",
     "int lane_bits: log2 of the lanes that share a row.",
     "int teams: In a block of the update.",
-    "int most_tile: The largest tile of the update.",
     "int passes: Of the sort.",
     "int digit_bits",
+    "int chunk: The most ids of one bag that a block of a lookup takes.",
 )
 SPAN = _record(
     "Span",
@@ -37,7 +37,6 @@ SPAN = _record(
     "int trained",
     "int first_bag",
     "int bags",
-    "int first_block: Of the forward kernel.",
 )
 FAULT = _record("Fault", "of_i64 value", "int is_id", "int feature", "int position", "int ready")
 CHUNK = _record(
@@ -98,25 +97,38 @@ INSPECT = _record(
     "int first_id",
     "int first_bag",
 )
+_SURVEYED = (
+    "of_u64* work_before: Each span.",
+    "Chunk* chunks",
+    "int* chunk_count",
+    "const int* wanted: If not null, the features whose sample weights get a gradient.",
+    "of_u64* repairs: If not null, counts the bad ids and offsets.",
+    "int mends: Whether the batch is read by FBGEMM's rules.",
+    "int span_count",
+)
+SURVEY = _record(
+    "SurveyArguments",
+    *_BATCH,
+    *_SURVEYED,
+    "Offset* kept_offsets: If not null, gets a copy.",
+    "struct Counters* counters",
+    "of_u32 chunk_capacity",
+)
 LOOKUP = _record(
     "LookupArguments",
     *_BATCH,
+    *_SURVEYED,
     "const Storage* storage",
     "const float* values: Parameters, then table-wide values.",
     "const of_i64* step",
     "Output* io: The output, or its gradient.",
     "float* weight_grad",
-    "Id* kept_ids: If not null, these three get a copy of the batch, for backward.",
-    "Offset* kept_offsets",
+    "Id* kept_ids: If not null, these two get a copy, for backward.",
     "float* kept_weights",
-    "Chunk* chunks",
-    "of_u32* chunk_count: Chunks listed, then blocks finished.",
     "float* chunk_sums",
-    "of_u32 chunk_capacity",
     "int chunk_stride",
     "int first_span",
-    "int span_count",
-    "int first_block",
+    "int ignores_length: Whether a sample weight's gradient takes every bag's length for 1.",
 )
 SORT = _record(
     "SortArguments",
@@ -135,6 +147,7 @@ SORT = _record(
     "int span_count",
     "int table_count",
     "int tile_capacity",
+    "of_i64 partial_capacity: In floats.",
     "int team_share: Lookups for each team in a tile of the update.",
     "int pass",
 )

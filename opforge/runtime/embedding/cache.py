@@ -57,15 +57,17 @@ class Cache:
             with self._device.on():
                 self._device.wait_all()
 
-    def admit(self, stream: int, batch: Batch, seed: int) -> tuple[list[Command], list[Command]]:
+    def admit(
+        self, stream: int, batch: Batch, later: Batch, seed: int
+    ) -> tuple[list[Command], list[Command]]:
         """Starts an epoch, in which the batch's rows stay where this leaves them.
 
-        The second list starts the prefetch whose turn has come.
+        Backward will know it as `later`. The second list starts the prefetch whose turn has come.
         """
         passed = [at + 1 for at, other in enumerate(self._waiting) if other.ids == batch.ids]
         waiting = self._waiting[max(passed, default=0) :]
         commands = self.join(stream) + self._admission(self.misses, batch, seed, False, stream)
-        commands.append(self._change(_current=batch, _ahead=None, _waiting=waiting))
+        commands.append(self._change(_current=later, _ahead=None, _waiting=waiting))
         return commands, self._started(stream, waiting, seed)
 
     def prefetch(self, stream: int, batch: Batch, seed: int) -> list[Command]:
@@ -119,7 +121,7 @@ class Cache:
         types = (self._memory.plan.io_align, batch.id_size, batch.offset_size)
         given = (*batch[:4], *batch.shape.inputs, 0, 0, *self._memory.pointers, seed, ahead)
         commands = self._jobs.get("admit", types)(stream, scratch.take, *given)
-        return [*batch.shape.uploaded.ready(stream), *commands, self._change(_types=types)]
+        return [*commands, self._change(_types=types)]
 
     def _change(self, **attributes: Any) -> Command:
         return vars(self).update, attributes

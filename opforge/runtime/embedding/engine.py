@@ -6,6 +6,7 @@ A method gives a call's commands, and changes nothing until they are submitted.
 import math
 from collections.abc import Mapping, Sequence
 from functools import lru_cache, partial
+from operator import mul, ne
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,6 +26,13 @@ from opforge.runtime.views import view_of
 
 _UNREPORTED = (0, 0)
 _NOT_KEPT = (0, 0, 0)
+
+
+class Mending(NamedTuple):
+    """Has a forward read its batch by FBGEMM's rules. Any of these addresses may be null."""
+
+    repairs: int
+    faults: tuple[int, int]
 
 
 class Sorted(NamedTuple):
@@ -70,22 +78,35 @@ class Engine:
         """Reports the batch's faults."""
         return self._commands("inspect", stream, self.lookups, batch, 1)
 
+    def copy_of(self, stream: int, batch: Batch) -> Batch:
+        """Memory that `forward` can fill, so that the caller's arrays may change."""
+        memory, kept = self.workspace.kept(batch.id_count, batch.shape.layout.bag_count, stream)
+        self.workspace.note_use(stream, memory)
+        return Batch._make((*kept, *batch[3:9], False, memory))
+
     def forward(
-        self, stream: int, batch: Batch, out: int, nbytes: int, presort: bool, keep: bool
-    ) -> tuple[list[Command], Batch]:
-        """And the batch for backward. With `keep` that is a copy, so the caller's may change."""
-        later, kept = Batch._make((*batch[:9], False, None)), _NOT_KEPT
-        if keep:
-            memory, kept = self.workspace.kept(batch.id_count, batch.shape.layout.bag_count, stream)
-            later = Batch._make((*kept, *later[3:]))._replace(copy=memory)
-            self.workspace.note_use(stream, memory)
-        given, align = (out, nbytes, *(_NOT_KEPT if presort else kept)), self.align_of(out)
-        lookup = self._commands("forward", stream, self.lookups, batch, align, *given)
+        self,
+        stream: int,
+        batch: Batch,
+        later: Batch,
+        out: tuple[int, int],
+        presort: bool,
+        mending: Mending | None,
+    ) -> list[Command]:
+        """`later` is the batch for backward. Those of its arrays that are not `batch`'s are filled.
+
+        `out` is an address and its bytes.
+        """
+        kept = _NOT_KEPT if presort else map(mul, later[:3], map(ne, later[:3], batch))
+        rules, faults = ((True, mending.repairs), mending.faults) if mending else ((False, 0), None)
+        given = self.align_of(out[0]), *out, *kept, *rules
+        lookup = self._commands("forward", stream, self.lookups, batch, *given, faults=faults)
         if not (self.cache or self.early or presort):
-            return lookup, later
-        admission, prefetch = self.cache.admit(stream, batch, self.seed) if self.cache else ((), ())
+            return lookup
+        cache = self.cache
+        admission, prefetch = cache.admit(stream, batch, later, self.seed) if cache else ((), ())
         sort = self._presort(stream, batch, later) if presort else ()
-        return [*self._unsorted(stream), *admission, *sort, *prefetch, *lookup], later
+        return [*self._unsorted(stream), *admission, *sort, *prefetch, *lookup]
 
     def _presort(self, stream: int, batch: Batch, later: Batch) -> list[Command]:
         """The sort cannot wait for the lookup's copy of the batch, so it makes its own."""
@@ -97,11 +118,13 @@ class Engine:
         )
         return [*copies, *commands, (setattr, self, "early", Sorted(later, memory, event))]
 
-    def weight_grad(self, stream: int, batch: Batch, gradient: int, out: int) -> list[Command]:
+    def weight_grad(
+        self, stream: int, batch: Batch, gradient: int, out: int, wanted: int, ignores_length: bool
+    ) -> list[Command]:
+        """`wanted` is null, or the address of an int32 for each feature."""
         joins, align = self.cache.join(stream, batch) if self.cache else [], self.align_of(gradient)
-        return joins + self._commands(
-            "weight_grad", stream, self.lookups, batch, align, gradient, out
-        )
+        given = gradient, out, wanted, ignores_length
+        return joins + self._commands("weight_grad", stream, self.lookups, batch, align, *given)
 
     def update(self, stream: int, batch: Batch, gradient: int) -> list[Command]:
         commands = self._unsorted(stream) if self.early else []
@@ -166,6 +189,7 @@ class Engine:
         """As one batch, and where its gradient is."""
         ids, offsets, weights, gradient = held.buffers
         shape = self.workspace.shaped(sizes := held.each_size(), stream)
+        self.workspace.note_use(stream, shape)
         return Batch(ids, offsets, weights, held.id_count, 8, 8, sizes, shape, [], False), gradient
 
     def settle(self, changing: bool) -> None:
@@ -180,19 +204,23 @@ class Engine:
         self.device.wait()
 
     def _commands(
-        self, job: str, stream: int, scratch: Scratch | Shared, batch: Batch, align: int, *more: int
+        self,
+        job: str,
+        stream: int,
+        scratch: Scratch | Shared,
+        batch: Batch,
+        align: int,
+        *more: int,
+        faults: tuple[int, int] | None = None,
     ) -> list[Command]:
-        soon, shape = self._soon if job == "forward" else (), batch.shape
+        soon = self._soon if job == "forward" else ()
         bound = self._jobs.get(job, (align, batch.id_size, batch.offset_size), soon)
         commands: list[Command] = bound(
-            *(stream, scratch.take, *batch[:4], *shape.inputs),
-            *(self.faults.pointers if batch.reports else _UNREPORTED),
+            *(stream, scratch.take, *batch[:4], *batch.shape.inputs),
+            *(faults or (self.faults.pointers if batch.reports else _UNREPORTED)),
             *(*self.memory.pointers, self.seed, *more),
         )
-        if not stream and shape.uploaded.stream == 0:
-            return commands
-        self.workspace.note_use(stream, shape)
-        return shape.uploaded.ready(stream) + commands
+        return commands
 
     def _presorted(self, batch: Batch, align: int) -> Shared | None:
         early = self.early

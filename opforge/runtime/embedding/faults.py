@@ -12,7 +12,7 @@ from opforge.runtime.device import Device
 
 class Faults:
     def __init__(self, device: Device, plan: GroupPlan, names: Sequence[str] | None = None) -> None:
-        self._device, self._plan, self._names = device, plan, names or ()
+        self.device, self._plan, self._names = device, plan, names or ()
         self._record = device.pinned(FAULT.size)
         self.arrived = self._record[-4:].view(np.int32).data  # Its one item tells.
         self._claimed = device.scratch(4)
@@ -21,12 +21,12 @@ class Faults:
 
     def raise_any(self, outcome: str = "it was skipped") -> None:
         """Raises the fault that has arrived, if any. It stands for all up to now."""
-        if not self.arrived[0] or self._device.capturing():
+        if not self.arrived[0] or self.device.capturing():
             return
         fault = FAULT.unpack(self._record.tobytes())
-        with self._device.on() as stream:
-            release = self._device.fill_command(self._claimed.pointer, 4, stream)
-            self._device.submit([(self.arrived.__setitem__, 0, 0), release])
+        with self.device.on() as stream:
+            release = self.device.fill_command(self._claimed.pointer, 4, stream)
+            self.device.submit([(self.arrived.__setitem__, 0, 0), release])
         feature, position, value = fault["feature"], fault["position"], fault["value"]
         if fault["is_id"]:
             table = self._plan.tables[self._plan.feature_slots[feature]]

@@ -66,9 +66,12 @@ class GroupMemory:
                 self._fill(pointer, math.prod(shape), state.dtype, initials[state.name])
         self.values, self.step = self.zeros(4 * len(self.slots)), self.zeros(16)
         self.pointers = self.values.pointer, self.step.pointer  # A module lends its own.
-        self.tables = upload_bytes(
-            device, b"".join(records.TABLE.pack(vars(t)) for t in plan.tables)
+        # A module lends no memory for a table that has no rows, so every id is out of range.
+        absent = {"rows": 0} if adopted else {}
+        described = (
+            vars(t) | ({} if self.is_adopted("w", t.number) else absent) for t in plan.tables
         )
+        self.tables = upload_bytes(device, b"".join(map(records.TABLE.pack, described)))
         self.lines: list[dict[str, View]] = []  # The arrays of each pool.
         self._record = records.storage_record(plan.op, plan.cached)
         names = [field.name for field in self._record.fields]

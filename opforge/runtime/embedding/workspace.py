@@ -1,8 +1,7 @@
 """What a table group keeps for its batches: their layouts, and the copies that outlast a call."""
 
 import threading
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,8 +15,7 @@ from opforge.runtime.views import View
 _KEPT = 32  # Batch shapes whose layouts stay on the device.
 
 
-@dataclass(frozen=True, eq=False)
-class Shaped:
+class Shaped(NamedTuple):
     """A layout on the device. `inputs` are those of a program."""
 
     layout: Layout
@@ -36,13 +34,15 @@ class Workspace:
     def shaped(self, batches: tuple[BatchSizes, ...], stream: int) -> Shaped:
         if (shape := self._shapes.pop(batches, None)) is None:
             layout = lay_out(self._plan, batches)
-            parts = [part.view(np.uint8) for part in (layout.spans, layout.first_spans)]
-            uploaded = Uploaded(self._device, np.concatenate(parts), stream)
+            data = layout.spans.view(np.uint8).tobytes()
+            uploaded = Uploaded(self._device, data + layout.first_spans.tobytes(), stream)
             pointers = uploaded.pointer, uploaded.pointer + layout.spans.nbytes
             counts = len(layout.spans), layout.bag_count, layout.class_spans, layout.class_blocks
             shape = Shaped(layout, uploaded, pointers + counts)
             if len(self._shapes) == _KEPT:
                 del self._shapes[next(iter(self._shapes))]
+        elif stream or shape.uploaded.stream != 0:
+            shape.uploaded.wait(stream)
         self._shapes[batches] = shape
         return shape
 
