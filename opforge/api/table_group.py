@@ -27,6 +27,7 @@ from opforge.runtime.embedding.engine import Engine, Mending
 from opforge.runtime.embedding.memory import Adopted
 from opforge.runtime.expressions import scratch_bytes
 from opforge.runtime.order import Order
+from opforge.runtime.standalone import standalone
 from opforge.runtime.views import View, view_of
 
 
@@ -77,6 +78,10 @@ class TableGroup:
     def __repr__(self) -> str:
         plan = self._plan
         return f"<TableGroup {plan.op.name}: {len(plan.tables)} on {self._device.name}>"
+
+    def source(self) -> str:
+        """The kernels of a training step on these tables, as one file that compiles."""
+        return standalone(programs.step_programs(self._plan))
 
     def forward(
         self,

@@ -2,12 +2,14 @@
 
 import json
 from collections.abc import Collection
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from opforge.bench import production
 from opforge.bench.given_ids import GivenBatch
 from opforge.errors import ArgumentError
 from opforge.paths import read_text
@@ -16,8 +18,8 @@ from opforge.runtime.arguments import real_number, whole_number
 SHIPPED = Path(__file__).with_name("workloads.json")
 _OPTIONAL = {"ids": "random", "lengths": "fixed"}
 CHOICES = {
-    "ids": ("random", "same"),
-    "lengths": ("fixed", "pareto"),
+    "ids": ("random", "same", "production"),
+    "lengths": ("fixed", "pareto", "production"),
     "placement": ("device", "cached"),
     "weighted": (False, True),
 }
@@ -29,7 +31,7 @@ Array = np.ndarray[Any, Any]
 class EmbeddingCase:
     rows: tuple[int, ...]
     dim: tuple[int, ...]
-    bag: tuple[int, ...]
+    bag: tuple[float, ...]
     batch: int
     zipf: float | None
     ids: str
@@ -136,7 +138,13 @@ def embedding_case(name: str, given: dict[str, Any]) -> EmbeddingCase:
         sizes = case[key] if isinstance(case[key], list) else [case[key]] * tables
         if len(sizes) != tables:
             raise ArgumentError(f"{name}.{key} has {len(sizes)} entries for {tables} tables")
-        case[key] = tuple(whole_number(f"{name}.{key}", size, 1, 2**31 - 1) for size in sizes)
+        means = key == "bag" and case["lengths"] == "production"
+        case[key] = tuple(
+            _mean(f"{name}.bag", size)
+            if means
+            else whole_number(f"{name}.{key}", size, 1, 2**31 - 1)
+            for size in sizes
+        )
     whole_number(f"{name}.batch", case["batch"], 1, 2**31 - 1)
     for key, choices in CHOICES.items():
         if case[key] not in choices:
@@ -144,6 +152,12 @@ def embedding_case(name: str, given: dict[str, Any]) -> EmbeddingCase:
     if case["zipf"] is not None and real_number(f"{name}.zipf", case["zipf"]) == 1:
         raise ArgumentError(f"{name}.zipf is 1; expected any other exponent, or null for uniform")
     return EmbeddingCase(**case)
+
+
+def _mean(name: str, given: Any) -> float:
+    if not 0 < (mean := real_number(name, given)) < 2**31:
+        raise ArgumentError(f"{name} is {given}; expected a mean length above 0")
+    return mean
 
 
 def draw_batch(case: EmbeddingCase, seed: int, fullness: float = 1) -> tuple[list[Array], Array]:
@@ -159,9 +173,16 @@ def draw_batch(case: EmbeddingCase, seed: int, fullness: float = 1) -> tuple[lis
     if case.lengths == "pareto":
         spread = 1 + rng.pareto(1.2, lengths.shape)
         lengths = np.rint(lengths * spread / spread.mean()).astype(np.int64)
-    if fullness != 1:
+    if case.lengths == "production":
+        lengths = production.long_tailed(rng, fullness * lengths)
+    elif fullness != 1:
         lengths = (fullness * lengths + rng.random(lengths.shape)).astype(np.int64)
-    ids = [_draw_ids(rng, case, rows, n.sum()) for rows, n in zip(case.rows, lengths, strict=True)]
+    counts = lengths.sum(1).tolist()
+    if case.ids == "production":  # Shuffling takes seconds.
+        with ThreadPoolExecutor() as pool:
+            ids = [*pool.map(production.reused, rng.spawn(len(counts)), case.rows, counts)]
+    else:
+        ids = [_draw_ids(rng, case, *table) for table in zip(case.rows, counts, strict=True)]
     return ids, np.concatenate([[0], np.cumsum(lengths)])
 
 

@@ -50,6 +50,13 @@ def program(plan: GroupPlan, job: str, types: BatchTypes) -> Program:
     return replace(build.build(), knobs=(tuple(plan.tuning.knob_values(plan.target).items()),))
 
 
+def step_programs(plan: GroupPlan) -> tuple[Program, ...]:
+    """What a training step may launch, on aligned arrays with int64 ids and offsets."""
+    jobs = ["admit"] * plan.cached + ["forward"] + ["weight_grad"] * plan.weighted
+    jobs += ["update" if plan.op.optimizer else "gradient"] + ["flush"] * plan.cached
+    return tuple(program(plan, job, BatchTypes(plan.io_align)) for job in jobs)
+
+
 def form(plan: GroupPlan) -> str:
     """What the code depends on, beside the op, its `Tuning` and the types of a batch."""
     classes = [
