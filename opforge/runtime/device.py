@@ -82,7 +82,7 @@ class Device(ABC):
 
     def upload_commands(self, to: int, data: bytes, stream: int) -> list[Command]:
         """In pieces that a GPU's driver takes at once, with no wait for the stream."""
-        if self.recording(stream):
+        if stream and self.recording(stream):
             raise DeviceError(NO_HOST_COPY)
         start = ctypes.cast(ctypes.c_char_p(data), ctypes.c_void_p).value or 0
         copies = [

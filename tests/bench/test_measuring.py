@@ -83,6 +83,16 @@ def test_the_users_ids_are_the_ones_that_are_timed(tmp_path, arrays, words, rows
     assert (offsets.tolist(), case.rows, case.batch) == (OFFSETS.tolist(), rows, 2)
 
 
+def test_production_batches_have_the_published_reuse():
+    case = workloads("--only production-8k").embedding["production-8k"]
+    ids, offsets = draw_batch(case, 0)
+    lengths = np.diff(offsets).reshape(len(ids), -1)
+    assert [*map(len, ids)] == lengths.sum(1).tolist()
+    np.testing.assert_allclose(lengths.mean(1), case.bag, rtol=0.2)
+    uses = np.bincount(ids[-1])[ids[-1]]
+    np.testing.assert_allclose([(uses == 1).mean(), (uses > 32).mean()], [0.069, 0.494], rtol=0.15)
+
+
 def test_several_files_are_used_in_turn(tmp_path):
     for at in range(2):
         np.save(tmp_path / f"{at}.npy", np.full((2, 3, 4), at))

@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 from opforge import Table
+from opforge.bench.workloads import read_workloads
+from opforge.lowering.embedding import programs
 from opforge.lowering.embedding.records import SEGMENT
 from opforge.verify.embedding import Checker
 from tests.embedding.helpers import arrays, draw, everything, make, ragged, train
@@ -48,7 +50,38 @@ def test_large_tiles(emulate):
 @pytest.mark.parametrize("pooling", ["sum", "mean", "none"])
 def test_long_bags(emulate, pooling):
     group = make(emulate, [(500, 16), (90, 16)], variant={"pooling": pooling})
-    train(group, [[256, 257, 0, 512, 513, 1], [3, 20_000, 1024, 0, 0, 700]])
+    train(group, [[256, 257, 0, 2048, 2049, 1], [3, 20_000, 4096, 0, 0, 700]])
+
+
+@pytest.mark.parametrize("blocks", [0, 128])
+def test_a_bag_gives_the_same_bits_beside_any_others(emulate, blocks):
+    """With no blocks to share out, one takes all of a table's windows."""
+    group = make(emulate, [(500, 16), (90, 16)], variant={"pooling": "sum"})
+    object.__setattr__(group._plan.tuning, "lookup_blocks", blocks)
+    rng = np.random.default_rng(0)
+    lengths = rng.lognormal(1, 2, (2, 300)).astype(int) % 3000
+    bags = [rng.integers(0, 90, length) for length in lengths.ravel()]
+
+    def pooled(order):
+        chosen = [bags[300 * table + at] for table in range(2) for at in order]
+        return group.forward(np.concatenate(chosen), np.cumsum([0, *map(len, chosen)]))
+
+    whole, some = pooled(range(300)), rng.permutation(300)[:170]
+    assert np.array_equal(pooled(some), whole[some])
+    expected = [group.read(0)[bag].sum(0, np.float64) for bag in bags[:300]]
+    np.testing.assert_allclose(whole[:, :16], expected, atol=1e-5)
+
+
+def test_a_wide_table_with_most_ids_gets_larger_tiles(emulate, monkeypatch):
+    monkeypatch.setattr(programs, "_LEAST_PARTIALS", 0)
+    group = make(emulate, [(9, 1024), (5, 8)], variant={"wt": "f16", "output_type": "f16"})
+    train(group, [ragged(1, bags=100, longest=60)[0], [1] * 100], steps=1)
+
+
+def test_scratch_follows_each_tables_width():
+    case = read_workloads().embedding["mixed-dims"]
+    group = make(True, [(1, dim) for dim in case.dim], variant={"wt": "f16"})
+    assert group.workspace_bytes(case.batch * sum(case.bag), case.batch) < 200e6
 
 
 def test_many_tables(emulate):
