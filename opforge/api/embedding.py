@@ -27,8 +27,7 @@ from opforge.lowering.embedding.plan import (
     plan_group,
 )
 from opforge.lowering.embedding.pools import CachePlan, plan_cache
-from opforge.lowering.embedding.programs import program
-from opforge.lowering.embedding.sources import BatchTypes
+from opforge.lowering.embedding.programs import step_programs
 from opforge.lowering.embedding.tuning import tuning_for
 from opforge.lowering.program import Program
 from opforge.lowering.targets import Target
@@ -169,13 +168,6 @@ class EmbeddingOp(Op[ir.Embedding]):
 
     def _programs(self, op: ir.Embedding, target: Target) -> tuple[Program, ...]:
         return step_programs(plan_group(op, target, _TYPICAL, tuple(range(len(_TYPICAL)))))
-
-
-def step_programs(plan: GroupPlan) -> tuple[Program, ...]:
-    """What a training step may launch, on aligned arrays with int64 ids and offsets."""
-    jobs = ["admit"] * plan.cached + ["forward"] + ["weight_grad"] * plan.weighted
-    jobs += ["update" if plan.op.optimizer else "gradient"] + ["flush"] * plan.cached
-    return tuple(program(plan, job, BatchTypes(plan.io_align)) for job in jobs)
 
 
 def checked_tables(

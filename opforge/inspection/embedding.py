@@ -5,7 +5,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from opforge.api.embedding import EmbeddingOp, step_programs
+from opforge.api.embedding import EmbeddingOp
+from opforge.lowering.embedding.programs import step_programs
 from opforge.api.tuned import Tuned
 from opforge.dsl import ir
 from opforge.dsl.knobs import KNOBS

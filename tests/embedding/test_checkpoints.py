@@ -225,7 +225,7 @@ def test_a_reworded_spec_with_a_new_parameter_loads(saved):
 
 
 def test_a_graph_keeps_its_seed_so_another_is_refused(saved, monkeypatch):
-    group = group_of(seed=4)
+    advance(group := group_of(seed=4), 0)
     with monkeypatch.context() as recording:
         recording.setattr(group._device, "on", lambda *_: nullcontext(7))
         recording.setattr(group._device, "recording", lambda stream: stream)
