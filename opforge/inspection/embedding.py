@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from opforge.api.embedding import EmbeddingOp
-from opforge.lowering.embedding.programs import step_programs
 from opforge.api.tuned import Tuned
 from opforge.dsl import ir
 from opforge.dsl.knobs import KNOBS
@@ -14,7 +13,7 @@ from opforge.inspection.account import Account, Call, sizes_from
 from opforge.lowering.embedding.layout import lay_out
 from opforge.lowering.embedding.plan import MOST_DIM, MOST_ROWS, GroupPlan, TableShape, plan_group
 from opforge.lowering.embedding.pools import WAYS, plan_cache
-from opforge.lowering.embedding.programs import constants
+from opforge.lowering.embedding.programs import constants, step_programs
 from opforge.lowering.program import modules_of
 from opforge.lowering.source import Source
 from opforge.lowering.tunable import OP
