@@ -23,7 +23,7 @@ from opforge.runtime.views import view_of
 
 
 @dataclass(frozen=True, repr=False)
-class GemmOp(TensorOp[ir.Gemm]):
+class GemmOp(TensorOp):
     """A `gemm` of a spec. Call it."""
 
     def schedule(self, m: int, n: int, k: int, g: int = 1) -> str:
@@ -68,7 +68,7 @@ class GemmOp(TensorOp[ir.Gemm]):
         if self._ir.group_sizes:
             size_faults(self._device).raise_any(self._device)
 
-    def _programs(self, op: ir.Gemm, target: Target) -> tuple[Program, ...]:
+    def _programs(self, op: ir.TensorOp, target: Target) -> tuple[Program, ...]:
         return (program(plan(op, target), aligned_inputs(op, TYPICAL), aligned=True),)
 
     @cached_property

@@ -20,7 +20,7 @@ class Planner:
     """`portable` runs the mma.sync kernel, in place of the wgmma kernel, which no emulator runs."""
 
     def __init__(
-        self, op: ir.Gemm, device: Device, portable: bool, tuned: Tuned | None = None
+        self, op: ir.TensorOp, device: Device, portable: bool, tuned: Tuned | None = None
     ) -> None:
         self._op, self._device, self._portable = op, device, portable
         self._tuned = tuned or Tuned()

@@ -106,6 +106,6 @@ def html_of(op: ir.Op, pins: Mapping[str, int]) -> str:
         if items
     )
     return (
-        f"<div><strong>{type(op).__name__.lower()} {escape(op.name)}</strong><table>{rows}</table>"
+        f"<div><strong>{op.family} {escape(op.name)}</strong><table>{rows}</table>"
         f"<details><summary>Equations</summary><pre>{escape(format_op(op))}</pre></details></div>"
     )

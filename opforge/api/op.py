@@ -24,7 +24,7 @@ from opforge.runtime.edits import check_compiles, with_edits
 from opforge.runtime.files import replacing
 from opforge.runtime.standalone import standalone
 
-IR = TypeVar("IR", ir.Embedding, ir.Gemm, ir.Quantizer)
+IR = TypeVar("IR", ir.Embedding, ir.TensorOp)
 
 
 @dataclass(frozen=True)

@@ -43,7 +43,7 @@ class Pinned:
 
 
 def knobs_of(op: ir.Op) -> Mapping[str, tuple[int, ...]]:
-    return KNOBS.get(type(op).__name__.lower(), {})
+    return KNOBS.get(op.family, {})
 
 
 def _value(op: ir.Op, knob: str, value: object) -> int:
@@ -72,7 +72,7 @@ def _pinned(op: OP, knobs: Mapping[str, int]) -> OP:
 def _fits(op: Tunable, knobs: Mapping[str, int], target: Target) -> bool:
     pinned = _pinned(op, knobs)
     try:
-        if isinstance(pinned, ir.Gemm):
+        if isinstance(pinned, ir.TensorOp):
             legal_layouts(pinned, target, aligned=True)
         else:
             tuning_for(pinned, target)

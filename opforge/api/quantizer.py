@@ -13,11 +13,11 @@ from opforge.lowering.targets import Target
 
 
 @dataclass(frozen=True, repr=False)
-class QuantizerOp(TensorOp[ir.Quantizer]):
+class QuantizerOp(TensorOp):
     """A `quantizer` of a spec. Call it."""
 
     def _lower(self, inputs: Mapping[str, Any]) -> Program:
         return program(self._ir, self._device.target, inputs)
 
-    def _programs(self, op: ir.Quantizer, target: Target) -> tuple[Program, ...]:
+    def _programs(self, op: ir.TensorOp, target: Target) -> tuple[Program, ...]:
         return (program(op, target, aligned_inputs(op, (1, TYPICAL_COLUMNS))),)

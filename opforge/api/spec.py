@@ -14,7 +14,7 @@ from opforge.dsl.loader import Module, load_module, module_from_text
 from opforge.dsl.resolve import resolve
 from opforge.runtime.choose import expected_target
 
-_FAMILIES: dict[str, Any] = {"Embedding": EmbeddingOp, "Gemm": GemmOp, "Quantizer": QuantizerOp}
+_FAMILIES: dict[str, Any] = {"embedding": EmbeddingOp, "gemm": GemmOp, "quantizer": QuantizerOp}
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,7 +53,7 @@ class Spec:
         checked = for_target(expected_target(self._target, self._emulate).name)
         info = self._module.ops[checked.name]
         written = Written(self._module.name, self._text, info, frozenset(variant))
-        return _FAMILIES[type(checked).__name__](
+        return _FAMILIES[checked.family](
             for_target, self._target, self._emulate, self._tuned, written
         )
 

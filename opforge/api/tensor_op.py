@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from keyword import iskeyword
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 from opforge.api.interface import CallSignature, keywords_of
 from opforge.api.op import Op
@@ -22,11 +22,9 @@ from opforge.runtime.host_copy import numbers_of
 from opforge.runtime.programs import program_for
 from opforge.runtime.scratch import Borrowed, Scratch
 
-IR = TypeVar("IR", ir.Gemm, ir.Quantizer)
-
 
 @dataclass(frozen=True, repr=False)
-class TensorOp(Op[IR]):
+class TensorOp(Op[ir.TensorOp]):
     __signature__ = CallSignature()
 
     def __call__(self, /, *inputs: Any, out: Any = None, stream: Any = None, **named: Any) -> Any:

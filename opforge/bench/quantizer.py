@@ -13,6 +13,7 @@ from opforge.bench.result import Result
 from opforge.bench.timing import copy_rate
 from opforge.dsl import reference
 from opforge.dsl.dtypes import BF16
+from opforge.dsl.regions import held_region
 
 REGIONS = ("row", "1x128", "128x128", "tensor")
 _PERIOD = 128  # The rows repeat, so that the reference needs only so many.
@@ -38,7 +39,7 @@ def measure(name: str, shape: Sequence[int], region: str) -> Result:
 
     rivals = gemm_peers.quantizer_peers(region)
     ms, times, raced = race(lambda x: op(x, out=outs[id(x)]), rivals, copies)
-    nbytes = copies[0].nbytes * (1 if op._ir.region else 2) + q.nbytes + s.nbytes
+    nbytes = copies[0].nbytes * (1 if held_region(op._ir.equations) else 2) + q.nbytes + s.nbytes
     extra = {"shape": [m, n], "gb_per_s": nbytes / ms / 1e6}
     return Result(name, ms, nbytes / copy_rate(), times, extra | raced)
 

@@ -11,6 +11,7 @@ import math
 from collections.abc import Iterable, Iterator
 
 from opforge.dsl import ir
+from opforge.dsl.regions import held_region
 
 
 def canonical(op: ir.Op) -> str:
@@ -47,11 +48,11 @@ def _embedding(op: ir.Embedding) -> Iterator[str]:
         yield from map(_equation, optimizer.equations)
 
 
-def _tensor_op(op: ir.Gemm | ir.Quantizer) -> Iterator[str]:
+def _tensor_op(op: ir.TensorOp) -> Iterator[str]:
     for word, tensors in (("input", op.inputs), ("output", op.outputs)):
         yield from (f"{word} {t.name}{_indices(t.axes)} {t.dtype.name}" for t in tensors)
-    if isinstance(op, ir.Quantizer):
-        yield f"region {_indices(op.region)}"
+    if not op.products:
+        yield f"region {_indices(held_region(op.equations))}"
     else:
         yield f"accumulate {'fast' if op.fast_accumulation else 'precise'}"
         if op.batched:
@@ -83,6 +84,10 @@ def _expr(expr: ir.Expr) -> str:
         return f"{expr.value:+}"  # A spec may name a value `inf`.
     if isinstance(expr, ir.Const):
         return repr({"real": float, "int": int, "bool": bool}[expr.kind](expr.value))
+    if isinstance(expr, ir.Position):
+        return f"(index {_indices([expr.index])})"
+    if isinstance(expr, ir.Ref) and expr.at:
+        return f"(at {expr.name} {' '.join(map(_expr, expr.at))})"
     if isinstance(expr, ir.Ref):
         return f"{expr.name}{_indices(sorted(expr.varies))}"
     if isinstance(expr, ir.Reduce):

@@ -7,10 +7,9 @@ from opforge.dsl import checked, limits, syntax
 from opforge.dsl.blocks import Body
 from opforge.dsl.check_definitions import check_definitions, taken
 from opforge.dsl.check_embedding import check_embedding, on_standard_tables
-from opforge.dsl.check_gemm import check_gemm
 from opforge.dsl.check_optimizer import check_optimizer
-from opforge.dsl.check_quantizer import check_quantizer
 from opforge.dsl.check_schedule import check_schedule
+from opforge.dsl.check_tensors import check_tensor_op
 from opforge.dsl.checked import Meaning, specificity
 from opforge.dsl.diagnostics import Problem, Report, suggest
 from opforge.dsl.dtypes import DTYPES
@@ -21,8 +20,8 @@ from opforge.dsl.scopes import FileScope, in_dependency_order, platform_of
 
 _CHECKS: dict[str, Callable[[Body], checked.Op | None]] = {
     "embedding": check_embedding,
-    "gemm": check_gemm,
-    "quantizer": check_quantizer,
+    "gemm": check_tensor_op,
+    "quantizer": check_tensor_op,
 }
 
 

@@ -1,13 +1,13 @@
 """Checks an `optimizer` block."""
 
 from dataclasses import replace
-from typing import cast
 
 from opforge.dsl import checked, ir, syntax
 from opforge.dsl.blocks import Body
 from opforge.dsl.diagnostics import Problem
-from opforge.dsl.expressions import REDUCTIONS, Context, kind_of
+from opforge.dsl.expressions import Context, kind_of
 from opforge.dsl.ir import D, Equation, Expr
+from opforge.dsl.reductions import REDUCTIONS
 from opforge.dsl.scopes import Symbol
 
 BUILT_IN_INPUTS = ("w", "g", "step", "dy", "sample_weight", "bag_len")
@@ -121,8 +121,7 @@ def _aggregate(
                 "a period",
                 "use only parameters",
             )
-            op = cast(ir.Reduction, node.value.op)
-            return checked.Aggregate(node.name, op, value, period, node.loc)
+            return checked.Aggregate(node.name, node.value.op, value, period, node.loc)
     return None
 
 

@@ -52,7 +52,7 @@ def _values(body: Body, tune: syntax.Tune, legal: tuple[int, ...]) -> tuple[int,
 def _key(body: Body, op: checked.Op) -> tuple[tuple[str, bool], ...]:
     if (statement := body.one(syntax.Key)) is None:
         return ()
-    if isinstance(op, checked.Gemm):
+    if isinstance(op, checked.TensorOp):
         sizes = dict(zip(op.index_names, "mnk", strict=True))
     else:
         sizes = {name: name for name in _EMBEDDING_SIZES}

@@ -1,30 +1,59 @@
-"""Checks the inputs, outputs and equations of a `gemm` or a `quantizer`."""
-
-from collections.abc import Callable
+"""Checks a `gemm` or a `quantizer`. `specialize.py` checks the rest, for each variant."""
 
 from opforge.dsl import checked, syntax
 from opforge.dsl.blocks import Body
-from opforge.dsl.dtypes import DType
-from opforge.dsl.ir import Equation
+from opforge.dsl.diagnostics import Problem
+from opforge.dsl.dtypes import I32, I64, DType
+from opforge.dsl.ir import Equation, G, Index, K, M, N
+from opforge.dsl.roles import SHAPES, roles_of
 from opforge.dsl.scopes import Symbol
 
+K_BLOCK = 128
 _SIZES_ARE_NO_VALUE = ("an equation cannot read group sizes", "pass a copy as an f32 input")
 
 Tensors = tuple[checked.Tensor, ...]
-# Checks one declaration, and gives None once it has reported an error.
-Declare = Callable[[Body, syntax.Name, syntax.Input | syntax.Output], checked.Tensor | None]
+
+
+def check_tensor_op(body: Body) -> checked.TensorOp | None:
+    if not body.within_limits():
+        return None
+    block, interface = body.block, body.interface(body.params(), body.axes())
+    grouping = body.one(syntax.Group)
+    if (roles := roles_of(body, grouping)) is None:
+        return None
+    body.scope.roles, body.scope.grouped = roles, grouping is not None
+    inputs, outputs, equations = _definitions(body)
+    accumulate = body.one(syntax.Accumulate)
+    fast = body.switch(accumulate.mode if accumulate else None, "fast", "precise", default=False)
+    fast_math = body.fast_math()
+    if not outputs and body.ok:
+        body.report.add(block.loc, f"`{block.name}` has no output", SHAPES[block.keyword])
+    if not body.ok:
+        return None
+    return checked.TensorOp(
+        block.name,
+        "gemm" if block.keyword == "gemm" else "quantizer",
+        interface,
+        tuple(name for name, role in roles.items() if role in "mnk"),
+        inputs,
+        outputs,
+        equations,
+        fast,
+        grouping.sizes.text if grouping else None,
+        fast_math=fast_math,
+    )
 
 
 def is_float(dtype: DType) -> bool:
     return not dtype.is_integer
 
 
-def check_tensors(body: Body, declare: Declare) -> tuple[Tensors, Tensors, tuple[Equation, ...]]:
+def _definitions(body: Body) -> tuple[Tensors, Tensors, tuple[Equation, ...]]:
     inputs, outputs, targets = [], [], {}
     for statement in body.all(syntax.Input):
         for target in statement.targets:
             symbol = Symbol("input", None)
-            if tensor := declare(body, target, statement):
+            if tensor := _tensor(body, target, statement):
                 inputs.append(tensor)
                 symbol = Symbol("input", "real", tensor.indices)
                 if not all(map(is_float, tensor.type.dtypes)):
@@ -43,8 +72,73 @@ def check_tensors(body: Body, declare: Declare) -> tuple[Tensors, Tensors, tuple
                     cause = f"the output `{target.text}` has no equation"
                     body.report.add(target.loc, cause, "define it, or remove it")
             targets[target.text] = Symbol("output", None)
-            if tensor := declare(body, target, output):
+            if tensor := _tensor(body, target, output):
                 outputs.append(tensor)
                 targets[target.text] = Symbol("output", "real", tensor.indices)
     equations = body.equations(targets, f"a {body.block.keyword} has no state: drop the prime")
     return tuple(inputs), tuple(outputs), equations
+
+
+def _tensor(
+    body: Body, target: syntax.Name, statement: syntax.Input | syntax.Output
+) -> checked.Tensor | None:
+    with body.report.catching():
+        indices = body.scope.indices(target)
+        out = isinstance(statement, syntax.Output)
+        if body.block.keyword == "gemm":
+            _check_stacking(body, target, indices, out)
+            _check_layout(body, target, indices, out)
+        elif indices == (N, M):
+            fix = f"write `{body.scope.spell(target.text, (M, N))}`"
+            raise Problem(target.loc, "a quantizer cannot transpose a matrix", fix)
+        if any(grouping.sizes.text == target.text for grouping in body.all(syntax.Group)):
+            cause, fix = "group sizes cannot be", "use i32 or i64"
+            use = body.type_use(statement.dtype, lambda dtype: dtype in (I32, I64), cause, fix)
+        elif K in indices:
+            cause, fix = "an operand is FP8, not", "use e4m3 or e5m2, and declare scales apart"
+            use = body.type_use(statement.dtype, lambda dtype: dtype.is_fp8, cause, fix)
+        else:
+            owner = "GEMM" if body.block.keyword == "gemm" else "quantizer"
+            cause, fix = f"a {owner}'s tensor cannot be", "use f32, f16, bf16 or an FP8 dtype"
+            use = body.type_use(statement.dtype, is_float, cause, fix)
+        return checked.Tensor(target.text, indices, use) if use else None
+    return None
+
+
+def _check_stacking(body: Body, target: syntax.Name, indices: tuple[Index, ...], out: bool) -> None:
+    scope, plain = body.scope, [index for index in indices if index != G]
+    if len(plain) > 2:
+        cause = "a tensor has at most two indices besides that of its batch or group"
+        raise Problem(target.loc, cause, "remove one")
+    if not scope.grouped:
+        if out and G not in indices and "g" in (scope.roles or {}).values():
+            fix = f"write `{scope.spell(target.text, (G, *plain))}`"
+            raise Problem(target.loc, "each matrix of a batched GEMM has its own outputs", fix)
+    elif G in indices and M in indices:
+        fix = f"write `{scope.spell(target.text, plain)}`"
+        raise Problem(target.loc, "a row already belongs to one group", fix)
+    elif out and M not in indices:
+        fix = f"write `{scope.spell(target.text, (M, N))}`"
+        raise Problem(target.loc, "an output of a grouped GEMM has a value for each row", fix)
+
+
+def _check_layout(body: Body, target: syntax.Name, indices: tuple[Index, ...], out: bool) -> None:
+    lead = (G,) * (G in indices)
+    indices, subscripts = indices[len(lead) :], target.subscripts[len(lead) :]
+    roles = [index.name for index in indices]
+
+    def spell(name: str, shape: tuple[Index, ...]) -> str:
+        return body.scope.spell(name, lead + shape)
+
+    if out and ("k" in roles or roles != sorted(roles)):
+        cause = "an output is indexed by the operands' rows, in the order of the first output"
+        raise Problem(target.loc, cause, f"write `{spell(target.text, (M, N))}`")
+    if K in indices and indices not in ((M, K), (N, K)):
+        cause = "only the two operands vary with every element of the sum, along their last index"
+        shapes = [spell(target.text, shape) for shape in ((M, K), (N, K))]
+        scale = spell(target.text, (M, Index("k", K_BLOCK)))
+        raise Problem(target.loc, cause, f"write `{'` or `'.join(shapes)}`; a scale is `{scale}`")
+    for subscript, index in zip(subscripts, indices, strict=True):
+        if index.name == "k" and index.block > 1 and index.block % K_BLOCK:
+            cause = f"a block of `{subscript.name}` is a multiple of {K_BLOCK}"
+            raise Problem(subscript.loc, cause, f"write `{subscript.name} // {K_BLOCK}`")

@@ -154,10 +154,11 @@ class Tensor:
 
 
 @dataclass(frozen=True)
-class Gemm:
-    """`index_names` is what the spec calls m, n and k."""
+class TensorOp:
+    """`index_names` is what the spec calls m, n and, in a GEMM, k."""
 
     name: str
+    family: Literal["gemm", "quantizer"]
     interface: Interface
     index_names: tuple[str, ...]
     inputs: tuple[Tensor, ...]
@@ -166,23 +167,10 @@ class Gemm:
     fast: Expr
     group_sizes: str | None
     schedules: tuple[Schedule, ...] = ()
-    family: Literal["gemm"] = "gemm"
     fast_math: Expr | None = None
 
 
-@dataclass(frozen=True)
-class Quantizer:
-    name: str
-    interface: Interface
-    inputs: tuple[Tensor, ...]
-    outputs: tuple[Tensor, ...]
-    equations: tuple[Equation, ...]
-    schedules: tuple[Schedule, ...] = ()
-    family: Literal["quantizer"] = "quantizer"
-    fast_math: Expr | None = None
-
-
-Op: TypeAlias = Embedding | Gemm | Quantizer
+Op: TypeAlias = Embedding | TensorOp
 
 
 def specificity(platform: str | None, arch: str) -> int:

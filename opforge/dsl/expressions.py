@@ -3,7 +3,6 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import cast, get_args
 
 from opforge.dsl import advice, ir, limits, nodes, syntax
 from opforge.dsl.builtins import BUILTINS
@@ -11,9 +10,9 @@ from opforge.dsl.checked import Axis, Choice, Largest, TypeUse
 from opforge.dsl.diagnostics import Problem, Report, suggest
 from opforge.dsl.ir import Expr, Index, Loc
 from opforge.dsl.lexer import RESERVED
+from opforge.dsl.reductions import REDUCTIONS
 from opforge.dsl.scopes import Function, Scope
 
-REDUCTIONS = get_args(ir.Reduction)
 _BUILTINS = {
     **{syntax.MINUS if name == "negate" else name: entry for name, entry in BUILTINS.items()},
     "pow": BUILTINS["^"],
@@ -96,8 +95,8 @@ class Typer:
         body = self.check(expr.body, replace(context, bound=bound), depth + 1)
         if body is None:
             return None
-        op, body = cast(ir.Reduction, expr.op), nodes.as_real(number(body))
-        return nodes.reduce(op, role, body, block if block > 1 else None, expr.loc)
+        body = nodes.as_real(number(body))
+        return nodes.reduce(expr.op, role, body, block if block > 1 else None, expr.loc)
 
     def _apply(self, expr: syntax.Apply, context: Context, loc: Loc, depth: int) -> Expr | None:
         name, file = expr.function, context.scope.file

@@ -12,7 +12,7 @@ from opforge.dsl.builtins import FAST, meaning
 from opforge.dsl.checked import Choice, Largest, Meaning, TypeUse, specificity
 from opforge.dsl.diagnostics import Problem
 from opforge.dsl.dtypes import F32, DType
-from opforge.dsl.ir import Call, Const, Equation, Expr, Extern, Loc, Reduce, Ref
+from opforge.dsl.ir import Call, Const, Equation, Expr, Extern, Loc, Position, Reduce, Ref
 
 _RIGHT_IDENTITY = {"+": 0, "-": 0, "*": 1, "/": 1, "^": 1}
 _LEFT_IDENTITY = {"+": 0, "*": 1}
@@ -84,8 +84,8 @@ class Folder:
             if not self._knows(expr.type):
                 return expr
             return nodes.const(self.dtype(expr.type).largest, expr.loc)
-        if isinstance(expr, Ref):
-            return self._known.get(expr.name, expr)
+        if isinstance(expr, Ref) and not isinstance(expr, Position):
+            return nodes.mapped(expr, self.fold) if expr.at else self._known.get(expr.name, expr)
         if isinstance(expr, Reduce):
             body = self.fold(expr.body)
             if expr.op != "sum" and all(index.name != expr.index for index in body.varies):

@@ -55,9 +55,21 @@ class Const(_Node):
 
 @dataclass(frozen=True)
 class Ref(_Node):
-    """An equation, parameter, state, tensor, product or built-in input. `h'` is a name."""
+    """An equation, parameter, state, tensor, product or built-in input. `h'` is a name.
+
+    A use that repeats the declared indices has no `at`. Any other has an int for each of them, and
+    is 0 where one of those is out of range.
+    """
 
     name: str
+    at: "tuple[Expr, ...]" = field(default=(), kw_only=True)
+
+
+@dataclass(frozen=True)
+class Position(Ref):
+    """An index as an int: `n`, or `n // 128`. Its `name` is that of the index."""
+
+    index: Index
 
 
 @dataclass(frozen=True)
@@ -100,7 +112,7 @@ class Extern(Call):
 
 @dataclass(frozen=True)
 class Reduce(_Node):
-    """A real reduction over the whole of `index`, or over each `block` of it."""
+    """An entry of `reductions.REDUCTIONS`, over the whole of `index` or each `block` of it."""
 
     op: Reduction
     index: str
@@ -245,6 +257,10 @@ class Embedding:
     unscales: bool = False  # Whether gradients come multiplied by a loss scale.
     written: tuple[Equation, ...] = field(default=(), compare=False, repr=False)  # Unused ones too.
 
+    @property
+    def family(self) -> Literal["embedding"]:
+        return "embedding"
+
 
 @dataclass(frozen=True)
 class Tensor:
@@ -286,10 +302,14 @@ class Product:
 
 @dataclass(frozen=True)
 class TensorOp:
-    """`equations` are in dependency order, and define every output.
+    """A GEMM or, with no products, a quantizer.
 
-    A use of an output sees its value before rounding. `written` has every equation as the spec
-    has it, for the reference: unused ones too, with their sums over k, and g among their indices.
+    `equations` are in dependency order, define every output, and never mention `k`. A use of an
+    output sees its value before rounding. `written` has every equation as the spec has it, for the
+    reference: unused ones too, with their sums over k, and g among their indices.
+
+    If `batched`, every output is stacked. With `group_sizes`, none is: that input cuts m into runs
+    of rows, and a row sees the part of each stacked input that belongs to its run.
     """
 
     name: str
@@ -299,36 +319,19 @@ class TensorOp:
     outputs: tuple[Tensor, ...]
     equations: tuple[Equation, ...]
     schedule: Schedule
-    constraints: tuple[Constraint, ...] = field(default=(), kw_only=True)
-    written: tuple[Equation, ...] = field(default=(), kw_only=True, compare=False, repr=False)
-
-
-@dataclass(frozen=True)
-class Gemm(TensorOp):
-    """Its equations never mention `k`.
-
-    If `batched`, every output is stacked. With `group_sizes`, none is: that input cuts m into runs
-    of rows, and a row sees the part of each stacked input that belongs to its run.
-    """
-
-    products: tuple[Product, ...]
-    fast_accumulation: bool
+    products: tuple[Product, ...] = ()
+    fast_accumulation: bool = False
     batched: bool = False
     group_sizes: Tensor | None = None
+    constraints: tuple[Constraint, ...] = ()
+    written: tuple[Equation, ...] = field(default=(), compare=False, repr=False)
+
+    @property
+    def family(self) -> Literal["gemm", "quantizer"]:
+        return "gemm" if self.products else "quantizer"
 
 
-@dataclass(frozen=True)
-class Quantizer(TensorOp):
-    """Each reduction, taken with one directly inside it, covers one region of the matrix.
-
-    `region` holds the indices that tell regions apart: `m` for rows, and none for the whole matrix.
-    An output has a value for each element, or for each region.
-    """
-
-    region: tuple[Index, ...]
-
-
-Op: TypeAlias = Embedding | Gemm | Quantizer
+Op: TypeAlias = Embedding | TensorOp
 
 
 def walk(expr: Expr) -> Iterator[Expr]:
@@ -338,11 +341,15 @@ def walk(expr: Expr) -> Iterator[Expr]:
             yield from walk(arg)
     elif isinstance(expr, Reduce):
         yield from walk(expr.body)
+    elif isinstance(expr, Ref):
+        for subscript in expr.at:
+            yield from walk(subscript)
     yield expr
 
 
 def names_in(*exprs: Expr) -> set[str]:
-    return {node.name for expr in exprs for node in walk(expr) if isinstance(node, Ref)}
+    refs = (node for expr in exprs for node in walk(expr) if isinstance(node, Ref))
+    return {ref.name for ref in refs if not isinstance(ref, Position)}
 
 
 def needed(equations: tuple[Equation, ...], names: Iterable[str]) -> tuple[Equation, ...]:

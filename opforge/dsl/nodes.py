@@ -1,12 +1,25 @@
 """Constructors for IR nodes that work out `kind` and `varies`, and the size limits on them."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 
 from opforge.dsl import limits
 from opforge.dsl.builtins import BUILTINS
 from opforge.dsl.diagnostics import Problem
-from opforge.dsl.ir import Call, Const, Expr, Extern, Index, Kind, Loc, Reduce, Reduction, Ref
+from opforge.dsl.ir import (
+    Call,
+    Const,
+    Expr,
+    Extern,
+    G,
+    Index,
+    Kind,
+    Loc,
+    Position,
+    Reduce,
+    Reduction,
+    Ref,
+)
 
 NOWHERE: frozenset[Index] = frozenset()
 
@@ -39,6 +52,24 @@ def reduce(op: Reduction, index: str, body: Expr, block: int | None, loc: Loc) -
     return Reduce("real", frozenset(varies), loc, op, index, body, block)
 
 
+def position(index: Index, loc: Loc) -> Position:
+    return Position("int", frozenset({index}) - {G}, loc, index.name, index)
+
+
+def subscripted(ref: Ref, at: Iterable[Expr]) -> Ref:
+    given = tuple(at)
+    return replace(ref, at=given, varies=NOWHERE.union(*(each.varies for each in given)))
+
+
+def mapped(expr: Expr, change: Callable[[Expr], Expr]) -> Expr:
+    """The same node, of its changed operands, term or subscripts."""
+    if isinstance(expr, Call):
+        return with_args(expr, map(change, expr.args))
+    if isinstance(expr, Reduce):
+        return reduce(expr.op, expr.index, change(expr.body), expr.block, expr.loc)
+    return subscripted(expr, map(change, expr.at)) if isinstance(expr, Ref) and expr.at else expr
+
+
 def as_real(expr: Expr) -> Expr:
     return call("real", expr.loc, expr) if expr.kind == "int" else expr
 
@@ -49,7 +80,9 @@ def substituted(expr: Expr, values: Mapping[str, Expr]) -> Expr:
         return replace(expr, args=tuple(substituted(arg, values) for arg in expr.args))
     if isinstance(expr, Reduce):
         return replace(expr, body=substituted(expr.body, values))
-    return values.get(expr.name, expr) if isinstance(expr, Ref) else expr
+    if isinstance(expr, Ref) and expr.at:
+        return replace(expr, at=tuple(substituted(each, values) for each in expr.at))
+    return expr if isinstance(expr, Const | Position) else values.get(expr.name, expr)
 
 
 def too_deep(loc: Loc) -> Problem:
@@ -78,4 +111,6 @@ def measure(expr: Expr, loc: Loc, room: int = limits.NODES) -> int:
             stack += [(arg, depth + 1) for arg in node.args]
         elif isinstance(node, Reduce):
             stack.append((node.body, depth + 1))
+        elif isinstance(node, Ref):
+            stack += [(each, depth + 1) for each in node.at]
     return size

@@ -22,7 +22,6 @@ _ORDER = "dmnk"
 
 
 def format_op(op: ir.Op) -> str:
-    family = type(op).__name__.lower()
     body = _embedding(op) if isinstance(op, ir.Embedding) else _tensor_op(op)
     lines = [
         *(f"variant {name} = {value}" for name, value in op.variant.values),
@@ -32,7 +31,7 @@ def format_op(op: ir.Op) -> str:
         *body,
         *_schedule(op.schedule),
     ]
-    return "\n".join(_block(f"{family} {op.name}", lines)) + "\n"
+    return "\n".join(_block(f"{op.family} {op.name}", lines)) + "\n"
 
 
 def format_expr(expr: Expr, floor: int = 0) -> str:
@@ -45,6 +44,10 @@ def _expr(expr: Expr) -> tuple[str, int]:
     atom = len(_LEVELS)
     if isinstance(expr, ir.Const):
         return repr(expr.value).lower(), _LEVEL["negate"] if expr.value < 0 else atom
+    if isinstance(expr, ir.Position):
+        return _index(expr.index), _LEVEL["//"] if expr.index.block > 1 else atom
+    if isinstance(expr, ir.Ref) and expr.at:
+        return f"{expr.name}[{', '.join(map(format_expr, expr.at))}]", atom
     if isinstance(expr, ir.Ref):
         return _indexed(expr.name, sorted(expr.varies, key=lambda i: _ORDER.index(i.name))), atom
     if isinstance(expr, ir.Reduce):
@@ -70,8 +73,12 @@ def _expr(expr: Expr) -> tuple[str, int]:
     return f"{format_expr(args[0], level)} {name} {format_expr(args[1], level + 1)}", level
 
 
+def _index(index: ir.Index) -> str:
+    return index.name if index.block == 1 else f"{index.name} // {index.block}"
+
+
 def _indexed(name: str, indices: Iterable[ir.Index]) -> str:
-    parts = [i.name if i.block == 1 else f"{i.name} // {i.block}" for i in indices]
+    parts = list(map(_index, indices))
     return f"{name}[{', '.join(parts)}]" if parts else name
 
 
@@ -126,12 +133,12 @@ def _optimizer(optimizer: ir.Optimizer) -> Iterator[str]:
 def _tensor_op(op: ir.TensorOp) -> Iterator[str]:
     for word, tensors in (("input", op.inputs), ("output", op.outputs)):
         yield from (f"{word} {_indexed(t.name, t.axes)}: {t.dtype}" for t in tensors)
-    if isinstance(op, ir.Gemm):
+    if op.products:
         yield from _products(op)
     yield from _equations(op.equations)
 
 
-def _products(op: ir.Gemm) -> Iterator[str]:
+def _products(op: ir.TensorOp) -> Iterator[str]:
     yield f"accumulate {'fast' if op.fast_accumulation else 'precise'}"
     if op.group_sizes:
         yield f"group m by {op.group_sizes.name}"

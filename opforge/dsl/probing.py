@@ -67,7 +67,7 @@ def _stored_together(op: checked.Op) -> Iterator[frozenset[str]]:
     for schedule in op.schedules:
         rules = frozenset[str]().union(*(checked.axes_in(r.condition) for r in schedule.rules))
         yield rules
-        if isinstance(op, checked.Gemm):
+        if isinstance(op, checked.TensorOp):
             yield rules | types | checked.axes_in(op.fast)
     yield types
 

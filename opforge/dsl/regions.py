@@ -28,10 +28,15 @@ def reductions(expr: ir.Expr) -> Iterator[ir.Reduce]:
         yield expr
 
 
-def find_region(equations: tuple[ir.Equation, ...], outputs: list[str]) -> Region:
-    """With no reduction, it is the whole matrix."""
+def held_region(equations: tuple[ir.Equation, ...]) -> Region:
+    """The indices that tell apart what a quantizer holds at once. With none, it is the matrix."""
+    found = (node for equation in equations for node in reductions(equation.expr))
+    return next((flatten(node)[0] for node in found), ())
+
+
+def check_regions(equations: tuple[ir.Equation, ...], outputs: list[str]) -> None:
     found = [node for equation in equations for node in reductions(equation.expr)]
-    region = flatten(found[0])[0] if found else ()
+    region = held_region(equations)
     for node in found:
         if N in (own := flatten(node)[0]):
             cause = "a quantizer reduces along rows, or over blocks of both indices"
@@ -43,4 +48,3 @@ def find_region(equations: tuple[ir.Equation, ...], outputs: list[str]) -> Regio
         if equation.name in outputs and set(equation.indices) not in ({M, N}, set(region)):
             cause = "an output has a value for each element, or for each result of a reduction"
             raise Problem(equation.loc, cause, "give it the indices of one of these")
-    return region

@@ -15,7 +15,7 @@ Measure = Callable[..., tuple[Shape, tuple[Shape, ...]]]
 
 
 def size_names(op: ir.TensorOp) -> tuple[str, ...]:
-    return ("m", "n", "k", "g") if isinstance(op, ir.Gemm) else ("m", "n")
+    return ("m", "n", "k", "g") if op.products else ("m", "n")
 
 
 def measure(

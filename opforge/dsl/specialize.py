@@ -10,7 +10,7 @@ from opforge.dsl.first_update import started_from_rows
 from opforge.dsl.folding import Folder
 from opforge.dsl.ir import Equation, Expr, Formula
 from opforge.dsl.products import split_products
-from opforge.dsl.regions import find_region
+from opforge.dsl.regions import check_regions
 from opforge.dsl.variants import reasons_for
 
 
@@ -19,10 +19,8 @@ def specialize(op: checked.Op, variant: ir.Variant, folder: Folder) -> ir.Op:
     schedule = _schedule(op.schedules, folder.fork())
     constraints = _constraints(op.interface.ranges, folder.fork())
     folder = folder.fork(op.fast_math)
-    if isinstance(op, checked.Gemm):
-        return replace(_gemm(op, variant, schedule, folder), constraints=constraints)
-    if isinstance(op, checked.Quantizer):
-        return replace(_quantizer(op, variant, folder), constraints=constraints)
+    if isinstance(op, checked.TensorOp):
+        return replace(_tensor_op(op, variant, schedule, folder), constraints=constraints)
     return replace(_embedding(op, variant, schedule, folder), constraints=constraints)
 
 
@@ -137,25 +135,32 @@ def _embedding(
     )
 
 
-def _gemm(op: checked.Gemm, variant: ir.Variant, schedule: ir.Schedule, folder: Folder) -> ir.Gemm:
+def _tensor_op(
+    op: checked.TensorOp, variant: ir.Variant, schedule: ir.Schedule, folder: Folder
+) -> ir.TensorOp:
     taken = {tensor.name for tensor in op.inputs} | {p.name for p in op.interface.params}
     outputs = [tensor.name for tensor in op.outputs]
     written = folder.equations(op.equations)
     folded = tuple(replace(e, indices=_plain(e.indices)) for e in written)
     products, equations = split_products(folded, outputs, taken)
-    if not products:
-        loc = next(equation.loc for equation in equations if equation.name in outputs)
-        cause = "no output depends on a matrix product"
-        raise Problem(loc, cause, "use `sum(k: a[m, k] * b[n, k])`")
     used = ir.names_in(
         *(e.expr for e in equations), *filter(None, (p.block_scale for p in products))
     )
     used |= {name for product in products for name in (product.left, product.right)}
     inputs = _tensors(_passed(op, used), folder)
+    if op.family == "quantizer":
+        if not any(tensor.indices == (ir.M, ir.N) for tensor in inputs):
+            cause = "no output depends on a matrix"
+            raise Problem(equations[-1].loc, cause, "use an input `x[m, n]`")
+        check_regions(equations, outputs)
+    elif not products:
+        loc = next(equation.loc for equation in equations if equation.name in outputs)
+        cause = "no output depends on a matrix product"
+        raise Problem(loc, cause, "use `sum(k: a[m, k] * b[n, k])`")
     if (batched := ir.G in op.outputs[0].indices) and not any(t.stacked for t in inputs):
         cause = "no input tells the size of the batch"
         raise Problem(products[0].loc, cause, "give an input the batch's index, or take it off all")
-    return ir.Gemm(
+    return ir.TensorOp(
         name=op.name,
         variant=variant,
         params=_params(op.interface, used, folder),
@@ -171,27 +176,7 @@ def _gemm(op: checked.Gemm, variant: ir.Variant, schedule: ir.Schedule, folder: 
     )
 
 
-def _quantizer(op: checked.Quantizer, variant: ir.Variant, folder: Folder) -> ir.Quantizer:
-    outputs = [tensor.name for tensor in op.outputs]
-    equations = ir.needed(written := folder.equations(op.equations), outputs)
-    used = ir.names_in(*(equation.expr for equation in equations))
-    inputs = _tensors(_passed(op, used), folder)
-    if not any(tensor.indices == (ir.M, ir.N) for tensor in inputs):
-        raise Problem(equations[-1].loc, "no output depends on a matrix", "use an input `x[m, n]`")
-    return ir.Quantizer(
-        name=op.name,
-        variant=variant,
-        params=_params(op.interface, used, folder),
-        inputs=inputs,
-        outputs=_tensors(op.outputs, folder),
-        equations=equations,
-        schedule=ir.Schedule(),
-        region=find_region(equations, outputs),
-        written=written,
-    )
-
-
-def _passed(op: checked.Gemm | checked.Quantizer, used: set[str]) -> tuple[checked.Tensor, ...]:
+def _passed(op: checked.TensorOp, used: set[str]) -> tuple[checked.Tensor, ...]:
     """The inputs, but for those that only other variants read."""
     skipped = ir.names_in(*(equation.expr for equation in op.equations)) - used
     return tuple(tensor for tensor in op.inputs if tensor.name not in skipped)

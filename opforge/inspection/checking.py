@@ -125,7 +125,7 @@ def _plan(op: ir.Op, target: Target) -> None:
     """Raises as lowering would, at any sizes. One layout that fits spares listing them all."""
     if isinstance(op, ir.Embedding):
         tuning_for(op, target)
-    elif isinstance(op, ir.Gemm):
+    elif op.products:
         candidates, tiles = architecture(target).candidates, split(op, None).tiles
         for aligned in (True, False):
             if not all(any(candidates(work, op.schedule, target, aligned)) for work in tiles):
@@ -135,7 +135,7 @@ def _plan(op: ir.Op, target: Target) -> None:
 def _located(refusal: str, file: File, op: ir.Op, target: Target) -> Diagnostic:
     """At the schedule if the op builds without it, and else at the op."""
     own, *schedules = _blocks(file, op.name)
-    if isinstance(op, ir.Gemm):
+    if isinstance(op, ir.TensorOp) and op.products:
         try:
             legal_layouts(replace(op, schedule=ir.Schedule()), target, aligned=True)
         except VariantError as error:

@@ -109,9 +109,11 @@ def shaping_sizes(op: Op[Any]) -> dict[str, int]:
     if not edits_of(spec := op._expected):
         return {}
     sizes = subject_of(op, None, None, real=True).account.sizes
-    if isinstance(spec, ir.Gemm):  # With its knobs pinned, only alignment matters.
+    if (
+        isinstance(spec, ir.TensorOp) and spec.products
+    ):  # With its knobs pinned, only alignment matters.
         return {name: sizes[name] for name in "nk" if sizes[name] % 16}
-    if isinstance(spec, ir.Quantizer):
+    if isinstance(spec, ir.TensorOp):
         return {"n": sizes["n"]}
     for tables, rows in product(
         (3, sizes["tables"]), (3000, *(2**bits for bits in range(11, 0, -1)))

@@ -108,7 +108,7 @@ class Explanation:
     @property
     def _title(self) -> str:
         op = self._subject.ir
-        return f"{type(op).__name__.lower()} {op.name}, for {self.target}"
+        return f"{op.family} {op.name}, for {self.target}"
 
     def _sections(self) -> dict[str, list[str]]:
         subject, account = self._subject, self._subject.account

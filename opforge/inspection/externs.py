@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from opforge.dsl import ir, syntax
 from opforge.dsl.blocks import Body
-from opforge.dsl.check_quantizer import check_quantizer
+from opforge.dsl.check_tensors import check_tensor_op
 from opforge.dsl.checked import specificity
 from opforge.dsl.diagnostics import Report, error_at, warning_at
 from opforge.dsl.folding import Folder
@@ -44,7 +44,7 @@ def _compiled(function: Function, target: Target) -> Iterator[Diagnostic]:
         yield error_at(loc, str(error).removeprefix(f"{loc.file}:{loc.line}: error: "))
 
 
-def _caller(function: Function, target: Target) -> ir.Quantizer | None:
+def _caller(function: Function, target: Target) -> ir.TensorOp | None:
     """None if its meaning is wrong for this target. Any op that calls it is then told so."""
     fn, report = function.definition, Report()
     call = f"{fn.name}({', '.join(['x[m, n]'] * len(fn.params))})"
@@ -52,8 +52,8 @@ def _caller(function: Function, target: Target) -> ir.Quantizer | None:
     (block,) = parse(from_text(text, fn.loc.file), report)
     assert isinstance(block, syntax.Block)
     with report.catching():
-        if checked := check_quantizer(Body(block, FileScope({fn.name: function}), report)):
+        if checked := check_tensor_op(Body(block, FileScope({fn.name: function}), report)):
             op = specialize(checked, ir.Variant((), ()), Folder({}, target.name))
-            assert isinstance(op, ir.Quantizer)
+            assert isinstance(op, ir.TensorOp)
             return op
     return None

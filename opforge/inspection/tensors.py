@@ -64,7 +64,7 @@ def gemm(op: GemmOp, device: Device, call: Call) -> Account:
 
 
 def _candidates(
-    op: ir.Gemm, plan: gemm_plan.Plan, sizes: Sizes, kernels: Sequence[str]
+    op: ir.TensorOp, plan: gemm_plan.Plan, sizes: Sizes, kernels: Sequence[str]
 ) -> Iterator[Candidate]:
     """For each tile pass, the cost model's best few, and the one that runs. `op` is not tuned."""
     passes, choices = gemm_plan.legal_layouts(op, plan.target, gemm_plan.aligned_rows(op, sizes.n))

@@ -51,12 +51,12 @@ def one_call(op: Op[Any], sizes: Mapping[str, int]) -> Callable[[], object]:
     return work
 
 
-def _call(op: TensorOp[Any], sizes: Mapping[str, int]) -> Callable[[], object]:
+def _call(op: TensorOp, sizes: Mapping[str, int]) -> Callable[[], object]:
     spec, device, rng = op._ir, op._device, np.random.default_rng(0)
     given = {"g": 1, **sizes}
     views = [_filled(device, _values(spec, t, given, rng), t.shape(given)) for t in spec.inputs]
     views += [device.scratch(math.prod(t.shape(given)) * t.dtype.size) for t in spec.outputs]
-    values = {p.name: p.default for p in spec.params} | placeholders(spec)
+    values: dict[str, Any] = {p.name: p.default for p in spec.params} | placeholders(spec)
     parameters = [values[param.name] for param in spec.params if param.used]
     ordered = tuple(given[name] for name in shapes.size_names(spec))
 
@@ -70,7 +70,7 @@ def _call(op: TensorOp[Any], sizes: Mapping[str, int]) -> Callable[[], object]:
 def _values(
     op: ir.TensorOp, tensor: ir.Tensor, sizes: Mapping[str, int], rng: np.random.Generator
 ) -> np.ndarray[Any, Any]:
-    if isinstance(op, ir.Gemm) and tensor == op.group_sizes:
+    if tensor == op.group_sizes:
         return tensor.dtype.round([(sizes["m"] + at) // sizes["g"] for at in range(sizes["g"])])
     count = min(math.prod(tensor.shape(sizes)), _DRAWN)
     drawn = rng.standard_normal(count) if tensor.sets_sizes else rng.uniform(0.1, 0.4, count)

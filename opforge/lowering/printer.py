@@ -15,13 +15,6 @@ from opforge.dsl.dtypes import DType
 from opforge.lowering.marks import mark
 
 C_KINDS: dict[ir.Kind, str] = {"real": "float", "int": "of_i64", "bool": "bool"}
-# For each reduction: its starting value, and the prelude's functor that joins two values.
-REDUCTIONS: dict[ir.Reduction, tuple[str, str]] = {
-    "sum": ("0.0f", "of_plus"),
-    "mean": ("0.0f", "of_plus"),
-    "max": ("-of_infinity()", "of_greatest"),
-    "min": ("of_infinity()", "of_least"),
-}
 _ATOM = 9
 _POWERS = {2.0: "of_square", 3.0: "of_cube", 0.5: "sqrtf"}
 # Per-element work uses forms that are within 2 ulp, and share work between elements.

@@ -15,7 +15,7 @@ from opforge.lowering.gemm.sizes import Sizes
 from opforge.lowering.source import Source, code_hash
 from opforge.lowering.targets import Target
 
-Tunable = ir.Embedding | ir.Gemm
+Tunable = ir.Embedding | ir.TensorOp
 OP = TypeVar("OP", bound=Tunable)
 
 
@@ -26,7 +26,7 @@ def size_names(op: Tunable) -> tuple[str, ...]:
 
 
 def allowed_knobs(op: Tunable) -> dict[str, tuple[int, ...]]:
-    return KNOBS["gemm" if isinstance(op, ir.Gemm) else "embedding"] | dict(op.schedule.knobs)
+    return KNOBS[op.family] | dict(op.schedule.knobs)
 
 
 def narrowed(op: OP, knobs: Mapping[str, int]) -> OP:
@@ -42,7 +42,7 @@ def narrowed(op: OP, knobs: Mapping[str, int]) -> OP:
 
 def sources_at(op: Tunable, target: Target, shape: Mapping[str, int]) -> tuple[Source, ...]:
     """Raises `VariantError` if the schedule allows nothing that fits."""
-    if isinstance(op, ir.Gemm):
+    if isinstance(op, ir.TensorOp):
         sizes = Sizes(**shape)
         return emit.sources(plan(op, target, sizes, aligned=aligned_rows(op, sizes.n)))
     tables = (TableShape(shape["rows"], shape["dim"]),) * shape["tables"]

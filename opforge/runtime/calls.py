@@ -48,7 +48,7 @@ class Call:
         recorded: bool = False,
     ) -> tuple[Stored, Json]:
         """What a bundle keeps of this call's program, whose modules have these keys."""
-        family = type(self.op).__name__.lower() if self.op else self.form.split()[0]
+        family = self.op.family if self.op else self.form.split()[0]
         name, body = body_of(program)
         stored = Stored(
             platform=platform,

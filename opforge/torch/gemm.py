@@ -20,7 +20,7 @@ _REGISTERING = threading.Lock()
 _REGISTERED: dict[str, Any] = {}
 
 
-def function(op: TensorOp[Any]) -> Callable[..., Any]:
+def function(op: TensorOp) -> Callable[..., Any]:
     """A `GemmOp` or `QuantizerOp` as a function on torch tensors, for inference.
 
     It takes the op's inputs and parameters, runs on the tensors' device, and gives a new tensor or
@@ -60,7 +60,7 @@ def function(op: TensorOp[Any]) -> Callable[..., Any]:
     return call
 
 
-def _registered(op: TensorOp[Any]) -> Any:
+def _registered(op: TensorOp) -> Any:
     name, spec, params = f"{op.name}_{_digest(op)}", op._expected, tuple(op.parameters)
     run, count = TensorCall(op), len(spec.inputs)
 
@@ -78,7 +78,7 @@ def _registered(op: TensorOp[Any]) -> Any:
     return _REGISTERED[name]
 
 
-def _digest(op: TensorOp[Any]) -> str:
+def _digest(op: TensorOp) -> str:
     """Equal for equal ops in every process, since PyTorch caches compiled graphs by op name."""
     meanings: list[object] = [op._target, op._emulate, op._tuned.entries]
     for target in TARGETS:

@@ -21,9 +21,7 @@ from opforge.runtime.torch_device import TORCH_DTYPES, allocator
 Run = Callable[[Sequence[Tensor], Mapping[str, float], Tensor | None], list[Tensor] | None]
 
 
-def runner(
-    op: TensorOp[Any], where: torch.device, measure: Measure, labels: Mapping[str, str]
-) -> Run:
+def runner(op: TensorOp, where: torch.device, measure: Measure, labels: Mapping[str, str]) -> Run:
     signature, gpu = op._ir, op._device.gpu
     tensors = signature.inputs + signature.outputs
     scope: dict[str, Any] = {f"dtype{at}": TORCH_DTYPES[t.dtype] for at, t in enumerate(tensors)}
@@ -58,7 +56,7 @@ def _body(op: ir.TensorOp, gpu: int | None) -> Iterator[str]:
         yield "check_ranges(params)"
     if gpu is None:
         yield "op._refuse_values(tensors, sizes, labels)"
-    elif isinstance(op, ir.Gemm) and op.group_sizes:
+    elif op.group_sizes:
         yield "op._raise_reported()"
     for at, tensor in zip(outputs, op.outputs, strict=True):
         sides = [f"(shape{at}[{axis}] or 1)" for axis in range(len(tensor.axes))]

@@ -49,7 +49,7 @@ class _Placed(NamedTuple):
 class TensorCall:
     """`labels` are the caller's names for the inputs, where those differ from the spec's."""
 
-    def __init__(self, op: TensorOp[Any], labels: Mapping[str, str] | None = None) -> None:
+    def __init__(self, op: TensorOp, labels: Mapping[str, str] | None = None) -> None:
         self._op, self._labels = op, labels or {}
         self._defaults: Any = dict(op.parameters)
         self._placed = cache(self._place)

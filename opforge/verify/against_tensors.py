@@ -4,7 +4,6 @@ import math
 import warnings
 from collections.abc import Iterator, Mapping
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -24,7 +23,7 @@ _SMALL = {"m": 1, "n": 40, "k": 48}
 _TINY = 1e-14  # Under the floors that specs put on scales.
 
 
-def difference(op: TensorOp[Any], function: Function, terms: Terms) -> str:
+def difference(op: TensorOp, function: Function, terms: Terms) -> str:
     """The first that it finds, or nothing."""
     spec = op._ir
     if unknown := terms.inputs.keys() - (names := [tensor.name for tensor in spec.inputs]):
@@ -67,7 +66,7 @@ def _blocks(op: ir.TensorOp) -> dict[str, int]:
 
 
 def _first(
-    op: TensorOp[Any],
+    op: TensorOp,
     function: Function,
     terms: Terms,
     given: Mapping[str, Array],
@@ -140,7 +139,7 @@ def _cases(
 def _whole(op: ir.TensorOp, tensor: ir.Tensor, usual: Array, rng: np.random.Generator) -> Array:
     """Their products add up exactly, so nothing hides the error of an epilogue. They also tie."""
     if is_operand(op, tensor):
-        most = 2 if isinstance(op, ir.Gemm) else 8
+        most = 2 if op.products else 8
         return np.asarray(rng.integers(-most, most + 1, usual.shape))
     nodes = (node for equation in op.equations for node in ir.walk(equation.expr))
     sums = (x for x in nodes if isinstance(x, ir.Call) and x.function in ("+", "-"))

@@ -27,7 +27,7 @@ _MOST_INPUT, _MOST_CELLS = 2**28, 2**25  # The reference keeps several float64 a
 
 
 def verify(
-    op: TensorOp[Any],
+    op: TensorOp,
     arrays: Mapping[str, Array] | None,
     parameters: Mapping[str, float],
     seed: int,
@@ -42,13 +42,13 @@ def checker(
     parameters: Mapping[str, float],
     seed: int,
     sizes: Mapping[str, int] | None = None,
-) -> Callable[[TensorOp[Any]], list[Comparison]]:
+) -> Callable[[TensorOp], list[Comparison]]:
     """Computes the reference once, for any number of ops that differ only in their schedules."""
     return _case(op, arrays, parameters, seed, sizes or {}).check
 
 
 def trials(
-    op: TensorOp[Any],
+    op: TensorOp,
     arrays: Mapping[str, Array] | None,
     parameters: Mapping[str, float],
     seed: int,
@@ -97,11 +97,11 @@ class Case:
     @cached_property
     def allowed(self) -> dict[str, Array]:
         """The error of each output, before it is rounded."""
-        fast = isinstance(self.op, ir.Gemm) and self.op.fast_accumulation
+        fast = self.op.fast_accumulation
         share = max(_FAST, self.call.sizes["k"] * _FAST_FOR_EACH_K) if fast else _PRECISE
         bounds = self.call.outputs(partial(errors, product_error=share))
         allowed = {name: bounds[name] + _REORDERED * np.abs(x) for name, x in self.exact.items()}
-        for tensor in self.op.outputs if isinstance(self.op, ir.Gemm) else ():
+        for tensor in self.op.outputs if self.op.products else ():
             nodes = (
                 x for e in ir.needed(self.op.equations, [tensor.name]) for x in ir.walk(e.expr)
             )
@@ -109,7 +109,7 @@ class Case:
                 allowed[tensor.name] += count * tensor.dtype.spacing(self.exact[tensor.name]) / 8
         return allowed
 
-    def run(self, op: TensorOp[Any]) -> dict[str, Array]:
+    def run(self, op: TensorOp) -> dict[str, Array]:
         named = {op._keywords.get(name, name): value for name, value in self.parameters.items()}
         if "call" not in vars(self):
             op(*self.inputs.values(), **named)  # Refuses bad arguments better than the reference.
@@ -121,7 +121,7 @@ class Case:
             op(*self.inputs.values(), out=[view.owner for view in views], **named)
             return {t.name: device.download(view) for t, view in zip(tensors, views, strict=True)}
 
-    def check(self, op: TensorOp[Any]) -> list[Comparison]:
+    def check(self, op: TensorOp) -> list[Comparison]:
         got = self.run(op)
         return [
             compare(t.name, got[t.name], self.exact[t.name], t.dtype, self.allowed[t.name])
@@ -147,7 +147,7 @@ def sizes_for(op: ir.TensorOp, given: Mapping[str, int]) -> dict[str, int]:
 
 def is_operand(op: ir.TensorOp, tensor: ir.Tensor) -> bool:
     """Whether it is a matrix that the op multiplies or, with no product, works on."""
-    return ir.K in tensor.indices if isinstance(op, ir.Gemm) else tensor.sets_sizes
+    return ir.K in tensor.indices if op.products else tensor.sets_sizes
 
 
 def random_inputs(

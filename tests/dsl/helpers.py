@@ -59,11 +59,7 @@ def assert_valid(op: ir.Op) -> None:
     """Every name is defined once and before its use, and kinds and indices agree."""
     assert op.name in format_op(op)
     params = {p.name: ("real", ()) for p in op.params if p.used}
-    if isinstance(op, ir.Quantizer):
-        names = _define(op.equations, params | {t.name: ("real", t.indices) for t in op.inputs})
-        assert all(names[t.name] == ("real", t.indices) for t in op.outputs)
-        return
-    if isinstance(op, ir.Gemm):
+    if isinstance(op, ir.TensorOp):
         inputs = params | {t.name: ("real", t.indices) for t in op.inputs}
         for scale in filter(None, (product.block_scale for product in op.products)):
             _assert_typed(scale, inputs)

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from opforge.dsl import ir
 from opforge.dsl.builtins import meaning
 from opforge.dsl.dtypes import DType
+from opforge.dsl.reductions import REDUCTIONS
 from opforge.errors import ArgumentError
 
 Array: TypeAlias = NDArray[Any]
@@ -39,6 +40,14 @@ class Grid:
     shape: tuple[int, ...] = ()
     stretches: tuple[Stretch, ...] = ()
     terms: tuple[ir.Equation, ...] = ()
+    origin: Mapping[str, int] = field(default_factory=dict)  # Where an index starts, if not at 0.
+
+    def position(self, index: ir.Index) -> Array:
+        first = self.origin.get(index.name, 0)
+        if index.name not in self.indices:
+            return np.asarray(first)
+        along = np.ix_(*map(np.arange, self.shape))[self.indices.index(index.name)]
+        return np.asarray((first + along) // index.block)
 
     def value(self, expr: ir.Expr, env: Mapping[str, Any]) -> Array:
         with np.errstate(all="ignore"):
@@ -114,6 +123,8 @@ class Interpreter(ABC, Generic[V]):
     def value(self, expr: ir.Expr, env: Mapping[str, V]) -> V:
         if isinstance(expr, ir.Const):
             return self.given("", np.float32(expr.value) if expr.kind == "real" else expr.value)
+        if isinstance(expr, ir.Position):
+            return self.given("", self.grid.position(expr.index))
         if isinstance(expr, ir.Ref):
             return self.read(expr, env)
         if isinstance(expr, ir.Call):
@@ -192,12 +203,7 @@ def _operands(term: ir.Expr, definitions: Mapping[str, ir.Expr]) -> tuple[str, s
 
 def reduce(op: ir.Reduction, values: Array, axis: int) -> Array:
     """Keeps the axis. Over nothing, `max` is minus infinity and `min` is infinity."""
-    if op == "max":
-        return np.asarray(values.max(axis, keepdims=True, initial=-np.inf))
-    if op == "min":
-        return np.asarray(values.min(axis, keepdims=True, initial=np.inf))
-    total = values.sum(axis, keepdims=True)
-    return np.asarray(total / values.shape[axis] if op == "mean" else total)
+    return np.asarray(REDUCTIONS[op].numpy(values, axis))
 
 
 def evaluate(expr: ir.Expr, env: Mapping[str, float | int | bool]) -> float | int | bool:

@@ -100,7 +100,7 @@ class Call:
         return tuple(equation for equation in self.op.written if equation.name in known)
 
     def _parts(self) -> Iterator[_Part]:
-        sizes, end = self.op.group_sizes if isinstance(self.op, ir.Gemm) else None, 0
+        sizes, end = self.op.group_sizes, 0
         for g in range(self.sizes["g"]):
             rows = slice(0, self.sizes["m"])
             if sizes:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 from opforge.dsl import ir, nodes
 from opforge.dsl.dtypes import F32
+from opforge.dsl.reductions import REDUCTIONS
 from opforge.lowering.embedding.derivative import derivative
 from opforge.lowering.embedding.records import storage_fields
 from opforge.lowering.embedding.routines import Input, Routine, routine
@@ -13,13 +14,6 @@ from opforge.lowering.printer import C_KINDS, c_type, comment
 UNSCALE = "inverse loss scale"
 _NOWHERE = ir.Loc("opforge", 0, 0, "built in")
 _LOOKUP = (Input("sample_weight"), Input("bag_len", "int"))
-_ADD = ("0", "x + y")
-_JOINS = {
-    "sum": _ADD,
-    "mean": _ADD,
-    "max": ("-of_infinity()", "x > y || x != x ? x : y"),
-    "min": ("of_infinity()", "x < y || x != x ? x : y"),
-}
 
 
 @dataclass(frozen=True)
@@ -153,8 +147,8 @@ def aggregates(op: ir.Embedding, optimizer: ir.Optimizer) -> tuple[AggregateHook
                 _formula(f"Body{index}", op, inputs, aggregate.body),
                 _formula(f"Period{index}", op, (), aggregate.period),
                 tuple(states),
-                *_JOINS[aggregate.op],
-                averages=aggregate.op == "mean",
+                *REDUCTIONS[aggregate.op].in_doubles,
+                averages=REDUCTIONS[aggregate.op].averages,
             )
         )
     return tuple(hooks)

@@ -9,8 +9,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from opforge.dsl import ir
+from opforge.dsl.reductions import REDUCTIONS
 from opforge.lowering.marks import mark
-from opforge.lowering.printer import C_KINDS, REDUCTIONS, Names, cite, expression
+from opforge.lowering.printer import C_KINDS, Names, cite, expression
 
 _WORDS = {"+": "plus", "-": "minus", "*": "times", "/": "over", "^": "to_the"}
 _NUMBERS = {0: "zero", 1: "one", 2: "two", 0.5: "half"}
@@ -200,11 +201,12 @@ class _Writer:
 
     def _reduce(self, node: ir.Reduce) -> str:
         if node not in self.hoisted:
-            term, (start, join) = self.print(node.body), REDUCTIONS[node.op]
+            term, reducer = self.print(node.body), REDUCTIONS[node.op]
+            start, join = reducer.start, reducer.join
             self.hoisted[node] = name = self.names.fresh(f"{self.owner} {node.op}")
             self.body += [
                 f"float {name} = {start};",
                 f"EACH(e, HELD) if (team.has(e / VEC)) {name} = {join}()({name}, {term});",
-                f"{name} = team.reduce({name}, {join}()){' / team.dim' * (node.op == 'mean')};",
+                f"{name} = team.reduce({name}, {join}()){' / team.dim' * reducer.averages};",
             ]
         return self.hoisted[node]

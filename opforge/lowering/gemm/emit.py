@@ -32,7 +32,7 @@ def sources(plan: Plan) -> tuple[Source, ...]:
     return (*tiles, _sweep_source(plan, spelling)) if plan.passes.sweeps else (*tiles,)
 
 
-def tiles_name(op: ir.Gemm) -> str:
+def tiles_name(op: ir.TensorOp) -> str:
     """Of the module with the last products."""
     return f"{identifier(op.name)}_tiles"
 

@@ -1,13 +1,13 @@
 """Splits a GEMM's equations into passes: what fuses with the products, and what must follow."""
 
-import math
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 from opforge.dsl import ir
 from opforge.dsl.dtypes import F32
 from opforge.lowering import precision
+from opforge.lowering.staging import cell, reduces, staged
 
 M, N = ir.Index("m"), ir.Index("n")
 TILE_K = 128  # The elements of k in one block, which is what a stage holds.
@@ -70,7 +70,7 @@ class Passes:
     scratch: tuple[ir.Tensor, ...]
 
 
-def fusable_blocks(op: ir.Gemm) -> list[int]:
+def fusable_blocks(op: ir.TensorOp) -> list[int]:
     """The widths of the reductions over blocks of n that a tile could hold whole."""
     blocks = (
         node.block
@@ -81,8 +81,8 @@ def fusable_blocks(op: ir.Gemm) -> list[int]:
     return [block for block in dict.fromkeys(blocks) if block % 8 == 0 and block <= 256]
 
 
-def split(op: ir.Gemm, fused_block: int | None) -> Passes:
-    equations = _name_reductions(op)
+def split(op: ir.TensorOp, fused_block: int | None) -> Passes:
+    equations = staged(op)
     products = {product.name for product in op.products}
     on_tile, late = set(products), set[str]()  # Both are disjoint from values of inputs alone.
     for equation in equations:
@@ -99,17 +99,17 @@ def split(op: ir.Gemm, fused_block: int | None) -> Passes:
     cells: dict[str, tuple[ir.Index, ...]] = dict.fromkeys(products, (M, N))
     for equation in equations:
         if equation.name in on_tile and equation.expr.kind == "real":
-            blocked = _cell(equation.expr.varies) == (M, ir.Index("n", fused_block or 1))
-            cells[equation.name] = _cell(equation.expr.varies) if blocked else (M, N)
+            blocked = cell(equation.expr.varies) == (M, ir.Index("n", fused_block or 1))
+            cells[equation.name] = cell(equation.expr.varies) if blocked else (M, N)
     direct = [t for t in op.outputs if cells.get(t.name) == t.indices]
     others = [t for t in op.outputs if t not in direct]
     remaining = _needed(equations, [t.name for t in others], cells)
     read = ir.names_in(*(e.expr for e in remaining)) | {t.name for t in others}
     handed = [
-        ir.Tensor(name, cell, F32, op.batched) for name, cell in cells.items() if name in read
+        ir.Tensor(name, shape, F32, op.batched) for name, shape in cells.items() if name in read
     ]
     reduced = [
-        ir.Tensor(e.name, _cell(e.expr.varies), F32, op.batched) for e in remaining if _reduces(e)
+        ir.Tensor(e.name, cell(e.expr.varies), F32, op.batched) for e in remaining if reduces(e)
     ]
 
     spilled = [
@@ -118,44 +118,6 @@ def split(op: ir.Gemm, fused_block: int | None) -> Passes:
     tiles, early = _tile_passes(op, equations, [*direct, *spilled])
     sweeps = _sweeps(remaining, [*op.inputs, *handed], reduced, others)
     return Passes(tiles, sweeps, (*early, *spilled, *reduced))
-
-
-def _reduces(equation: ir.Equation) -> bool:
-    return isinstance(equation.expr, ir.Reduce)
-
-
-def _cell(varies: Collection[ir.Index]) -> tuple[ir.Index, ...]:
-    """The coarsest indices that tell apart all values of something."""
-    return tuple(
-        ir.Index(axis, math.gcd(*blocks))
-        for axis in "mn"
-        if (blocks := [index.block for index in varies if index.name == axis])
-    )
-
-
-def _name_reductions(op: ir.Gemm) -> tuple[ir.Equation, ...]:
-    """Gives each reduction an equation of its own. No name in a spec holds a dot."""
-    named: dict[ir.Reduce, str] = {}
-    equations: list[ir.Equation] = []
-
-    def hoist(expr: ir.Expr, owner: ir.Equation) -> ir.Expr:
-        if isinstance(expr, ir.Call):
-            return replace(expr, args=tuple(hoist(arg, owner) for arg in expr.args))
-        if not isinstance(expr, ir.Reduce):
-            return expr
-        if expr not in named:
-            # What differs between groups differs between rows.
-            varies = expr.varies | {M} if op.group_sizes else expr.varies
-            flat = replace(expr, varies=varies, body=hoist(expr.body, owner))
-            name = f"{owner.name}.{expr.op}"
-            named[expr] = f"{name}{len(named)}" if name in named.values() else name
-            equations.append(ir.Equation(named[expr], _cell(varies), flat, owner.loc))
-        return ir.Ref("real", expr.varies, expr.loc, named[expr])
-
-    for equation in op.equations:
-        rewritten = replace(equation, expr=hoist(equation.expr, equation))
-        equations.append(rewritten)
-    return tuple(equations)
 
 
 def _needed(
@@ -169,7 +131,7 @@ def _among(tensors: Iterable[ir.Tensor], names: Collection[str]) -> tuple[ir.Ten
 
 
 def _tile_passes(
-    op: ir.Gemm, equations: tuple[ir.Equation, ...], writes: list[ir.Tensor]
+    op: ir.TensorOp, equations: tuple[ir.Equation, ...], writes: list[ir.Tensor]
 ) -> tuple[tuple[TilePass, ...], list[ir.Tensor]]:
     """The passes, and the products that all but the last leave in scratch."""
     inputs = {tensor.name: tensor for tensor in op.inputs}

@@ -22,7 +22,7 @@ _ARCHITECTURES: tuple[type[Layout], ...] = (WgmmaLayout, MfmaLayout, MmaSyncLayo
 class Plan:
     """All that decides the source. Sizes are not part of it, so many share one plan."""
 
-    op: ir.Gemm
+    op: ir.TensorOp
     target: Target
     passes: Passes
     layouts: tuple[Layout, ...]  # One for each tile pass.
@@ -63,7 +63,7 @@ def _spell(value: ir.Tensor | ir.Equation) -> str:
 
 
 def plan(
-    op: ir.Gemm,
+    op: ir.TensorOp,
     target: Target,
     sizes: Sizes = TYPICAL,
     *,
@@ -91,7 +91,7 @@ def architecture(target: Target) -> type[Layout]:
 
 
 def legal_layouts(
-    op: ir.Gemm, target: Target, aligned: bool
+    op: ir.TensorOp, target: Target, aligned: bool
 ) -> tuple[Passes, list[tuple[Layout, ...]]]:
     """The passes that fuse the most, and the choices for each tile pass."""
     if (obstacle := target.gemm_obstacle) and op.products:
@@ -117,7 +117,7 @@ def _candidates(
     return tuple(architecture(target).candidates(work, schedule, target, aligned))
 
 
-def aligned_rows(op: ir.Gemm, n: int) -> bool:
+def aligned_rows(op: ir.TensorOp, n: int) -> bool:
     """Whether each row of every [m, n] output is a multiple of 16 bytes."""
     sizes = [tensor.dtype.size for tensor in op.outputs if tensor.indices == (ir.M, ir.N)]
     return n * min(sizes, default=4) % 16 == 0

@@ -26,7 +26,7 @@ from opforge.lowering.targets import Target
 _MOST_GRID_ROWS = 65535
 
 
-def is_aligned(op: ir.Gemm, target: Target) -> str:
+def is_aligned(op: ir.TensorOp, target: Target) -> str:
     """Whether every row of the [m, n] tensors that are reached in vectors starts at 16 bytes."""
     names = input_names(op)
     tensors = op.inputs + op.outputs if architecture(target).vector_inputs else op.outputs

@@ -4,11 +4,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from opforge.dsl import ir
+from opforge.dsl.reductions import REDUCTIONS
 from opforge.lowering.gemm.layout import Layout
 from opforge.lowering.gemm.passes import N, Sweep
 from opforge.lowering.marks import mark
 from opforge.lowering.precision import shortened
-from opforge.lowering.printer import C_KINDS, REDUCTIONS, Intrinsic, cite
+from opforge.lowering.printer import C_KINDS, Intrinsic, cite
 from opforge.lowering.spelling import Spelling
 
 
@@ -30,9 +31,10 @@ class Reduction:
 def _reduction(equation: ir.Equation, lines: list[str], spelling: Spelling) -> Reduction:
     expr = equation.expr
     assert isinstance(expr, ir.Reduce)
-    start, join = (text + mark(equation.loc) for text in REDUCTIONS[expr.op])
+    reducer = REDUCTIONS[expr.op]
+    start, join = (text + mark(equation.loc) for text in (reducer.start, reducer.join))
     name, term = spelling[equation.name], spelling.expression(expr.body)
-    mean = expr.op == "mean"
+    mean = reducer.averages
     return Reduction(
         name, cite(equation.loc), expr.index, expr.block, start, join, mean, tuple(lines), term
     )

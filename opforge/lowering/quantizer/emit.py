@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 
 from opforge.dsl import ir
+from opforge.dsl.reductions import REDUCTIONS
 from opforge.lowering.marks import mark
-from opforge.lowering.printer import REDUCTIONS, c_type, cite, comment, identifier
+from opforge.lowering.printer import c_type, cite, comment, identifier
 from opforge.lowering.quantizer.plan import Plan, extents
 from opforge.lowering.quantizer.stages import Stage, stages
 from opforge.lowering.records import Field, Record
@@ -34,7 +35,7 @@ class Statements:
     total: Total | None
 
 
-def spelling_of(op: ir.Quantizer) -> Spelling:
+def spelling_of(op: ir.TensorOp) -> Spelling:
     return Spelling(op, [equation.name for equation in op.equations])
 
 
@@ -96,8 +97,9 @@ def _statements(stage: Stage, spelling: Spelling) -> Statements:
     total = None
     if stage.reduction and isinstance(expr := stage.reduction.expr, ir.Reduce):
         name = spelling[stage.reduction.name]
-        start, join = (text + mark(stage.reduction.loc) for text in REDUCTIONS[expr.op])
-        total = Total(name, cite(stage.reduction.loc), start, join, expr.op == "mean")
+        reducer = REDUCTIONS[expr.op]
+        start, join = (text + mark(stage.reduction.loc) for text in (reducer.start, reducer.join))
+        total = Total(name, cite(stage.reduction.loc), start, join, reducer.averages)
         element.append(f"{name} = {join}()({name}, {spelling.expression(expr.body)});")
     matrices = [tensor for tensor in stage.reads if tensor.indices == _MATRIX]
     region += spelling.define(stage.region_equations)

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from opforge.dsl import ir
+from opforge.dsl.regions import held_region
 from opforge.lowering.targets import Target
 
 TYPICAL_COLUMNS = 4096
@@ -22,7 +23,7 @@ class Plan:
     once more for the outputs.
     """
 
-    op: ir.Quantizer
+    op: ir.TensorOp
     target: Target
     vec: int
     region_threads: int
@@ -40,17 +41,20 @@ class Plan:
         return f"one kernel, which holds a region in {held}"
 
 
-def extents(op: ir.Quantizer) -> tuple[int | None, int | None]:
+def extents(op: ir.TensorOp) -> tuple[int | None, int | None]:
     """The rows and columns of a region; None for all."""
-    blocks = {index.name: index.block for index in op.region}
+    blocks = {index.name: index.block for index in held_region(op.equations)}
     return blocks.get("m"), blocks.get("n")
 
 
 def plan(
-    op: ir.Quantizer, target: Target, columns: int = TYPICAL_COLUMNS, aligned: bool = True
+    op: ir.TensorOp, target: Target, columns: int = TYPICAL_COLUMNS, aligned: bool = True
 ) -> Plan:
     """`aligned` tells whether every tensor that runs along n starts at a multiple of 16 bytes."""
-    indices = [*op.region, *(index for tensor in op.inputs for index in tensor.indices)]
+    indices = [
+        *held_region(op.equations),
+        *(index for tensor in op.inputs for index in tensor.indices),
+    ]
     blocks = [index.block for index in indices if index.name == "n" and index.block > 1]
     vec = math.gcd(VECTOR if aligned else 1, columns, *blocks)
     piece = sum(max(4, vec * t.dtype.size) for t in op.inputs if t.indices == (ir.M, ir.N))

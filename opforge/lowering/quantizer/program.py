@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from opforge.dsl import ir
+from opforge.dsl.regions import held_region
 from opforge.lowering.program import Builder, Program, all_aligned, elements, input_names
 from opforge.lowering.quantizer import emit
 from opforge.lowering.quantizer.plan import VECTOR, extents, plan
@@ -14,7 +15,7 @@ _BLOCKS_PER_PROCESSOR = 4  # Of a streamed kernel: few enough to be resident tog
 _MOST_COLUMNS = 2**31
 
 
-def program(op: ir.Quantizer, target: Target, inputs: Mapping[str, Any]) -> Program:
+def program(op: ir.TensorOp, target: Target, inputs: Mapping[str, Any]) -> Program:
     """For the calls that are planned like the one with these sizes and addresses."""
     names, spelling, (high, wide) = input_names(op), emit.spelling_of(op), extents(op)
     in_vectors = [names[t.name] for t in op.inputs + op.outputs if t.indices[-1:] == (ir.N,)]
@@ -31,7 +32,7 @@ def program(op: ir.Quantizer, target: Target, inputs: Mapping[str, Any]) -> Prog
         for side in (below, above)
     )
     build.guard(f"{first} <= n <= {last}" + f" and n % {step} == {n % step}" * (step > 1))
-    build.let("regions", elements(op.region))
+    build.let("regions", elements(held_region(op.equations)))
     together = chosen.threads // chosen.region_threads
     grid = f"ceil(regions, {together})" if together > 1 else "regions"
     source = emit.source(chosen)

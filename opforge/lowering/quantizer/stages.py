@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 from opforge.dsl import ir, regions
 from opforge.lowering.quantizer.magnitude import quickened
+from opforge.lowering.staging import reduces, staged
 
 
 @dataclass(frozen=True)
@@ -20,13 +21,19 @@ class Stage:
     reduction: ir.Equation | None
 
 
-def stages(op: ir.Quantizer) -> tuple[Stage, ...]:
-    extent = {index.name: index.block for index in op.region}
+def stages(op: ir.TensorOp) -> tuple[Stage, ...]:
+    extent = {index.name: index.block for index in regions.held_region(op.equations)}
 
     def uniform(indices: frozenset[ir.Index] | tuple[ir.Index, ...]) -> bool:
         return all(i.name in extent and i.block % extent[i.name] == 0 for i in indices)
 
-    reductions, equations = _name_reductions(op)
+    values, named = {equation.name: equation.expr for equation in op.equations}, staged(op)
+    equations = [equation for equation in named if not reduces(equation)]
+    reductions = [
+        replace(e, expr=replace(e.expr, body=quickened(e.expr.body, values)))
+        for e in named
+        if isinstance(e.expr, ir.Reduce)
+    ]
     found, known = [], set[str]()
     for reduction in (*reductions, None):
         roots = ir.names_in(reduction.expr) if reduction else {t.name for t in op.outputs}
@@ -43,23 +50,3 @@ def stages(op: ir.Quantizer) -> tuple[Stage, ...]:
         known |= {value.name for value in stage.region_reads + stage.region_equations}
         found.append(stage)
     return tuple(found)
-
-
-def _name_reductions(op: ir.Quantizer) -> tuple[list[ir.Equation], list[ir.Equation]]:
-    """The reductions in running order, and the equations with a name in place of each."""
-    named: dict[ir.Reduce, ir.Equation] = {}
-    values = {equation.name: equation.expr for equation in op.equations}
-
-    def hoist(expr: ir.Expr, owner: ir.Equation) -> ir.Expr:
-        if isinstance(expr, ir.Call):
-            return replace(expr, args=tuple(hoist(arg, owner) for arg in expr.args))
-        if not isinstance(expr, ir.Reduce):
-            return expr
-        if expr not in named:
-            flat = replace(expr, body=quickened(hoist(regions.flatten(expr)[1], owner), values))
-            name = f"{owner.name}.{expr.op}{len(named) or ''}"
-            named[expr] = ir.Equation(name, op.region, flat, owner.loc)
-        return ir.Ref("real", expr.varies, expr.loc, named[expr].name)
-
-    equations = [replace(e, expr=hoist(e.expr, e)) for e in op.equations]
-    return list(named.values()), equations
