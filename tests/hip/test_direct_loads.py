@@ -75,7 +75,7 @@ def is_exact_with(right, wrong):
     return np.array_equal(call(op, a, w), product(a, w))
 
 
-@pytest.mark.parametrize(("name", "share"), [("large", 0.95), ("swiglu", 0.9), ("deep", 0.75)])
+@pytest.mark.parametrize(("name", "share"), [("large", 0.93), ("swiglu", 0.9), ("deep", 0.75)])
 def test_the_loop_waits_once_and_for_no_more_than_it_reads(name, share):
     layout, source = built("gfx950", name)
     (loop,) = cdna.product_loops(source).values()

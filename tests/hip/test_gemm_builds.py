@@ -12,8 +12,9 @@ from opforge.lowering.gemm.sizes import Sizes
 from opforge.lowering.targets import TARGETS
 from opforge.lowering.tunable import narrowed
 from tests.gemm.support import SWIGLU, gemm
+from tests.hip.compilers import by_hiprtc
 from tests.hip.machine_code import machine_code, need_clang
-from tests.hip.test_hiprtc import compiled, disassembled
+from tests.hip.test_hiprtc import compiled
 
 LARGE, DECODE = Sizes(8192, 8192, 8192), Sizes(16, 1280, 8192)
 FBGEMM = {"tile_m": 224, "tile_n": 256, "stages": 2, "split_k": 1, "direct": 0}
@@ -24,6 +25,7 @@ CASES = {
     "large": ("gemm_tensor", {"a_format": "e5m2", "y_format": "f32"}, LARGE, {}, 1),
     "decode": ("gemm", {"w_format": "e5m2"}, DECODE, {"direct": 0}, 4),
     "block": ("gemm_block", {}, LARGE, {}, 2),
+    "widest block": ("gemm_block", {}, Sizes(3600, 3584, 3584), {}, 1),
     "batched": ("gemm_batched", {"y_format": "f16"}, Sizes(128, 4096, 1024, 8), {}, 1),
     "grouped": ("gemm_grouped_block", {}, Sizes(8192, 4096, 4096, 8), {}, 2),
     "swiglu": ("swiglu", {}, LARGE, {}, 1),
@@ -101,7 +103,7 @@ def lds_order(assembly):
 def test_barriers_and_waits_stand_between_lds_writes_and_reads(compiler, name):
     layout, source = built(compiler.split()[1], name)
     by_clang = compiler.startswith("clang")
-    order = lds_order(machine_code(source)["tiles"].assembly if by_clang else disassembled(source))
+    order = lds_order(machine_code(source)["tiles"].assembly if by_clang else by_hiprtc(source)[1])
     assert layout.buffers == 2 or name != "two buffers"
     step = "R|W|" if layout.buffers == 1 else "RW|"  # With two, it writes the one that none reads.
     products = "W|" + step * (layout.tiling.stages - 1)

@@ -1,11 +1,5 @@
 """ROCm's own compiler on the generated source, with the options that CuPy gives it."""
 
-import os
-import subprocess
-import sys
-from functools import cache
-from pathlib import Path
-
 import pytest
 
 import opforge
@@ -16,70 +10,17 @@ from opforge.lowering.embedding.plan import TableShape, plan_group
 from opforge.lowering.embedding.programs import JOBS, program
 from opforge.lowering.embedding.sources import BatchTypes
 from opforge.lowering.targets import TARGETS
-from opforge.runtime.binaries import Elf, amd_kernels
-from opforge.runtime.clang import HIPRTC_OPTIONS, LINE_OPTIONS
-from opforge.runtime.line_info import Located
+from opforge.runtime.binaries import amd_kernels
+from tests.hip.compilers import OPTIONS, code_object
 from tests.hip.test_formats import conversions
 from tests.hip.test_functions import functions
 from tests.hip.test_lanes import instructions
-from tests.needs import need_that
 
-ROCM = os.environ.get("ROCM_HOME") or "/opt/rocm"
-LIBRARY = Path(os.environ.get("HIPRTC_LIBRARY") or f"{ROCM}/lib/libhiprtc.so")
-COMGR = next(LIBRARY.parent.glob("libamd_comgr.so*"), None)  # What hipRTC compiles with.
-OPTIONS = (*LINE_OPTIONS, *HIPRTC_OPTIONS)
 GFX942 = TARGETS["gfx942"]
-# A process of its own, since hipRTC brings another LLVM, and crashes on what it does not know.
-PROGRAM = """
-import ctypes, sys
-rtc, program, size = ctypes.CDLL(sys.argv[1]), ctypes.c_void_p(), ctypes.c_size_t()
-rtc.hiprtcCreateProgram(ctypes.byref(program), sys.stdin.buffer.read(), b"k.cu", 0, None, None)
-options = (ctypes.c_char_p * len(sys.argv[2:]))(*map(str.encode, sys.argv[2:]))
-failed = rtc.hiprtcCompileProgram(program, len(options), options)
-what = "hiprtcGetProgramLog" if failed else "hiprtcGetCode"
-rtc[what + "Size"](program, ctypes.byref(size))
-data = ctypes.create_string_buffer(size.value)
-rtc[what](program, data)
-(sys.stderr if failed else sys.stdout).buffer.write(data.raw)
-sys.exit(failed)
-"""
-DISASSEMBLER = """
-import sys
-from ctypes import *
-comgr, code, info, size, at = CDLL(sys.argv[1]), sys.stdin.buffer.read(), c_uint64(), c_uint64(), 0
-@CFUNCTYPE(c_uint64, c_uint64, c_void_p, c_uint64, c_void_p)
-def read(start, to, most, _):
-    memmove(to, part := code[start : start + most], len(part))
-    return len(part)
-show = CFUNCTYPE(None, c_char_p, c_void_p)(lambda text, _: print(text.decode()))
-skip = CFUNCTYPE(None, c_uint64, c_void_p)(lambda *_: None)
-isa = sys.argv[2].encode()
-assert not comgr.amd_comgr_create_disassembly_info(isa, read, show, skip, byref(info))
-while at < len(code):
-    assert not comgr.amd_comgr_disassemble_instruction(info, c_uint64(at), None, byref(size))
-    at += size.value
-"""
-
-
-@cache
-def code_object(source, options=OPTIONS):
-    need_that(LIBRARY.exists(), "hipRTC: set HIPRTC_LIBRARY to libhiprtc.so")
-    options = (*options, "-fcuda-flush-denormals-to-zero", f"--offload-arch={source.target.name}")
-    command = [sys.executable, "-S", "-c", PROGRAM, LIBRARY, *options]
-    done = subprocess.run(command, input=Located(source).saved().encode(), capture_output=True)
-    assert done.returncode == 0, done.stderr.decode(errors="replace")
-    return done.stdout
 
 
 def compiled(source, options=OPTIONS):
-    return amd_kernels(code_object(source, options))
-
-
-def disassembled(source):
-    """The instructions in the code object that hipRTC makes, one to a line."""
-    text, isa = Elf(code_object(source)).read(".text"), f"amdgcn-amd-amdhsa--{source.target.name}"
-    command = [sys.executable, "-S", "-c", DISASSEMBLER, COMGR, isa]
-    return subprocess.check_output(command, input=text).decode()
+    return amd_kernels(code_object(source, options)[0])
 
 
 def check(source):
@@ -124,13 +65,18 @@ def test_each_family(spec, variant):
         check(source)
 
 
+def embedding_modules(target):
+    """Of every job, for an op with all features and rows that several waves share."""
+    spec = opforge.load("std.rowwise_adagrad_counter", target=target.name)
+    op = spec.op(wt="fp8", weighted=True, tail="ratio", lr_mode="tail_increase")._described
+    plan = plan_group(op, target, (TableShape(10**6, 4096, placement="cached"),), (0,))
+    jobs = [job for job in JOBS if job != "gradient"]  # It is the update with another formula.
+    programs = [program(plan, job, BatchTypes(plan.io_align)) for job in jobs]
+    return dict.fromkeys(module for each in programs for module in each.modules)
+
+
 def test_every_module_of_an_embedding():
-    spec = opforge.load("std.rowwise_adagrad_counter", target="gfx942")
-    op = spec.op(wt="fp8", weighted=True)._described
-    plan = plan_group(op, GFX942, (TableShape(1000, 128),), (0,))
-    jobs = JOBS.keys() - {"gradient"}  # It is the update with another formula.
-    programs = [program(plan, job, BatchTypes(plan.io_align)) for job in sorted(jobs)]
-    for source in dict.fromkeys(module for each in programs for module in each.modules):
+    for source in embedding_modules(GFX942):
         check(source)
 
 

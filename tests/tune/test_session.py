@@ -161,7 +161,7 @@ def test_an_option_that_an_entry_leaves_out_is_off():
     chosen = plan(free, TARGETS["sm_90"], sizes).layouts[0].tiling
     older = {knob: value for knob, value in vars(chosen).items() if knob not in OPTIONS}
     stored = plan(narrowed(free, older), TARGETS["sm_90"], sizes).layouts[0].tiling
-    assert chosen.streaming and vars(stored) == older | dict.fromkeys(OPTIONS, 0)
+    assert chosen.streaming and stored.knobs == chosen.knobs | dict.fromkeys(OPTIONS, 0)
 
 
 @pytest.mark.filterwarnings("error")

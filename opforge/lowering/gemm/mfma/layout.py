@@ -29,7 +29,7 @@ _SIMD_REGISTERS = 512  # For each lane.
 _XCD_BAND = 6  # Makes the tiles that one XCD runs together cover about a square.
 _GROUPED_SHARE = 8  # Few, since the last workgroups of a grouped GEMM may find no tile.
 _MOST_WAVES = 8
-_MOST_REGISTERS = 448  # ROCm 6's compiler spills above this estimate.
+_MOST_REGISTERS = (448, 384)  # Without and with `direct`. ROCm's compilers spill above these.
 _SPARE_REGISTERS = 30  # For addresses and the like.
 _USUAL = {"tile_n": (16, 32, 64, 128, 160, 192, 224, 256), "stages": (2, 3, 4, 5, 8)}
 
@@ -218,7 +218,7 @@ class MfmaLayout(Layout):
     def resident(self) -> int:
         """The workgroups that a compute unit holds at once; 0 if not even one fits."""
         # Arithmetic reaches only the first 256 registers, and matrix cores the others too.
-        most = 256 if self.promoted else _MOST_REGISTERS
+        most = 256 if self.promoted else _MOST_REGISTERS[self.tiling.direct]
         return self._resident(self.smem) if self.registers <= most else 0
 
     @property
