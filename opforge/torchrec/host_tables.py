@@ -49,3 +49,8 @@ class OnDevice(torch.nn.Module):
     def split_embedding_weights(self) -> list[Tensor]:
         where = self.tables.current_device
         return [on_device(weights, where) for weights in self.tables.split_embedding_weights()]
+
+    def get_optimizer_state(self) -> list[dict[str, Tensor]]:
+        """TorchRec makes shards of these whenever it lists a kernel's parameters."""
+        where, by_table = self.tables.current_device, self.tables.get_optimizer_state()
+        return [{name: on_device(t, where) for name, t in some.items()} for some in by_table]

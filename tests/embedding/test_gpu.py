@@ -144,4 +144,4 @@ def test_emitted_source_also_works_through_cupy_s_own_compiler(cupy, monkeypatch
         lambda path: texts.append(path) or from_code(code=path, options=("-std=c++17",)),
     )
     train(make(False, SHAPES, variant={"wt": "f16"}), ragged(2))
-    assert len(texts) == 4
+    assert len(texts) == 5
