@@ -1,5 +1,6 @@
 """What clang makes of the embedding kernels for AMD's chips."""
 
+import re
 from dataclasses import replace
 
 import pytest
@@ -53,6 +54,24 @@ def test_lanes_meet_in_registers_and_records_are_scalar(target):
         assert not kernel.count("ds_bpermute|ds_swizzle")
     # The table's record and its pointers, at a place that the kernel computes.
     assert tiles.assembly.partition("v_readfirstlane")[2].count("s_load_dwordx4") >= 2
+
+
+@pytest.mark.parametrize("target", AMD)
+def test_a_runs_gradients_are_all_asked_for_before_the_first_wait(target):
+    """A row with its first gradient; then a loop for short runs, and two for long ones."""
+    assert gathers(modules(target, "f16")[0]["tiles"].assembly) == [2, 4, 4, 4]
+
+
+def gathers(assembly):
+    """The lengths of the runs of 16-byte loads that no wait for memory, nor a branch, cuts."""
+    counts = (part.count("global_load_dwordx4") for part in re.split("vmcnt|branch", assembly))
+    return sorted(count for count in counts if count > 1)
+
+
+def test_the_teams_of_a_wave_add_their_partial_sums_in_registers_on_gfx950():
+    old, new = (modules(target, "f16")[0]["crossings"] for target in ("gfx942", "gfx950"))
+    assert new.count("v_permlane32_swap") == new.count("v_permlane16_swap") == 8
+    assert new.count("s_barrier") == old.count("s_barrier") - 2 and not new.count("ds_bpermute")
 
 
 def test_an_update_that_unscales_and_starts_state_from_its_row():

@@ -85,6 +85,11 @@ def test_sort_hot_rows_and_long_bags():
     shapes.test_long_bags("gfx942", "sum")
 
 
+@pytest.mark.parametrize("dim", [20, 128])
+def test_a_hot_rows_partial_sums_meet_across_the_teams_of_a_wave(dim):
+    shapes.test_hot_rows("gfx950", rows=3, dim=dim)
+
+
 def test_gradients_and_bad_batches():
     gradients.test_sparse_and_dense("gfx942", "mean")
     bad_batches.test_id_out_of_range("gfx942", 2**32 + 3)
