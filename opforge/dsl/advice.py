@@ -67,7 +67,7 @@ _FUNCTIONS = _table(
 _LACKING = _table(
     {
         "rand randn random uniform normal dropout": "random numbers",
-        "argmax argmin argsort sort topk median": "way to rank elements",
+        "argsort sort topk median": "way to sort elements",
         "cumsum cumprod cummax scan": "scans",
         "prod product": "product over an index",
         "gather scatter take roll transpose reshape concat": "way to move elements",
@@ -120,11 +120,13 @@ def for_function(name: str, known: Iterable[str]) -> str:
     return typo(name, known) or f"the language has no such function: {own}"
 
 
-def for_reduction(name: str) -> str:
-    only = "the language reduces only with `sum`, `mean`, `max` and `min`"
+def for_reduction(name: str, ranks: bool) -> str:
+    """`ranks` is whether this block has `argmax` and `argmin`."""
+    known = ["sum", "mean", "max", "min", *["argmax", "argmin"] * ranks]
+    only = f"this block reduces only with `{'`, `'.join(known[:-1])}` and `{known[-1]}`"
     if ":" in (formula := _FUNCTIONS.get(name, "")):
         return f"{only}: write `{formula}`"
-    return only if name in _LACKING else typo(name, ("sum", "mean", "max", "min")) or only
+    return only if name in _LACKING else typo(name, known) or only
 
 
 def for_name(name: str, own: Iterable[str], built_in: Iterable[str]) -> str:

@@ -354,5 +354,5 @@ def _convert(expr: Expr, kind: Kind | None) -> Expr:
     if kind == "bool":
         return truth(expr)
     if kind == "int" and number(expr).kind == "real":
-        raise Problem(expr.loc, "an integer state cannot hold a real", "convert it with `int(...)`")
+        raise Problem(expr.loc, "an integer dtype cannot hold a real", "convert it with `int(...)`")
     return nodes.as_real(number(expr)) if kind == "real" else expr

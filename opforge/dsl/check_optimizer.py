@@ -102,7 +102,9 @@ def _aggregate(
     body: Body, node: syntax.Global, equations: tuple[Equation, ...]
 ) -> checked.Aggregate | None:
     with body.report.catching():
-        if not isinstance(node.value, syntax.Reduction) or node.value.op not in REDUCTIONS:
+        if not isinstance(node.value, syntax.Reduction) or (
+            node.value.op not in REDUCTIONS or REDUCTIONS[node.value.op].ranks
+        ):
             cause = "a `global` is one sum, mean, max or min over the rows"
             raise Problem(node.value.loc, cause, "write `max(row: ...)`")
         value, period = body.value(node.value.body, "real"), body.value(node.period, "real")

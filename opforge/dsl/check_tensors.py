@@ -3,13 +3,13 @@
 from opforge.dsl import checked, syntax
 from opforge.dsl.blocks import Body
 from opforge.dsl.diagnostics import Problem
-from opforge.dsl.dtypes import I32, I64, DType
+from opforge.dsl.dtypes import I32, I64
+from opforge.dsl.expressions import kind_of
 from opforge.dsl.ir import Equation, G, Index, K, M, N
 from opforge.dsl.roles import SHAPES, roles_of
 from opforge.dsl.scopes import Symbol
 
 K_BLOCK = 128
-_SIZES_ARE_NO_VALUE = ("an equation cannot read group sizes", "pass a copy as an f32 input")
 
 Tensors = tuple[checked.Tensor, ...]
 
@@ -44,10 +44,6 @@ def check_tensor_op(body: Body) -> checked.TensorOp | None:
     )
 
 
-def is_float(dtype: DType) -> bool:
-    return not dtype.is_integer
-
-
 def _definitions(body: Body) -> tuple[Tensors, Tensors, tuple[Equation, ...]]:
     inputs, outputs, targets = [], [], {}
     for statement in body.all(syntax.Input):
@@ -55,9 +51,7 @@ def _definitions(body: Body) -> tuple[Tensors, Tensors, tuple[Equation, ...]]:
             symbol = Symbol("input", None)
             if tensor := _tensor(body, target, statement):
                 inputs.append(tensor)
-                symbol = Symbol("input", "real", tensor.indices)
-                if not all(map(is_float, tensor.type.dtypes)):
-                    symbol = Symbol("input", None, refusal=_SIZES_ARE_NO_VALUE)
+                symbol = Symbol("input", kind_of(tensor.type), tensor.indices)
             body.declare(target.text, target.loc, symbol)
     defined = {equation.target.text for equation in body.all(syntax.Equation)}
     for output in body.all(syntax.Output):
@@ -74,7 +68,7 @@ def _definitions(body: Body) -> tuple[Tensors, Tensors, tuple[Equation, ...]]:
             targets[target.text] = Symbol("output", None)
             if tensor := _tensor(body, target, output):
                 outputs.append(tensor)
-                targets[target.text] = Symbol("output", "real", tensor.indices)
+                targets[target.text] = Symbol("output", kind_of(tensor.type), tensor.indices)
     equations = body.equations(targets, f"a {body.block.keyword} has no state: drop the prime")
     return tuple(inputs), tuple(outputs), equations
 
@@ -98,9 +92,11 @@ def _tensor(
             cause, fix = "an operand is FP8, not", "use e4m3 or e5m2, and declare scales apart"
             use = body.type_use(statement.dtype, lambda dtype: dtype.is_fp8, cause, fix)
         else:
-            owner = "GEMM" if body.block.keyword == "gemm" else "quantizer"
-            cause, fix = f"a {owner}'s tensor cannot be", "use f32, f16, bf16 or an FP8 dtype"
-            use = body.type_use(statement.dtype, is_float, cause, fix)
+            blocked = any(index.name == "k" for index in indices)
+            cause, fix = "a scale of a block of the sum cannot be", "use f32, f16, bf16 or FP8"
+            use = body.type_use(
+                statement.dtype, lambda x: not (blocked and x.is_integer), cause, fix
+            )
         return checked.Tensor(target.text, indices, use) if use else None
     return None
 

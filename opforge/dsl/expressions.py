@@ -74,8 +74,10 @@ class Typer:
         scope, name = context.scope, expr.index.text
         if scope.no_reductions:
             raise Problem(expr.loc, *scope.no_reductions)
-        if expr.op not in REDUCTIONS:
-            raise Problem(expr.loc, f"unknown reduction `{expr.op}`", advice.for_reduction(expr.op))
+        op, ranks = "argmax" if expr.op == "argmin" else expr.op, scope.roles is not None
+        if op not in REDUCTIONS or REDUCTIONS[op].ranks > ranks:
+            fix = advice.for_reduction(expr.op, ranks)
+            raise Problem(expr.loc, f"unknown reduction `{expr.op}`", fix)
         if scope.roles is None and name in ("row", "rows"):
             raise Problem(
                 expr.loc,
@@ -96,7 +98,8 @@ class Typer:
         if body is None:
             return None
         body = nodes.as_real(number(body))
-        return nodes.reduce(expr.op, role, body, block if block > 1 else None, expr.loc)
+        body = nodes.call("negate", expr.loc, body) if expr.op == "argmin" else body
+        return nodes.reduce(op, role, body, block if block > 1 else None, expr.loc)
 
     def _apply(self, expr: syntax.Apply, context: Context, loc: Loc, depth: int) -> Expr | None:
         name, file = expr.function, context.scope.file
@@ -112,6 +115,8 @@ class Typer:
             return None  # It may be a variant, and the other side one of its values.
         if name in ("sum", "mean"):
             raise Problem(expr.loc, f"`{name}` needs an index", f"write `{name}(d: ...)`")
+        if name in ("argmax", "argmin") and context.scope.roles:
+            raise Problem(expr.loc, f"`{name}` needs an index", f"write `{name}(n: ...)`")
         if name in ("max", "min") and len(expr.args) == 1:
             fix = f"write `{name}(d: ...)` or `{name}(a, b)`"
             raise Problem(expr.loc, f"`{name}` needs an index, or two values or more", fix)
@@ -139,6 +144,11 @@ class Typer:
         self, expr: syntax.Apply, context: Context, loc: Loc, depth: int
     ) -> Expr | None:
         """The left side is judged first, since the right may be the words of a comment."""
+        match expr.args:
+            case (syntax.Name(_, name, ()), syntax.Number(_, int(block))) if (
+                block > 1 and _is_index(name, context.scope) and block <= limits.INDEX_BLOCK
+            ):
+                return _position(syntax.Subscript(expr.args[0].loc, name, block), context)
         args = []
         for side in expr.args:
             if (arg := self.check(side, context, depth + 1)) and arg.kind == "real":
@@ -251,6 +261,8 @@ def _name(name: syntax.Name, context: Context) -> Expr | None:
         return nodes.const(CONSTANTS.get(text, text == "true"), name.loc)
     if _is_broken(name, scope):
         return None
+    if _is_index(text, scope) and not name.subscripts:
+        return _position(syntax.Subscript(name.loc, text, 1), context)
     if text not in scope.symbols:
         raise Problem(name.loc, f"unknown name `{text}`", _fix_for_unknown(text, context))
     symbol = scope.symbols[text]
@@ -265,6 +277,21 @@ def _name(name: syntax.Name, context: Context) -> Expr | None:
     for subscript, index in zip(name.subscripts, indices, strict=True):
         _check_bound(subscript, index, context)
     return ir.Ref(symbol.kind, frozenset(indices) - {ir.G}, name.loc, text)
+
+
+def _is_index(text: str, scope: Scope) -> bool:
+    """A spec's other names come first."""
+    others = (scope.symbols, scope.axes, scope.file.constants, scope.broken, scope.file.broken)
+    return text in (scope.roles or ()) and not any(text in names for names in others)
+
+
+def _position(written: syntax.Subscript, context: Context) -> Expr:
+    index = Index(context.scope.role(written.name, written.loc), written.block)
+    if index.name == "k":
+        cause = f"matrix cores only multiply operands, so `{written.name}` is not a value"
+        raise Problem(written.loc, cause, "mask an operand beforehand")
+    _check_bound(written, Index("g") if index.name == "g" else index, context)
+    return nodes.position(index, written.loc)
 
 
 def _check_bound(subscript: syntax.Subscript, index: Index, context: Context) -> None:

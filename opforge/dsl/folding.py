@@ -88,7 +88,8 @@ class Folder:
             return nodes.mapped(expr, self.fold) if expr.at else self._known.get(expr.name, expr)
         if isinstance(expr, Reduce):
             body = self.fold(expr.body)
-            if expr.op != "sum" and all(index.name != expr.index for index in body.varies):
+            constant = all(index.name != expr.index for index in body.varies)
+            if constant and expr.op in ("mean", "max", "min"):
                 return body
             return nodes.reduce(expr.op, expr.index, body, expr.block, expr.loc)
         return expr

@@ -14,7 +14,7 @@ from typing import Literal, TypeAlias
 from opforge.dsl.dtypes import DType
 
 Kind: TypeAlias = Literal["real", "int", "bool"]  # f32, 64-bit integer, truth value
-Reduction: TypeAlias = Literal["sum", "mean", "max", "min"]
+Reduction: TypeAlias = Literal["sum", "mean", "max", "min", "argmax"]
 
 
 @dataclass(frozen=True)
@@ -275,6 +275,10 @@ class Tensor:
     def axes(self) -> tuple[Index, ...]:
         """One for each dimension of its array."""
         return (G, *self.indices) if self.stacked else self.indices
+
+    @property
+    def kind(self) -> Kind:
+        return "int" if self.dtype.is_integer else "real"
 
     @property
     def sets_sizes(self) -> bool:

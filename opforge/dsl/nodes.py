@@ -20,6 +20,7 @@ from opforge.dsl.ir import (
     Reduction,
     Ref,
 )
+from opforge.dsl.reductions import REDUCTIONS
 
 NOWHERE: frozenset[Index] = frozenset()
 
@@ -49,7 +50,9 @@ def reduce(op: Reduction, index: str, body: Expr, block: int | None, loc: Loc) -
     varies = {other for other in body.varies if other.name != index}
     if block:
         varies.add(Index(index, block))
-    return Reduce("real", frozenset(varies), loc, op, index, body, block)
+    return Reduce(
+        "int" if REDUCTIONS[op].ranks else "real", frozenset(varies), loc, op, index, body, block
+    )
 
 
 def position(index: Index, loc: Loc) -> Position:

@@ -102,8 +102,11 @@ class _Splitter:
         if isinstance(expr, Call):
             args = [self._inline(arg, depth + 1) for arg in expr.args]
             return nodes.with_args(expr, args)
-        if isinstance(expr, Ref) and expr.name in self._definitions:
+        if type(expr) is Ref and expr.name in self._definitions:
             return self._inline(self._definitions[expr.name], depth + 1)
+        if isinstance(expr, Ref) and expr.kind == "int":
+            cause = "a scale of a block of `k` cannot depend on an int input or an index"
+            raise Problem(expr.loc, cause, "make this a factor of its own, or pass it as f32")
         return expr
 
     def _product(self, left: str, right: str, scale: Expr | None, loc: Loc) -> Ref:

@@ -14,7 +14,9 @@ from opforge.lowering.precision import NORMAL_TAILS
 from opforge.lowering.printer import EXTERN
 from opforge.lowering.targets import Target
 
-_CALLED = re.compile(r"\b(of_(?:fast|rough|normal|logistic|cast)\w*|sinf|cosf|atan2f|expm1f)[(<]")
+_CALLED = re.compile(
+    r"\b(of_(?:fast|rough|normal|logistic|cast|ranked)\w*|sinf|cosf|atan2f|expm1f)[(<]"
+)
 _BODY = re.compile(r"^#else  // extern fn (\w+)\nOF_DEVICE float (\w+)\((.*)\) \{$", re.MULTILINE)
 
 

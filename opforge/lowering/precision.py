@@ -48,7 +48,7 @@ def shortened(
     for equation in equations:
         sources[equation.name] = _sources(equation.expr, sources)
     needs: dict[str, int] = {}
-    for tensor in outputs:
+    for tensor in (tensor for tensor in outputs if not tensor.dtype.is_integer):
         shared = max(sources.get(tensor.name, 0) - 1, 0).bit_length()  # Errors add up.
         own = int(ml_dtypes.finfo(tensor.dtype.numpy).nmant) + 1 + _GUARD + shared
         needs[tensor.name] = max(needs.get(tensor.name, 0), min(own, _ALL))
@@ -74,7 +74,7 @@ def _never_negative(expr: ir.Expr) -> bool:
 
 def _sources(expr: ir.Expr, known: dict[str, int]) -> int:
     """How many short forms may add their errors to it."""
-    if isinstance(expr, ir.Ref):
+    if type(expr) is ir.Ref:
         return known.get(expr.name, 0)
     if not isinstance(expr, ir.Call):
         return 0

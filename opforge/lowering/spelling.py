@@ -1,10 +1,31 @@
 """How the values and tensors of a GEMM or a quantizer are written in C++."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 
 from opforge.dsl import ir
+from opforge.dsl.reductions import REDUCTIONS
+from opforge.lowering.integers import over
 from opforge.lowering.marks import mark
-from opforge.lowering.printer import C_KINDS, Names, cite, expression
+from opforge.lowering.printer import C_KINDS, Names, c_type, cite, expression
+
+
+@dataclass(frozen=True)
+class Total:
+    """A reduction in C++. `name` holds the total so far; `result`, if any, defines its value."""
+
+    name: str
+    type: str
+    citation: str
+    start: str
+    join: str
+    mean: bool
+    term: str
+    result: str
+
+
+def widened(tensor: ir.Tensor, element: str) -> str:
+    return f"of_i64({element})" if tensor.dtype.is_integer else f"of_widen({element})"
 
 
 class Spelling:
@@ -42,6 +63,8 @@ class Spelling:
     def expression(self, expr: ir.Expr) -> str:
         def leaf(node: ir.Ref | ir.Reduce) -> str:
             assert isinstance(node, ir.Ref), "each reduction has an equation of its own"
+            if isinstance(node, ir.Position):
+                return f"of_i64({over(node.name, node.index.block)})"
             return f"p.{self[node.name]}" if node.name in self._params else self[node.name]
 
         return expression(expr, leaf) + mark(expr.loc)
@@ -57,10 +80,25 @@ class Spelling:
             )
         ]
 
+    def total(self, equation: ir.Equation) -> Total:
+        expr, name = equation.expr, self[equation.name]
+        assert isinstance(expr, ir.Reduce)
+        reducer, term, result = REDUCTIONS[expr.op], self.expression(expr.body), ""
+        start, join = (text + mark(equation.loc) for text in (reducer.start, reducer.join))
+        if reducer.ranks:
+            result = f"const of_i64 {name} = of_position_in({name}key);"
+            name, term = f"{name}key", f"of_ranked({term}, {expr.index})"
+        kind = "of_u64" if reducer.ranks else "float"
+        return Total(name, kind, cite(equation.loc), start, join, reducer.averages, term, result)
+
     def load(self, tensor: ir.Tensor, source: str) -> str:
-        return f"const float {self[tensor.name]} = of_widen({source});"
+        return f"const {C_KINDS[tensor.kind]} {self[tensor.name]} = {widened(tensor, source)};"
 
     def store(self, tensor: ir.Tensor, only_if: str = "") -> str:
         origin = self._marks.get(tensor.name, "")
+        if tensor.dtype.is_integer:
+            rounded = f"of_round<{c_type(tensor.dtype)}, 1>(&{self[tensor.name]})"
+            test = f"if ({only_if}) " * bool(only_if)
+            return f"{test}of_store({self.address(tensor)}, {rounded});{origin}"
         call = f"of_put_if({only_if}, " if only_if else "of_put("
         return f"{call}{self.address(tensor)}, {self[tensor.name]});{origin}"

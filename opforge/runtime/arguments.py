@@ -109,7 +109,7 @@ class Arguments:
         for dtype in dtypes:
             if view.dtype == dtype.numpy:
                 break
-            if dtype.is_fp8 and view.dtype == np.uint8:
+            if view.dtype == (np.uint8 if dtype.is_fp8 else np.bool_) and dtype.size == 1:
                 view = view._replace(dtype=dtype.numpy)
                 break
         else:

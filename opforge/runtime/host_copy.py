@@ -33,7 +33,9 @@ def numbers_of(name: str, array: Any, dtype: DType, stream: Any = None) -> np.nd
         return values.view(dtype.numpy)
     refuse_other_fp8(name, values.dtype, [dtype])
     real = (values.dtype.kind == "f" and values.itemsize > 1) or values.dtype == BF16.numpy
-    if values.dtype != dtype.numpy and not (values.dtype.kind == "i" if dtype.is_integer else real):
+    if values.dtype != dtype.numpy and not (
+        values.dtype.kind in "ib" if dtype.is_integer else real
+    ):
         wider = "ints" if dtype.is_integer else "floats of 16 bits or more"
         raise ArgumentError(f"{name} has dtype {values.dtype}; expected {dtype.numpy}, or {wider}")
     return values

@@ -134,7 +134,8 @@ def shaped(result: torch.Tensor, *shape: int) -> torch.Tensor:
 
 
 def _check_dtype(name: str, given: torch.dtype, wanted: DType) -> None:
-    if given != TORCH_DTYPES[wanted] and not (wanted.is_fp8 and given == torch.uint8):
+    stand_in = wanted.size == 1 and given == (torch.uint8 if wanted.is_fp8 else torch.bool)
+    if given != TORCH_DTYPES[wanted] and not stand_in:
         if given in _OURS:
             refuse_other_fp8(name, _OURS[given].numpy, [wanted])
         raise ArgumentError(f"{name} has dtype {given}; expected {TORCH_DTYPES[wanted]}")

@@ -49,7 +49,7 @@ def given_tensor(tensor: ir.Tensor, arrays: Mapping[str, Array]) -> Array:
     raw = array.dtype.type is np.void or array.dtype.kind == "u"
     if raw and array.itemsize == dtype.size and dtype.size < 4:
         return array.view(dtype.numpy)
-    if array.dtype.kind in ("iu" if dtype.is_integer else "fi"):
+    if array.dtype.kind in ("iub" if dtype.is_integer else "fi"):
         rounded = dtype.round(array)
         if np.array_equal(rounded.astype(np.float64), array, equal_nan=True):
             return rounded

@@ -100,7 +100,10 @@ class Case:
         fast = self.op.fast_accumulation
         share = max(_FAST, self.call.sizes["k"] * _FAST_FOR_EACH_K) if fast else _PRECISE
         bounds = self.call.outputs(partial(errors, product_error=share))
-        allowed = {name: bounds[name] + _REORDERED * np.abs(x) for name, x in self.exact.items()}
+        allowed = {
+            t.name: bounds[t.name] + _REORDERED * np.abs(self.exact[t.name]) * (t.kind == "real")
+            for t in self.op.outputs
+        }
         for tensor in self.op.outputs if self.op.products else ():
             nodes = (
                 x for e in ir.needed(self.op.equations, [tensor.name]) for x in ir.walk(e.expr)
@@ -116,7 +119,12 @@ class Case:
         device, tensors = op._device, self.op.outputs
         with device.on():
             # Fresh memory could still hold the results of another call.
-            poison = [t.dtype.round(np.full(t.shape(self.call.sizes), np.nan)) for t in tensors]
+            poison = [
+                t.dtype.round(
+                    np.full(t.shape(self.call.sizes), np.nan if t.kind == "real" else -99)
+                )
+                for t in tensors
+            ]
             views = [device.upload(array) for array in poison]
             op(*self.inputs.values(), out=[view.owner for view in views], **named)
             return {t.name: device.download(view) for t, view in zip(tensors, views, strict=True)}
@@ -156,14 +164,33 @@ def random_inputs(
     """Scales are positive, and small enough to keep activations away from their flat ends."""
 
     def drawn(tensor: ir.Tensor) -> Any:
-        if tensor.dtype.is_integer:
-            return _group_sizes(sizes["m"], sizes["g"], rng)
         shape = tensor.shape(sizes)
+        if tensor == op.group_sizes:
+            return _group_sizes(sizes["m"], sizes["g"], rng)
+        if tensor.dtype.is_integer:
+            return drawn_ints(op, tensor, sizes, shape, rng)
         return (
             rng.standard_normal(shape) if is_operand(op, tensor) else rng.uniform(0.1, 0.4, shape)
         )
 
     return {tensor.name: tensor.dtype.round(drawn(tensor)) for tensor in op.inputs}
+
+
+def drawn_ints(
+    op: ir.TensorOp,
+    tensor: ir.Tensor,
+    sizes: Mapping[str, int],
+    shape: tuple[int, ...],
+    rng: np.random.Generator,
+) -> Array:
+    """By their use. What is compared with an index has its range, and a little beyond."""
+    calls = (x for e in op.equations for x in ir.walk(e.expr) if isinstance(x, ir.Call))
+    for call in calls:
+        if call.kind == "bool" and tensor.name in ir.names_in(call):
+            for node in ir.walk(call):
+                if isinstance(node, ir.Position):
+                    return rng.integers(-1, sizes[node.name] // node.index.block + 1, shape)
+    return rng.integers(0, 3, shape)
 
 
 def _group_sizes(m: int, g: int, rng: np.random.Generator) -> list[int]:

@@ -60,13 +60,13 @@ def assert_valid(op: ir.Op) -> None:
     assert op.name in format_op(op)
     params = {p.name: ("real", ()) for p in op.params if p.used}
     if isinstance(op, ir.TensorOp):
-        inputs = params | {t.name: ("real", t.indices) for t in op.inputs}
+        inputs = params | {t.name: (t.kind, t.indices) for t in op.inputs}
         for scale in filter(None, (product.block_scale for product in op.products)):
             _assert_typed(scale, inputs)
         names = {n: v for n, v in inputs.items() if all(i.name != "k" for i in v[1])}
         names |= {p.name: ("real", (ir.Index("m"), ir.Index("n"))) for p in op.products}
         names = _define(op.equations, names)
-        assert all(names[t.name] == ("real", t.indices) for t in op.outputs)
+        assert all(names[t.name] == (t.kind, t.indices) for t in op.outputs)
         return
     row = ("real", (ir.D,))
     _assert_formula(op.coef, params | {"sample_weight": ("real", ()), "bag_len": ("int", ())})
@@ -109,10 +109,10 @@ def _assert_formula(formula, inputs):
 
 def _assert_typed(expr, names):
     for node in ir.walk(expr):
-        assert type(node) in (ir.Const, ir.Ref, ir.Call, ir.Extern, ir.Reduce)
+        assert type(node) in (ir.Const, ir.Ref, ir.Position, ir.Call, ir.Extern, ir.Reduce)
         if isinstance(node, ir.Const):
             assert type(node.value) is {"real": float, "int": int, "bool": bool}[node.kind]
-        elif isinstance(node, ir.Ref):
+        elif type(node) is ir.Ref:
             kind, indices = names[node.name]
             assert (node.kind, node.varies) == (kind, frozenset(indices))
         elif isinstance(node, ir.Reduce):

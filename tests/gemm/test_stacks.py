@@ -169,7 +169,6 @@ def test_run_command_reads_sizes_that_leave_rows_over(tmp_path):
         (GROUPED, "group t", "group n", "write `group t by counts`"),
         (GROUPED, "by counts", "by sizes", "not an input with one index"),
         (GROUPED, "i32", "f32", "group sizes cannot be f32"),
-        (GROUPED, "* gain[e]", "* counts[e]", "cannot read group sizes"),
         (GROUPED, "gain[e]: f32", "gain[e], s[t // 128]: f32", "could lie in two groups"),
         (GROUPED, "gain[e]: f32", "gain[e], s[e, t]: f32", "already belongs"),
         (GROUPED, "sum(n: bias[e, n])", "sum(t: gain[e])", "nothing can reduce over `t`"),

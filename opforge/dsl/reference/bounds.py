@@ -92,6 +92,12 @@ class _Bounds(Interpreter[_Bounded]):
         value, (terms, doubt) = self._exact.reduce(reduction, body.value), body
         if reduction.op in ("sum", "mean"):
             error = self._exact.reduce(reduction, doubt + finite_part(_SUM * abs(terms)))
+        elif reduction.op == "argmax":  # Any term that may be the largest may be named.
+            grid, at = self.grid, self.grid.position(ir.Index(reduction.index))
+            least = grid.reduced("max", reduction, terms - doubt)
+            unsure = grid.reduced("max", reduction, doubt + np.zeros_like(terms)) > 0
+            away = np.where(unsure & (terms + doubt >= least), _distance(at, value), 0)
+            error = np.maximum(grid.reduced("max", reduction, away), 0)
         else:
             ends = [self._exact.reduce(reduction, terms + side * doubt) for side in (-1, 1)]
             error = np.maximum(*(_distance(end, value) for end in ends))

@@ -45,7 +45,7 @@ class Grid:
     def position(self, index: ir.Index) -> Array:
         first = self.origin.get(index.name, 0)
         if index.name not in self.indices:
-            return np.asarray(first)
+            return np.asarray(first // index.block)
         along = np.ix_(*map(np.arange, self.shape))[self.indices.index(index.name)]
         return np.asarray((first + along) // index.block)
 
@@ -71,7 +71,9 @@ class Grid:
         if over.block is None or size == 0:
             return reduce(op, body, axis)
         blocks = np.split(body, range(over.block, size, over.block), axis)
-        reduced = np.concatenate([reduce(op, block, axis) for block in blocks], axis)
+        first = over.block * REDUCTIONS[op].ranks  # A position counts from the start of the index.
+        parts = [reduce(op, block, axis) + at * first for at, block in enumerate(blocks)]
+        reduced = np.concatenate(parts, axis)
         return np.take(reduced, np.arange(size) // over.block, axis)
 
 
@@ -181,7 +183,7 @@ class Exact(Interpreter[Array]):
         return np.asarray(meaning(call)(*args), _NUMPY[call.kind])
 
     def reduce(self, reduction: ir.Reduce, body: Array) -> Array:
-        return np.asarray(self.grid.reduced(reduction.op, reduction, body), _NUMPY["real"])
+        return np.asarray(self.grid.reduced(reduction.op, reduction, body), _NUMPY[reduction.kind])
 
     def product(self, left: Array, right: Array) -> Array:
         return np.asarray(left @ right.T)

@@ -23,6 +23,10 @@ class _Part:
     g: int
     rows: slice
 
+    @property
+    def origin(self) -> dict[str, int]:
+        return {"g": self.g, "m": self.rows.start}
+
     def of(self, axes: Iterable[ir.Index]) -> tuple[Any, ...]:
         chosen: dict[ir.Index, int | slice] = {ir.G: self.g, ir.M: self.rows}
         return (*(chosen.get(index, slice(None)) for index in axes), ...)
@@ -37,7 +41,9 @@ class Call:
         if missing := [tensor.name for tensor in op.inputs if tensor.name not in inputs]:
             raise ArgumentError(f"{op.name} needs the input `{missing[0]}`")
         self.op, self._params = op, parameters(op, params)
-        self.arrays = {t.name: np.asarray(inputs[t.name]).astype(np.float64) for t in op.inputs}
+        self.arrays: dict[str, Array] = {
+            t.name: np.asarray(inputs[t.name]).astype(_KINDS[t.kind]) for t in op.inputs
+        }
         sizes, _ = measure(op)(*(array.shape for array in self.arrays.values()))
         self.sizes = {"k": 0, "g": 1} | dict(zip(size_names(op), sizes, strict=True))
         self._used = ir.needed(op.written, [tensor.name for tensor in op.outputs])
@@ -49,7 +55,9 @@ class Call:
         self, evaluate: Callable[[Sheet], Mapping[str, Array]] = Sheet.values
     ) -> dict[str, Array]:
         """What `evaluate` gives for each, in its own shape. Rows past the last group are zeros."""
-        outputs = {tensor.name: np.zeros(tensor.shape(self.sizes)) for tensor in self.op.outputs}
+        outputs: dict[str, Array] = {
+            t.name: np.zeros(t.shape(self.sizes), _KINDS[t.kind]) for t in self.op.outputs
+        }
         for part in self._parts():
             values = evaluate(self._sheet(part, self._used))
             for tensor in self.op.outputs:
@@ -82,7 +90,9 @@ class Call:
                     for t in self.op.inputs
                     if _has_k(t.indices)
                 }
-                grid = Grid(("m", "n", "k"), (sizes["m"], sizes["n"], sizes["k"]))
+                grid = Grid(
+                    ("m", "n", "k"), (sizes["m"], sizes["n"], sizes["k"]), origin=part.origin
+                )
                 values = grid.define((e for e in terms if _has_k(e.indices)), values)
             for e in shown:
                 indices = tuple(index for index in e.indices if index != ir.G)
@@ -131,7 +141,7 @@ class Call:
             t.name: _spread(t.indices, x, box) for t, x in arrays.items() if not _has_k(t.indices)
         }
         return Sheet(
-            Grid(("m", "n"), (sizes["m"], sizes["n"]), stretches, terms),
+            Grid(("m", "n"), (sizes["m"], sizes["n"]), stretches, terms, part.origin),
             tuple(e for e in equations if not _has_k(e.indices)),
             self._params | inputs,
             {tensor.name: tensor.dtype for tensor in op.outputs},

@@ -13,7 +13,7 @@ from opforge.lowering.gemm.passes import TILE_K, TilePass
 from opforge.lowering.gemm.sizes import Sizes
 from opforge.lowering.program import Builder, Expression
 from opforge.lowering.records import Field
-from opforge.lowering.spelling import Spelling
+from opforge.lowering.spelling import Spelling, widened
 from opforge.lowering.targets import Target
 
 Allowed = Mapping[str, tuple[int, ...]]
@@ -238,10 +238,10 @@ class Layout(ABC):
         """An input's value for element `i` of slab `s`, in C++."""
         name = spelling[tensor.name]
         if tensor in self.column_inputs:
-            return f"of_widen(columns.{name}[column_of(i)])"
+            return widened(tensor, f"columns.{name}[column_of(i)]")
         if tensor in self.row_inputs:
-            return f"of_widen(edges.{name}[{self.fragments.slab_row}])"
-        return f"of_widen(*({spelling.address(tensor, clamp=True)}))"
+            return widened(tensor, f"edges.{name}[{self.fragments.slab_row}]")
+        return widened(tensor, f"*({spelling.address(tensor, clamp=True)})")
 
     @property
     def equations(self) -> tuple[ir.Equation, ...]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from opforge.dsl import ir
-from opforge.dsl.dtypes import F32
+from opforge.dsl.dtypes import F32, I32
 from opforge.lowering import precision
 from opforge.lowering.staging import cell, reduces, staged
 
@@ -63,11 +63,16 @@ class Sweep:
 
 @dataclass(frozen=True)
 class Passes:
-    """In running order. `scratch` holds the f32 values that go from one pass to another."""
+    """In running order. `scratch` holds the 32-bit values that go from one pass to another."""
 
     tiles: tuple[TilePass, ...]
     sweeps: tuple[Sweep, ...]
     scratch: tuple[ir.Tensor, ...]
+
+
+def is_real_matrix(tensor: ir.Tensor) -> bool:
+    """Only these may be staged."""
+    return tensor.indices == (M, N) and not tensor.dtype.is_integer
 
 
 def fusable_blocks(op: ir.TensorOp) -> list[int]:
@@ -76,7 +81,7 @@ def fusable_blocks(op: ir.TensorOp) -> list[int]:
         node.block
         for equation in op.equations
         for node in ir.walk(equation.expr)
-        if isinstance(node, ir.Reduce) and node.index == "n" and node.block
+        if isinstance(node, ir.Reduce) and node.index == "n" and node.block and node.kind == "real"
     )
     return [block for block in dict.fromkeys(blocks) if block % 8 == 0 and block <= 256]
 
@@ -88,7 +93,9 @@ def split(op: ir.TensorOp, fused_block: int | None) -> Passes:
     for equation in equations:
         used, expr = ir.names_in(equation.expr), equation.expr
         fuses = not isinstance(expr, ir.Reduce) or (
-            fused_block and (expr.index, expr.block) == ("n", fused_block) and used & on_tile
+            fused_block
+            and (expr.index, expr.block, expr.kind) == ("n", fused_block, "real")
+            and used & on_tile
         )
         if used & late or not fuses:
             late.add(equation.name)
@@ -96,12 +103,14 @@ def split(op: ir.TensorOp, fused_block: int | None) -> Passes:
             on_tile.add(equation.name)
 
     # Sweeps read the last real values of the tile pass, and compute again what needs no product.
-    cells: dict[str, tuple[ir.Index, ...]] = dict.fromkeys(products, (M, N))
-    for equation in equations:
-        if equation.name in on_tile and equation.expr.kind == "real":
-            blocked = cell(equation.expr.varies) == (M, ir.Index("n", fused_block or 1))
-            cells[equation.name] = cell(equation.expr.varies) if blocked else (M, N)
-    direct = [t for t in op.outputs if cells.get(t.name) == t.indices]
+    shapes: dict[str, tuple[ir.Index, ...]] = dict.fromkeys(products, (M, N))
+    cells = dict(shapes)
+    for equation in (equation for equation in equations if equation.name in on_tile):
+        own = cell(equation.expr.varies)
+        shapes[equation.name] = own if own == (M, ir.Index("n", fused_block or 1)) else (M, N)
+        if equation.expr.kind == "real":
+            cells[equation.name] = shapes[equation.name]
+    direct = [t for t in op.outputs if shapes.get(t.name) == t.indices]
     others = [t for t in op.outputs if t not in direct]
     remaining = _needed(equations, [t.name for t in others], cells)
     read = ir.names_in(*(e.expr for e in remaining)) | {t.name for t in others}
@@ -109,7 +118,9 @@ def split(op: ir.TensorOp, fused_block: int | None) -> Passes:
         ir.Tensor(name, shape, F32, op.batched) for name, shape in cells.items() if name in read
     ]
     reduced = [
-        ir.Tensor(e.name, cell(e.expr.varies), F32, op.batched) for e in remaining if reduces(e)
+        ir.Tensor(e.name, cell(e.expr.varies), I32 if e.expr.kind == "int" else F32, op.batched)
+        for e in remaining
+        if reduces(e)
     ]
 
     spilled = [

@@ -8,7 +8,7 @@ from opforge.errors import VariantError
 from opforge.lowering.gemm.layout import Layout
 from opforge.lowering.gemm.mfma.layout import MfmaLayout
 from opforge.lowering.gemm.mma_sync.layout import MmaSyncLayout
-from opforge.lowering.gemm.passes import Passes, TilePass, fusable_blocks, split
+from opforge.lowering.gemm.passes import Passes, TilePass, fusable_blocks, is_real_matrix, split
 from opforge.lowering.gemm.sizes import TYPICAL, Sizes
 from opforge.lowering.gemm.wgmma.layout import WgmmaLayout
 from opforge.lowering.spelling import Spelling
@@ -53,7 +53,7 @@ class Plan:
 
     def _stored(self, tensors: tuple[ir.Tensor, ...]) -> str:
         return ", ".join(
-            _spell(t) + (" to f32 scratch" if t in self.passes.scratch else "") for t in tensors
+            _spell(t) + f" to {t.dtype} scratch" * (t in self.passes.scratch) for t in tensors
         )
 
 
@@ -119,5 +119,5 @@ def _candidates(
 
 def aligned_rows(op: ir.TensorOp, n: int) -> bool:
     """Whether each row of every [m, n] output is a multiple of 16 bytes."""
-    sizes = [tensor.dtype.size for tensor in op.outputs if tensor.indices == (ir.M, ir.N)]
+    sizes = [tensor.dtype.size for tensor in op.outputs if is_real_matrix(tensor)]
     return n * min(sizes, default=4) % 16 == 0

@@ -8,7 +8,7 @@ from opforge.dsl import ir
 from opforge.errors import ArgumentError
 from opforge.lowering.gemm import emit
 from opforge.lowering.gemm.layout import Arguments, Layout
-from opforge.lowering.gemm.passes import M, N, Sweep
+from opforge.lowering.gemm.passes import M, N, Sweep, is_real_matrix
 from opforge.lowering.gemm.plan import Plan, architecture
 from opforge.lowering.gemm.sizes import Sizes, bucket, key_of
 from opforge.lowering.integers import grouped, plus, times
@@ -30,7 +30,7 @@ def is_aligned(op: ir.TensorOp, target: Target) -> str:
     """Whether every row of the [m, n] tensors that are reached in vectors starts at 16 bytes."""
     names = input_names(op)
     tensors = op.inputs + op.outputs if architecture(target).vector_inputs else op.outputs
-    size = min((t.dtype.size for t in op.outputs if t.indices == (M, N)), default=4)
+    size = min((t.dtype.size for t in op.outputs if is_real_matrix(t)), default=4)
     pointers = [names[tensor.name] for tensor in tensors if tensor.indices == (M, N)]
     return all_aligned([*pointers, str(times("n", size))])
 

@@ -4,40 +4,27 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from opforge.dsl import ir
-from opforge.dsl.reductions import REDUCTIONS
 from opforge.lowering.gemm.layout import Layout
 from opforge.lowering.gemm.passes import N, Sweep
-from opforge.lowering.marks import mark
 from opforge.lowering.precision import shortened
-from opforge.lowering.printer import C_KINDS, Intrinsic, cite
-from opforge.lowering.spelling import Spelling
+from opforge.lowering.printer import C_KINDS, Intrinsic
+from opforge.lowering.spelling import Spelling, Total
 
 
 @dataclass(frozen=True)
-class Reduction:
+class Reduction(Total):
     """`lines` define what `term` needs."""
 
-    name: str
-    citation: str
     axis: str
     block: int | None
-    start: str
-    join: str
-    mean: bool
     lines: tuple[str, ...]
-    term: str
 
 
 def _reduction(equation: ir.Equation, lines: list[str], spelling: Spelling) -> Reduction:
     expr = equation.expr
     assert isinstance(expr, ir.Reduce)
-    reducer = REDUCTIONS[expr.op]
-    start, join = (text + mark(equation.loc) for text in (reducer.start, reducer.join))
-    name, term = spelling[equation.name], spelling.expression(expr.body)
-    mean = reducer.averages
-    return Reduction(
-        name, cite(equation.loc), expr.index, expr.block, start, join, mean, tuple(lines), term
-    )
+    total = vars(spelling.total(equation))
+    return Reduction(**total, axis=expr.index, block=expr.block, lines=tuple(lines))
 
 
 def _used(equations: Iterable[ir.Equation], roots: Iterable[str]) -> set[str]:
@@ -92,7 +79,12 @@ def epilogue(layout: Layout, spelling: Spelling) -> Epilogue:
         sources = {p.name: f"sums.{spelling[p.name]}[s][i]" for p in work.products}
         sources |= {t.name: layout.read(t, spelling) for t in work.reads}
         sources |= {e.name: f"{spelling[e.name]}of[{row}][i / SPAN]" for e in reductions[:at]}
-        lines = [f"const float {spelling[n]} = {text};" for n, text in sources.items() if n in used]
+        kinds = {tensor.name: C_KINDS[tensor.kind] for tensor in work.reads}
+        lines = [
+            f"const {kinds.get(name, 'float')} {spelling[name]} = {text};"
+            for name, text in sources.items()
+            if name in used
+        ]
         lines += [
             f"const auto {spelling[e.name]} = {spelling[e.name]}kept[i];"
             for e in kept

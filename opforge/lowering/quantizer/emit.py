@@ -3,25 +3,14 @@
 from dataclasses import dataclass
 
 from opforge.dsl import ir
-from opforge.dsl.reductions import REDUCTIONS
-from opforge.lowering.marks import mark
-from opforge.lowering.printer import c_type, cite, comment, identifier
+from opforge.lowering.printer import C_KINDS, c_type, comment, identifier
 from opforge.lowering.quantizer.plan import Plan, extents
-from opforge.lowering.quantizer.stages import Stage, stages
+from opforge.lowering.quantizer.stages import Stage, ranks, stages
 from opforge.lowering.records import Field, Record
 from opforge.lowering.source import Kernel, Source, render
-from opforge.lowering.spelling import Spelling
+from opforge.lowering.spelling import Spelling, Total
 
 _MATRIX = (ir.M, ir.N)
-
-
-@dataclass(frozen=True)
-class Total:
-    name: str
-    citation: str
-    start: str
-    join: str
-    mean: bool
 
 
 @dataclass(frozen=True)
@@ -73,6 +62,8 @@ def source(plan: Plan) -> Source:
         extents=extents(op),
         spelling=spelling,
         stages=steps,
+        ranks=ranks(op),
+        kinds=C_KINDS,
         matrices=list(dict.fromkeys(tensor for step in steps for tensor in step.matrices)),
         matrix_outputs=[tensor for tensor in op.outputs if tensor.indices == _MATRIX],
         region_stores=[spelling.store(t) for t in op.outputs if t.indices != _MATRIX],
@@ -85,22 +76,21 @@ def _statements(stage: Stage, spelling: Spelling) -> Statements:
     for tensor in stage.reads:
         name, address = spelling[tensor.name], spelling.address(tensor)
         if tensor.indices == _MATRIX:
-            element.append(f"const float {name} = of_element({name}held[piece], i);")
+            element.append(
+                f"const {C_KINDS[tensor.kind]} {name} = of_element({name}held[piece], i);"
+            )
         elif tensor.indices[-1] == ir.N:
             vector.append(f"const auto {name}vector = of_load<VEC>({address});")
-            element.append(f"const float {name} = of_element({name}vector, i);")
+            element.append(f"const {C_KINDS[tensor.kind]} {name} = of_element({name}vector, i);")
         elif ir.N in tensor.indices:
             element.append(spelling.load(tensor, f"*({address})"))
         else:
             vector.append(spelling.load(tensor, f"*({address})"))
     element += spelling.define(stage.equations)
     total = None
-    if stage.reduction and isinstance(expr := stage.reduction.expr, ir.Reduce):
-        name = spelling[stage.reduction.name]
-        reducer = REDUCTIONS[expr.op]
-        start, join = (text + mark(stage.reduction.loc) for text in (reducer.start, reducer.join))
-        total = Total(name, cite(stage.reduction.loc), start, join, reducer.averages)
-        element.append(f"{name} = {join}()({name}, {spelling.expression(expr.body)});")
+    if stage.reduction:
+        total = spelling.total(stage.reduction)
+        element.append(f"{total.name} = {total.join}()({total.name}, {total.term});")
     matrices = [tensor for tensor in stage.reads if tensor.indices == _MATRIX]
     region += spelling.define(stage.region_equations)
     return Statements(region, matrices, vector, element, total)

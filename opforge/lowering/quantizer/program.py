@@ -9,6 +9,7 @@ from opforge.dsl.regions import held_region
 from opforge.lowering.program import Builder, Program, all_aligned, elements, input_names
 from opforge.lowering.quantizer import emit
 from opforge.lowering.quantizer.plan import VECTOR, extents, plan
+from opforge.lowering.quantizer.stages import ranks
 from opforge.lowering.targets import Target
 
 _BLOCKS_PER_PROCESSOR = 4  # Of a streamed kernel: few enough to be resident together.
@@ -42,7 +43,9 @@ def program(op: ir.TensorOp, target: Target, inputs: Mapping[str, Any]) -> Progr
         build.let("chunks", f"ceil({rows} * {wide or 'n'}, {each})")
         share = f"{_BLOCKS_PER_PROCESSOR} * processors // max(regions, 1)"
         build.let("parts", f"max(1, min(chunks, {share}))")
-        build.scratch("partials", f"{4 * len(source.kernels)} * regions * parts")
+        build.scratch(
+            "partials", f"{(8 if ranks(op) else 4) * len(source.kernels)} * regions * parts"
+        )
         grid = "regions * parts"
     arguments = {spelling[name]: known for name, known in names.items()}
     for role, _ in source.kernels:

@@ -50,3 +50,8 @@ def stages(op: ir.TensorOp) -> tuple[Stage, ...]:
         known |= {value.name for value in stage.region_reads + stage.region_equations}
         found.append(stage)
     return tuple(found)
+
+
+def ranks(op: ir.TensorOp) -> bool:
+    """Whether some total is a pair, of 8 bytes."""
+    return any(node.kind == "int" for e in op.equations for node in regions.reductions(e.expr))

@@ -18,7 +18,7 @@ from opforge.lowering.gemm.layout import (
 )
 from opforge.lowering.gemm.mfma import cost
 from opforge.lowering.gemm.mfma.cost import SIMDS
-from opforge.lowering.gemm.passes import TILE_K, M, N, TilePass
+from opforge.lowering.gemm.passes import TILE_K, M, N, TilePass, is_real_matrix
 from opforge.lowering.gemm.sizes import Sizes
 from opforge.lowering.program import Builder
 from opforge.lowering.records import Field
@@ -116,7 +116,7 @@ class MfmaLayout(Layout):
     @cached_property
     def staged_outputs(self) -> tuple[ir.Tensor, ...]:
         """Those that are stored a run at a time."""
-        return tuple(t for t in self.work.writes if self.aligned and t.indices == (M, N))
+        return tuple(t for t in self.work.writes if self.aligned and is_real_matrix(t))
 
     @cached_property
     def run(self) -> int:

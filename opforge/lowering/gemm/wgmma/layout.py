@@ -10,7 +10,7 @@ from opforge.dsl.knobs import KNOBS
 from opforge.lowering.gemm.last_wave import LastWave, last_wave
 from opforge.lowering.gemm.layout import Arguments, FragmentLayout, Grid, Layout, block_along
 from opforge.lowering.gemm.mma_sync.layout import MmaSyncLayout
-from opforge.lowering.gemm.passes import TILE_K, M, N, TilePass
+from opforge.lowering.gemm.passes import TILE_K, TilePass, is_real_matrix
 from opforge.lowering.gemm.sizes import Sizes
 from opforge.lowering.gemm.warpgroups import WarpgroupLayout, WarpgroupTiling
 from opforge.lowering.gemm.wgmma import cost
@@ -223,12 +223,12 @@ class WgmmaLayout(WarpgroupLayout):
         """They leave through shared memory and TMA, widest first."""
         if not self.aligned or self.tiling.swapped:
             return ()
-        whole = [tensor for tensor in self.work.writes if tensor.indices == (M, N)]
+        whole = filter(is_real_matrix, self.work.writes)
         return tuple(sorted(whole, key=lambda t: -t.dtype.size)[:_MOST_STAGED_OUTPUTS])
 
     @cached_property
     def matrix_inputs(self) -> tuple[ir.Tensor, ...]:
-        return tuple(tensor for tensor in self.work.reads if tensor.indices == (M, N))
+        return tuple(filter(is_real_matrix, self.work.reads))
 
     def read(self, tensor: ir.Tensor, spelling: Spelling) -> str:
         if tensor not in self.staged_inputs:
