@@ -2,14 +2,11 @@
 
 import struct
 from contextlib import suppress
-from functools import cached_property
-from itertools import chain
 from typing import Any
-
-import numpy as np
 
 from opforge.dsl.dtypes import F32, I32, I64
 from opforge.errors import ArgumentError
+from opforge.lowering.embedding.layout import RankSizes
 from opforge.lowering.embedding.plan import GroupPlan
 from opforge.runtime.arguments import Arguments, whole_number
 from opforge.runtime.embedding.batch import Batch
@@ -17,24 +14,6 @@ from opforge.runtime.embedding.workspace import Workspace
 
 MOST_IDS = 2**31 - 2**16  # Positions are 32-bit, and kernels look a little past the last.
 _INDEX_TYPES = (I64, I32)
-
-
-class CheckedSizes(tuple[tuple[int, ...], ...]):
-    """By feature and rank. There may be thousands in every step, so they are read only once."""
-
-    @cached_property
-    def _packed(self) -> bytes:
-        return struct.pack(f"{len(self) * len(self[0])}I", *chain.from_iterable(self))
-
-    @cached_property
-    def by_feature(self) -> tuple[int, ...]:
-        return tuple(np.asarray(self).sum(1, np.int64).tolist())
-
-    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray[Any, Any]:
-        return np.frombuffer(self._packed, np.uint32).reshape(len(self), -1)
-
-    def __hash__(self) -> int:
-        return hash(self._packed)
 
 
 def checked_batch(
@@ -74,7 +53,7 @@ def checked_batch(
 
 def sizes_of(
     plan: GroupPlan, id_count: int, entries: int, batch_sizes: Any
-) -> tuple[int | CheckedSizes]:
+) -> tuple[int | RankSizes]:
     """Those of a `Batch` with so many ids and offsets."""
     features = len(plan.feature_slots)
     if id_count > MOST_IDS or entries > MOST_IDS:
@@ -91,15 +70,15 @@ def sizes_of(
     return (sizes,)
 
 
-def checked_sizes(batch_sizes: Any, features: int) -> CheckedSizes:
+def checked_sizes(batch_sizes: Any, features: int) -> RankSizes:
     """A size for each feature and rank, from that or from a size for each feature."""
-    if isinstance(batch_sizes, CheckedSizes) and len(batch_sizes) == features:
+    if isinstance(batch_sizes, RankSizes) and len(batch_sizes) == features:
         return batch_sizes
     with suppress(TypeError, IndexError, struct.error):  # Lists of ints, as TorchRec gives.
         batch_sizes = list(batch_sizes)
-        sizes = CheckedSizes(map(tuple, batch_sizes))
-        regular = len(sizes) == features and len(set(map(len, sizes))) == 1
-        if regular and type(sizes[0][0]) is int and np.asarray(sizes).max() <= MOST_IDS:
+        sizes = RankSizes(map(tuple, batch_sizes))
+        bags = sum(sizes.by_feature)
+        if len(sizes) == features and sizes[0] and type(bags) is int and bags <= MOST_IDS:
             return sizes
     try:
         rows = [
@@ -113,7 +92,7 @@ def checked_sizes(batch_sizes: Any, features: int) -> CheckedSizes:
             f"batch_sizes must hold a size for each of the {features} features, or equally long "
             "lists of sizes by rank"
         )
-    return CheckedSizes(
+    return RankSizes(
         tuple(whole_number(f"batch_sizes[{feature}]", size, 0, MOST_IDS) for size in row)
         for feature, row in enumerate(rows)
     )

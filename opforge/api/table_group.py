@@ -376,7 +376,7 @@ class TableGroup:
             else whole_number("batch_size", batch_size, 0, batches.MOST_IDS)
         )
         layout, inputs = lay_out(self._plan, [size]), programs.constants(self._plan)
-        inputs |= {"id_count": ids, "span_count": len(layout.spans), "bag_count": layout.bag_count}
+        inputs |= {"id_count": ids, "span_count": layout.span_count, "bag_count": layout.bag_count}
         kept = self._engine.workspace.kept_bytes(ids, layout.bag_count)
         return scratch_bytes(programs.training_scratch(self._plan), inputs) + sum(kept)
 

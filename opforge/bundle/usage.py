@@ -111,7 +111,7 @@ def _jobs(plan: GroupPlan, usage: Usage) -> Iterator[tuple[str, BatchTypes]]:
         last += ["count_rows", "number_rows", "gradient"]
     aligned = ["forward", *["weight_grad"] * plan.weighted, *["admit", "flush"] * plan.cached]
     holds = bool(last) and "accumulate" in usage.calls
-    yield "fill", BatchTypes(1)
+    yield from (("fill", BatchTypes(1)), ("lay_out", BatchTypes(1)))
     for names in usage.id_types:
         ids, offsets = (_INDEX_TYPES[name] for name in names)
         for job in ["inspect", *["hold"] * holds]:

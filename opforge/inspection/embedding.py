@@ -36,6 +36,7 @@ _JOBS = {  # By role, in running order.
     "survey": "cuts the batch into tiles, and checks its offsets",
     "count_batch": "counts the first digit of each id",
     "scan": "turns a pass's counts into places",
+    "scan_long": "the same, where tables have many tiles",
     "scatter_batch": "sorts by the first digit, and drops what is skipped",
     "count": "counts a later digit",
     "scatter": "sorts by a later digit",
@@ -94,7 +95,7 @@ def batch_inputs(plan: GroupPlan, batch: int, bag: int) -> dict[str, Any]:
     inputs = constants(plan) | {"kept_ids": 1, "fault": 1}
     inputs |= {"id_count": layout.bag_count * bag, "bag_count": layout.bag_count}
     inputs |= {"class_spans": layout.class_spans, "class_blocks": layout.class_blocks}
-    inputs |= {"span_count": len(layout.spans), "count": first.rows * first.dim, "scale": 1}
+    inputs |= {"span_count": layout.span_count, "count": first.rows * first.dim, "scale": 1}
     if plan.cached:
         pool = plan_cache(plan, _CACHE_BYTES).pools[0]
         inputs |= {"pool_table": pool.slots[0], "lines": pool.sets * WAYS}

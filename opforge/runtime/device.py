@@ -26,10 +26,6 @@ Launcher = Callable[[int, int, int, bytes, int], Command]  # From a grid, argume
 
 PER_THREAD_STREAM = 2
 INLINE_BYTES = 2**16  # The most that is copied from pageable memory with no wait for the stream.
-NO_HOST_COPY = (
-    "a CUDA graph cannot record a copy from the host: pass device arrays, and make the same call "
-    "once before capturing"
-)
 _COUNTER_BYTES, _COUNTERS_AT_ONCE = 64, 1024
 
 
@@ -82,8 +78,6 @@ class Device(ABC):
 
     def upload_commands(self, to: int, data: bytes, stream: int) -> list[Command]:
         """In pieces that a GPU's driver takes at once, with no wait for the stream."""
-        if stream and self.recording(stream):
-            raise DeviceError(NO_HOST_COPY)
         start = ctypes.cast(ctypes.c_char_p(data), ctypes.c_void_p).value or 0
         copies = [
             self.copy_command(to + at, start + at, min(INLINE_BYTES, len(data) - at), stream)

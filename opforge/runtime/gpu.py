@@ -17,7 +17,6 @@ from opforge.lowering.source import Kernel
 from opforge.lowering.targets import Target
 from opforge.runtime.device import (
     INLINE_BYTES,
-    NO_HOST_COPY,
     Array,
     Command,
     Device,
@@ -174,7 +173,10 @@ class Gpu(Device):
         if source.gpu is not None or not (nbytes := source.nbytes):
             return self._copy(pointer, source.pointer, source.nbytes)
         if self.capturing():
-            raise DeviceError(NO_HOST_COPY)
+            raise DeviceError(
+                "a CUDA graph cannot record a copy from the host: pass device arrays, and make "
+                "the same call once before capturing"
+            )
         pinned = runtime.pointerGetAttributes(source.pointer).type != _UNREGISTERED
         each = nbytes if pinned or nbytes > _MOST_INLINE else INLINE_BYTES
         stream = cupy.cuda.get_current_stream()

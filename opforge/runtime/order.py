@@ -42,20 +42,17 @@ class Order:
         return [device.record_command(event, stream), change] if stream else [change]
 
 
-class Uploaded:
-    """Bytes on the device, for any stream. The one that is given is current."""
+class Ready:
+    """Submits commands, whose results any stream may then wait for."""
 
-    def __init__(self, device: Device, data: bytes, stream: int) -> None:
-        self._device, self._view = device, device.scratch(len(data))
+    def __init__(self, device: Device, commands: list[Command], stream: int) -> None:
+        self._device, self._event = device, device.event() if stream else None
         self.stream = None if stream == PER_THREAD_STREAM else stream  # Which need not wait.
-        self.pointer, self._event = self._view.pointer, device.event() if stream else None
-        commands = device.upload_commands(self.pointer, data, stream)
         if stream:  # The default stream needs no event until another waits for it.
             commands.append(device.record_command(self._event, stream))
         device.submit(commands)
 
     def wait(self, stream: int) -> None:
-        """Before its use."""
         device = self._device
         if stream != self.stream and not device.recording(stream):
             event = self._event or device.event()

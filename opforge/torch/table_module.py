@@ -9,12 +9,13 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from opforge.api.batches import CheckedSizes, checked_sizes
+from opforge.api.batches import checked_sizes
 from opforge.api.embedding import EmbeddingOp
 from opforge.dsl import ir
 from opforge.dsl.reference.embedding import initial_values
 from opforge.errors import ArgumentError, CheckpointError
 from opforge.lowering.embedding import hooks
+from opforge.lowering.embedding.layout import RankSizes
 from opforge.runtime.arguments import whole_number
 from opforge.runtime.device import Command
 from opforge.runtime.embedding.cache import CacheStats
@@ -273,7 +274,7 @@ class TableModule(nn.Module):
             shape = (max(lookups.offsets.numel() - 1, 0) // len(self._dims), self._width)
         else:
             sizes = lookups.batch_sizes
-            bags = sizes.by_feature if isinstance(sizes, CheckedSizes) else map(sum, sizes)
+            bags = sizes.by_feature if isinstance(sizes, RankSizes) else map(sum, sizes)
             shape = (sum(map(operator.mul, bags, self._dims)),)
         return look_up(self, lookups, wanted, shape, self._output_dtype)
 

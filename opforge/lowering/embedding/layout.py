@@ -3,32 +3,53 @@
 A span is the bags of one feature that are adjacent in the output: all of them, or one rank's.
 """
 
-from collections.abc import Sequence
-from itertools import accumulate
-from typing import Any, NamedTuple
+import struct
+from collections.abc import Iterable, Sequence
+from itertools import accumulate, starmap
+from operator import mul
+from typing import NamedTuple
 
-import numpy as np
-
-from opforge.lowering.embedding import records
 from opforge.lowering.embedding.plan import GroupPlan
 
 LEAST_UPDATE_TILE = 32
-CHECKERS = 32  # Blocks that look for bad offsets.
+CHECKERS = 128  # Blocks that look for bad offsets.
 
-# The same number of bags for every feature, or a number for each feature and rank.
-BatchSizes = int | tuple[tuple[int, ...], ...]
-Array = np.ndarray[Any, Any]
+
+class RankSizes(tuple[tuple[int, ...], ...]):
+    """A batch size for each feature and rank. There may be thousands, so they are read only once.
+
+    Raises `struct.error` unless each has as many as the first, and all fit 32 unsigned bits.
+    """
+
+    def __init__(self, _: Iterable[tuple[int, ...]]) -> None:
+        self.packed = b"".join(starmap(struct.Struct(f"{len(self[0])}I").pack, self))
+        self.by_feature: tuple[int, ...] = tuple(map(sum, self))
+
+    def __hash__(self) -> int:
+        return hash(self.packed)
+
+
+BatchSizes = int | RankSizes  # The first is the same for every feature.
+
+
+class Part(NamedTuple):
+    """Where a batch starts, among those that are held end to end."""
+
+    first_bag: int
+    io_offset: int
+    ranks_before: int
+    ranks: int
 
 
 class Layout(NamedTuple):
-    """Of one batch, or of several that are held end to end."""
+    """What the host needs. The spans are listed on the device, ordered by table."""
 
-    spans: Array  # Of `records.SPAN`, ordered by table.
-    first_spans: Array  # Of each table, and one past the last.
-    class_spans: tuple[int, ...]  # The same for each class of rows.
-    class_blocks: tuple[int, ...]  # The same, of a lookup's blocks if each team took one bag.
+    span_count: int
     bag_count: int
+    class_spans: tuple[int, ...]  # The first of each class of rows, and one past the last.
+    class_blocks: tuple[int, ...]  # The same, of a lookup's blocks if each team took one bag.
     io_size: int  # Elements in a pooled output.
+    parts: tuple[Part, ...]
 
 
 def capacity(id_count: int) -> int:
@@ -38,73 +59,17 @@ def capacity(id_count: int) -> int:
 
 
 def lay_out(plan: GroupPlan, batches: Sequence[BatchSizes]) -> Layout:
-    parts = [_of_batch(plan, sizes) for sizes in batches]
-    if len(parts) == 1:
-        return parts[0]
-    first_bag = io_size = 0
-    for part in parts:
-        part.spans["first_bag"] += first_bag
-        part.spans["io_offset"] += io_size
-        first_bag, io_size = first_bag + part.bag_count + 1, io_size + part.io_size
-    spans = np.concatenate([part.spans.view(np.uint8) for part in parts]).view(records.SPAN.dtype)
-    return Layout(
-        spans[spans["table"].argsort(kind="stable")],
-        np.array([part.first_spans for part in parts]).sum(0, np.int32),
-        tuple(map(sum, zip(*(part.class_spans for part in parts), strict=True))),
-        tuple(map(sum, zip(*(part.class_blocks for part in parts), strict=True))),
-        first_bag - 1,
-        io_size,
-    )
-
-
-def _of_batch(plan: GroupPlan, sizes: BatchSizes) -> Layout:
-    """Offsets go by feature and then rank; the output goes by rank and then feature."""
-    same = isinstance(sizes, int)
-    bags = np.full((len(plan.feature_slots), 1), sizes) if same else np.asarray(sizes)
-    order = _order_of(plan, bags.shape[1])
-    spans, own = order.spans.copy().view(records.SPAN.dtype), bags.take(order.by_feature)
-    ends, elements = bags.cumsum(dtype=np.int64), (bags.T * plan.features["dim"]).ravel()
-    spans["bags"], spans["first_bag"] = own, ends.take(order.by_feature) - own
-    io_ends = elements.cumsum()
-    spans["io_offset"] = (io_ends - elements).take(order.by_rank)
-    if same:  # A sample's bags lie side by side.
-        dims = plan.features["dim"]
-        spans["io_offset"], spans["io_stride"] = (dims.cumsum() - dims)[order.by_rank], plan.width
-    blocks = np.add.reduceat(own + order.spare_teams >> order.team_bits, order.class_spans[:-1])
-    by_class = order.class_spans, (0, *accumulate(blocks.tolist()))
-    return Layout(spans, order.first_spans, *by_class, int(ends[-1]), int(io_ends[-1]))
-
-
-class _Order(NamedTuple):
-    """What all batches from so many ranks share. The arrays have an item for each span."""
-
-    spans: Array  # As bytes, which NumPy copies faster.
-    by_feature: Array
-    by_rank: Array
-    team_bits: Array
-    spare_teams: Array
-    first_spans: Array
-    class_spans: tuple[int, ...]
-
-
-def _order_of(plan: GroupPlan, ranks: int) -> _Order:
-    if (found := plan.span_orders.get(ranks)) is None:
-        count, known = len(plan.feature_slots), plan.features
-        by_rank = np.tile(known["slot"], ranks).argsort(kind="stable")
-        rank, features = np.divmod(by_rank, count)
-        spans = np.zeros(len(by_rank), records.SPAN.dtype)
-        spans["feature"], spans["table"] = features, known["slot"][features]
-        spans["trained"], spans["io_stride"] = known["trained"][features], known["dim"][features]
-        teams = known["lookup_teams"][features]
-        first_spans = np.searchsorted(spans["table"], range(len(plan.tables) + 1)).astype(np.int32)
-        found = plan.span_orders[ranks] = _Order(
-            spans.view(np.uint8),
-            features * ranks + rank,
-            by_rank,
-            np.log2(teams).astype(np.int64),
-            teams - 1,
-            first_spans,
-            tuple(first_spans[list(plan.class_slots)].tolist()),
+    parts, first_bag, io_size, ranks = [], 0, 0, 0
+    lanes = [0] * len(plan.classes)
+    for sizes in batches:
+        bags = (sizes,) * len(plan.features) if isinstance(sizes, int) else sizes.by_feature
+        parts.append(
+            Part(first_bag, io_size, ranks, 1 if isinstance(sizes, int) else len(sizes[0]))
         )
-    order: _Order = found
-    return order
+        first_bag, ranks = first_bag + sum(bags) + 1, ranks + parts[-1].ranks
+        io_size += sum(map(mul, bags, plan.feature_dims))
+        for at, widths in enumerate(plan.feature_lanes):
+            lanes[at] += sum(map(mul, bags, widths))
+    blocks = (-(-busy // c.lookup_threads) for busy, c in zip(lanes, plan.classes, strict=True))
+    spans = tuple([first * ranks for first in plan.class_features])
+    return Layout(spans[-1], first_bag - 1, spans, (0, *accumulate(blocks)), io_size, tuple(parts))

@@ -1,12 +1,11 @@
 """How a group of tables maps onto lanes, blocks and passes of the sort."""
 
 import math
+from bisect import bisect_left
+from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import groupby
-from typing import Any
-
-import numpy as np
+from itertools import accumulate, groupby
 
 from opforge.dsl import ir
 from opforge.lowering.embedding.tuning import Tuning, tuning_for
@@ -16,7 +15,7 @@ MOST_DIM = 4096
 MOST_ROWS = 2**32 - 1
 NO_ROW = 2**32 - 1
 PLACEMENTS = ("device", "host", "cached")
-LEAST_CHUNK = 512  # A longer bag may be cut into chunks, which spread over the chip.
+_LEAST_CHUNK = 512  # A longer bag may be cut into chunks, which spread over the chip.
 _MOST_LANES = 256
 
 
@@ -57,8 +56,17 @@ class PlacedTable:
     passes: int
     digit_bits: int
     chunk: int
-    lookup_teams: int
     placement: str
+
+
+@dataclass(frozen=True)
+class Feature:
+    """It has the fields of the kernels' Feature."""
+
+    table: int
+    before: int
+    peers: int
+    nth: int
 
 
 @dataclass(frozen=True)
@@ -124,7 +132,7 @@ class GroupPlan:
 
     @cached_property
     def scan_threads(self) -> int:
-        return 1024 if len(self.tables) <= 4 else 256 if len(self.tables) <= 128 else 64
+        return 256 if len(self.tables) <= 128 else 64
 
     @cached_property
     def class_slots(self) -> tuple[int, ...]:
@@ -132,22 +140,37 @@ class GroupPlan:
         return (*(row_class.slots.start for row_class in self.classes), len(self.tables))
 
     @cached_property
-    def features(self) -> dict[str, np.ndarray[Any, Any]]:
-        """The slot, and some fields, of each one's table."""
-        tables = [self.tables[slot] for slot in self.feature_slots]
-        names = ("dim", "trained", "lookup_teams")
-        fields = {name: np.array([getattr(table, name) for table in tables]) for name in names}
-        return fields | {"slot": np.array(self.feature_slots, np.min_scalar_type(len(self.tables)))}
+    def features(self) -> tuple[Feature, ...]:
+        peers, seen = Counter(self.feature_slots), Counter[int]()
+        before = [0, *accumulate(peers[slot] for slot in range(len(self.tables)))]
+        found = []
+        for slot in self.feature_slots:
+            found.append(Feature(slot, before[slot], peers[slot], seen[slot]))
+            seen[slot] += 1
+        return tuple(found)
 
     @cached_property
-    def span_orders(self) -> dict[int, Any]:
-        """What `layout.py` has worked out, by the number of ranks."""
-        return {}
+    def class_features(self) -> tuple[int, ...]:
+        """How many features the classes before each one have, and then all classes."""
+        slots = sorted(self.feature_slots)
+        return tuple(bisect_left(slots, first) for first in self.class_slots)
+
+    @cached_property
+    def feature_dims(self) -> tuple[int, ...]:
+        return tuple(self.tables[slot].dim for slot in self.feature_slots)
+
+    @cached_property
+    def feature_lanes(self) -> tuple[tuple[int, ...], ...]:
+        """For each class, those of each feature's teams; or 0 if it is of another class."""
+        return tuple(
+            tuple((slot in c.slots) << self.tables[slot].lane_bits for slot in self.feature_slots)
+            for c in self.classes
+        )
 
     @cached_property
     def width(self) -> int:
         """Of a pooled output."""
-        return int(self.features["dim"].sum())
+        return sum(self.feature_dims)
 
     @cached_property
     def io_align(self) -> int:
@@ -208,8 +231,7 @@ def _place(number: int, shape: TableShape, row_class: RowClass, tuning: Tuning) 
         teams=row_class.update_threads // lanes,
         passes=passes,
         digit_bits=-(-key_bits // passes),
-        chunk=LEAST_CHUNK * min(row_class.lookup_threads // lanes, 4),
-        lookup_teams=row_class.lookup_threads // lanes,
+        chunk=_LEAST_CHUNK * min(row_class.lookup_threads // lanes, 4),
         placement=shape.placement,
     )
 

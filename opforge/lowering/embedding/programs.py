@@ -11,7 +11,7 @@ from typing import Any
 
 from opforge.dsl import ir
 from opforge.lowering.embedding import hooks, records, sources
-from opforge.lowering.embedding.layout import CHECKERS, LEAST_UPDATE_TILE
+from opforge.lowering.embedding.layout import CHECKERS, LEAST_UPDATE_TILE, Part
 from opforge.lowering.embedding.plan import MOST_ROWS, GroupPlan
 from opforge.lowering.embedding.pools import MISS_BYTES, MOVE_BYTES
 from opforge.lowering.embedding.sources import THREADS, BatchTypes
@@ -27,10 +27,11 @@ BATCH = (
     *("claimed", "fault", *STATE),
 )
 _RESIDENT_THREADS = 2048  # On a processor, at most.
-_IDS_FOR_A_BLOCK = 1024  # Of a lookup, where bags are few.
+_IDS_FOR_A_BLOCK = 768  # Of a lookup. More blocks balance better, and each costs a little.
 # The update's partial sums get so many floats for each id, or this many in all, unless even its
 # largest tiles need more. Wide tables with most of a batch's ids then get larger tiles.
 _PARTIALS_FOR_AN_ID, _LEAST_PARTIALS = 8, 2**22
+_LONG_SCAN = 64  # Tiles for each table, past which a scan takes larger blocks.
 _AGGREGATE_BLOCKS = 512
 _CACHE_BLOCKS = 8  # For each processor.
 _KEPT = ("kept_ids", "kept_offsets", "kept_weights")
@@ -72,13 +73,14 @@ def form(plan: GroupPlan) -> str:
 
 
 def constants(plan: GroupPlan) -> dict[str, Any]:
-    """All but the addresses `tables` and `storage`, and a cache's `tally` and `cache_counts`."""
+    """All but the addresses: `tables`, `features`, `storage`, `tally` and `cache_counts`."""
     trained = [any(plan.tables[slot].trained for slot in c.slots) for c in plan.classes]
     widest = dict.fromkeys(_team_counts(plan), 0)
     for table in plan.tables:
         widest[table.teams] = max(widest[table.teams], table.dim)
     return {
         "table_count": len(plan.tables),
+        "feature_count": len(plan.features),
         "passes": plan.passes,
         "class_slots": plan.class_slots,
         "trained": tuple(trained),
@@ -155,6 +157,9 @@ def _lookup(build: Builder, plan: GroupPlan, types: BatchTypes, forward: bool) -
     each = sources.OFFSET_THREADS * sources.OFFSETS_EACH
     grid = f"2 + min(bag_count // {each}, 4 * processors)"
     build.launch(sources.survey_source(plan, types), "offsets", [grid], shared)
+    least = f"{plan.tuning.lookup_blocks} * processors"
+    build.let("for_ids", f"id_count // {_IDS_FOR_A_BLOCK}")
+    build.let("most_blocks", f"min(max(for_ids, {least}), 4 * {least})")
     source = sources.forward_source if forward else sources.weight_grad_source
     for at, rows in enumerate(plan.classes):
         first = f"class_blocks[{at}]"
@@ -164,8 +169,7 @@ def _lookup(build: Builder, plan: GroupPlan, types: BatchTypes, forward: bool) -
         if forward:
             given["offsets"] = "kept_offsets if mends else offsets"
             given |= {name: f"0 if {first} else {name}" for name in _KEPT if at}
-        wanted = f"max({rounds}, id_count // {_IDS_FOR_A_BLOCK})"
-        grid = f"{spans} + min({wanted}, {plan.tuning.lookup_blocks} * processors)"
+        grid = f"{spans} + min(max({rounds}, for_ids), most_blocks)"
         build.launch(source(plan, rows, types), "bags", [grid], given, rounds)
 
 
@@ -197,7 +201,7 @@ def _sort_scratch(build: Builder, plan: GroupPlan) -> None:
     build.let("partial_capacity", f"2 * max({floats}, {_AGGREGATE_BLOCKS})")
     _lengths(build, plan)
     buffers: Arguments = {
-        "bad_offsets": 4 * CHECKERS,
+        "bad_offsets": CHECKERS,
         "extents": f"{records.EXTENT.size} * (span_count + 1)",
         "tiles": f"{records.TILE.size} * tile_capacity",
         "segments": f"{records.SEGMENT.size} * (table_count + 1)",
@@ -218,13 +222,19 @@ def _sort(build: Builder, plan: GroupPlan, types: BatchTypes, when: str = "") ->
     if plan.counts_lengths:
         _inspect(build, plan, types, when)
     module, tiles = sources.sort_source(plan, types), ["tile_capacity"]
+    checked = dict(module.kernels)["survey"].threads
+    build.let("long", f"tile_capacity > {_LONG_SCAN} * table_count")
     for number in range(-(-MOST_ROWS.bit_length() // plan.tuning.most_digit_bits)):
         given, first = {"pass": number}, "" if number else "_batch"
         due = " and ".join(filter(None, [when, f"passes > {number}" * bool(number)]))
         if not number:
-            build.launch(module, "survey", [1 + CHECKERS], given, due)
+            build.launch(
+                module, "survey", [f"1 + min(bag_count // {checked} + 1, {CHECKERS})"], given, due
+            )
         build.launch(module, f"count{first}", tiles, given, due)
-        build.launch(module, "scan", ["table_count", plan.bins // plan.target.wave], given, due)
+        for role, fits in (("scan", "not long"), ("scan_long", "long")):
+            grid: list[Expression] = ["table_count", plan.bins // plan.target.wave]
+            build.launch(module, role, grid, given, f"{due} and {fits}" if due else fits)
         build.launch(module, f"scatter{first}", tiles, given, due)
 
 
@@ -319,6 +329,10 @@ def _fill(build: Builder, plan: GroupPlan, types: BatchTypes) -> None:
     build.launch(module, "draw", grid, when="count and scale")
 
 
+def _lay_out(build: Builder, plan: GroupPlan, types: BatchTypes) -> None:
+    build.launch(sources.fill_source(plan), "lay_out", [1])
+
+
 JOBS = {
     "inspect": Job(BATCH, _inspect),
     "forward": Job((*BATCH, "io", "io_bytes", *_KEPT, *_MENDING), partial(_lookup, forward=True)),
@@ -339,5 +353,6 @@ JOBS = {
     ),
     "admit": Job((*BATCH, "ahead"), _admit),
     "flush": Job((*STATE, "pool_table", "lines", "drop"), _flush),
+    "lay_out": Job(("spans", "first_spans", "sizes", "size", *Part._fields, "all_ranks"), _lay_out),
     "fill": Job(("to", "count", "bits", "size", "table", "scale"), _fill),
 }

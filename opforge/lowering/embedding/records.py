@@ -38,6 +38,13 @@ SPAN = _record(
     "int first_bag",
     "int bags",
 )
+FEATURE = _record(
+    "Feature",
+    "int table",
+    "int before: Features of earlier tables.",
+    "int peers: Features of its table.",
+    "int nth: Among those.",
+)
 FAULT = _record("Fault", "of_i64 value", "int is_id", "int feature", "int position", "int ready")
 CHUNK = _record(
     "Chunk",
@@ -113,6 +120,7 @@ SURVEY = _record(
     "Offset* kept_offsets: If not null, gets a copy.",
     "struct Counters* counters",
     "of_u32 chunk_capacity",
+    "int least_chunk",
 )
 LOOKUP = _record(
     "LookupArguments",
@@ -216,6 +224,22 @@ CACHE = _record(
     "int pool_table",
     "int ahead: Whether this is a prefetch.",
     "int drop: Whether a flush empties the cache.",
+)
+LAY_OUT = _record(
+    "LayOutArguments",
+    "Span* spans",
+    "int* first_spans: Of each table, and one past the last.",
+    "const Table* tables",
+    "const Feature* features",
+    "const of_u32* sizes: [feature][rank]; or null, if every feature has `size` bags.",
+    "of_i64 io_offset",
+    "int size",
+    "int first_bag",
+    "int ranks_before: Of the batches that are held before this one.",
+    "int ranks",
+    "int all_ranks",
+    "int table_count",
+    "int feature_count",
 )
 FILL = _record(
     "FillArguments",

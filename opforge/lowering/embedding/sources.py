@@ -6,7 +6,7 @@ from typing import Any
 from opforge.dsl import ir
 from opforge.dsl.dtypes import I64, DType
 from opforge.lowering.embedding import hooks, layout, pools, records
-from opforge.lowering.embedding.plan import LEAST_CHUNK, GroupPlan, RowClass
+from opforge.lowering.embedding.plan import GroupPlan, RowClass
 from opforge.lowering.printer import c_type, comment, identifier
 from opforge.lowering.records import Record
 from opforge.lowering.source import Kernel, Source, render
@@ -14,6 +14,8 @@ from opforge.lowering.source import Kernel, Source, render
 THREADS = 256  # Of the kernels that are not tuned.
 OFFSET_THREADS, OFFSETS_EACH = 512, 4  # Of a lookup's survey.
 _SURVEY_THREADS = 1024
+_LONG_BAG = 256  # A whole block takes a longer one.
+_BAG_WORK = 4  # A bag takes as long as so many more ids in it.
 _NEAR = 8  # A team adds this many partial sums of a run by itself.
 _REGISTER_FILE = 65536
 _CROSSING_REGISTERS = 128
@@ -55,7 +57,7 @@ def survey_source(plan: GroupPlan, types: BatchTypes) -> Source:
         "what a lookup must know of a batch's offsets",
         {"offsets": Kernel("lookup_survey", records.SURVEY, OFFSET_THREADS)},
         _batch_types(types),
-        constants | {"BAG_WORK": plan.tuning.bag_work, "LEAST_CHUNK": LEAST_CHUNK},
+        constants | {"BAG_WORK": _BAG_WORK},
         (*_BATCH_RECORDS, records.CHUNK, records.SURVEY),
     )
 
@@ -86,8 +88,7 @@ def _lookup(
     constants = _batch_constants(plan, types) | _team_constants(plan, row_class, threads)
     constants |= {
         "UNROLL": max(1, min(plan.tuning.lookup_unroll, 32 // max(row_words, 1))),
-        "LONG_BAG": plan.tuning.long_bag,
-        "PREFETCH": plan.tuning.prefetch_ids,
+        "LONG_BAG": _LONG_BAG,
     }
     return _render(
         "lookup",
@@ -116,6 +117,7 @@ def sort_source(plan: GroupPlan, types: BatchTypes) -> Source:
         "count_batch": (threads, 0),
         "count": (threads, 0),
         "scan": (plan.scan_threads, 0),
+        "scan_long": (_SURVEY_THREADS, 0),
         "scatter_batch": (threads, shared),
         "scatter": (threads, shared),
     }
@@ -127,7 +129,6 @@ def sort_source(plan: GroupPlan, types: BatchTypes) -> Source:
         "ITEMS": items,
         "DIGIT_BITS": plan.digit_bits,
         "BINS": plan.bins,
-        "SCAN_THREADS": plan.scan_threads,
         "SURVEY_THREADS": _SURVEY_THREADS,
         "CHECKERS": layout.CHECKERS,
         "LEAST_UPDATE_TILE": layout.LEAST_UPDATE_TILE,
@@ -248,11 +249,12 @@ def fill_source(plan: GroupPlan) -> Source:
         "fill",
         "fill",
         plan,
-        "initial values",
-        {job: Kernel(f"table_{job}", records.FILL, THREADS) for job in ("fill", "draw")},
+        "initial values, and a batch's spans",
+        {job: Kernel(f"table_{job}", records.FILL, THREADS) for job in ("fill", "draw")}
+        | {"lay_out": Kernel("batch_lay_out", records.LAY_OUT, THREADS)},
         {"Weight": plan.op.table.dtype},
         {"THREADS": THREADS},
-        (records.FILL,),
+        (records.FILL, records.TABLE, records.FEATURE, records.SPAN, records.LAY_OUT),
     )
 
 

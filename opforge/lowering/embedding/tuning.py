@@ -27,10 +27,7 @@ class Tuning:
     lookup_threads: int = 128
     lookup_unroll: int = 4
     lookup_registers: int = 64
-    lookup_blocks: int = 128  # For each processor, at most. More balance better, and cost more.
-    bag_work: int = 4  # A bag takes as long as so many more ids in it.
-    long_bag: int = 256  # A whole block takes a longer one.
-    prefetch_ids: int = 1
+    lookup_blocks: int = 32  # For each processor, and up to four times as many in a large batch.
     sort_threads: int = 256
     sort_items: int = 16
     sort_blocks: int = 3

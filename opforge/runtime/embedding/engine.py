@@ -58,7 +58,7 @@ class Engine:
         self.device, self.plan, self.seed = device, plan, seed
         self._jobs = Jobs(device, plan)
         self.memory = GroupMemory(device, plan, cache, adopted, initials, self._jobs)
-        self.faults, self.workspace = Faults(device, plan), Workspace(device, plan)
+        self.faults, self.workspace = Faults(device, plan), Workspace(device, plan, self._jobs)
         self.cache = Cache(self.memory, self.workspace, self._jobs) if cache else None
         scratch = Borrowed if adopted else Scratch  # A module's memory is PyTorch's.
         self.lookups, self.sorts = scratch(device), scratch(device)

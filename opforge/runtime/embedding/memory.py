@@ -79,7 +79,9 @@ class GroupMemory:
         if cache:
             self._add_lines(cache, self._records)
         self.storage = upload_bytes(device, self._packed())
-        jobs.constants |= {"tables": self.tables.pointer, "storage": self.storage.pointer}
+        features = b"".join(records.FEATURE.pack(vars(feature)) for feature in plan.features)
+        self.features = upload_bytes(device, features)
+        jobs.constants |= {n: getattr(self, n).pointer for n in ("tables", "features", "storage")}
 
     def _packed(self) -> bytes:
         fields = records.storage_fields(self.plan.op).items()

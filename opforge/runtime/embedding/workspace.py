@@ -3,12 +3,13 @@
 import threading
 from typing import Any, NamedTuple
 
-import numpy as np
-
+from opforge.errors import DeviceError
 from opforge.lowering.embedding.layout import BatchSizes, Layout, capacity, lay_out
 from opforge.lowering.embedding.plan import GroupPlan
+from opforge.lowering.embedding.records import SPAN
 from opforge.runtime.device import Device
-from opforge.runtime.order import Uploaded
+from opforge.runtime.embedding.jobs import Jobs
+from opforge.runtime.order import Ready
 from opforge.runtime.scratch import Scratch
 from opforge.runtime.views import View
 
@@ -16,35 +17,54 @@ _KEPT = 32  # Batch shapes whose layouts stay on the device.
 
 
 class Shaped(NamedTuple):
-    """A layout on the device. `inputs` are those of a program."""
+    """A layout, and its spans in `memory`. `inputs` are those of a program."""
 
     layout: Layout
-    uploaded: Uploaded
+    memory: View
+    ready: Ready
     inputs: tuple[Any, ...]
 
 
 class Workspace:
-    def __init__(self, device: Device, plan: GroupPlan) -> None:
-        self._device, self._plan = device, plan
+    def __init__(self, device: Device, plan: GroupPlan, jobs: Jobs) -> None:
+        self._device, self._plan, self._jobs = device, plan, jobs
         self._shapes: dict[tuple[BatchSizes, ...], Shaped] = {}  # The last used comes last.
         self._held: dict[str, View] = {}
         self._threads = threading.local()
         self.recorded: dict[int, object] = {}  # What graphs use.
 
     def shaped(self, batches: tuple[BatchSizes, ...], stream: int) -> Shaped:
+        """`stream` is current."""
         if (shape := self._shapes.pop(batches, None)) is None:
-            layout = lay_out(self._plan, batches)
-            data = layout.spans.view(np.uint8).tobytes()
-            uploaded = Uploaded(self._device, data + layout.first_spans.tobytes(), stream)
-            pointers = uploaded.pointer, uploaded.pointer + layout.spans.nbytes
-            counts = len(layout.spans), layout.bag_count, layout.class_spans, layout.class_blocks
-            shape = Shaped(layout, uploaded, pointers + counts)
+            shape = self._laid_out(batches, stream)
             if len(self._shapes) == _KEPT:
                 del self._shapes[next(iter(self._shapes))]
-        elif stream or shape.uploaded.stream != 0:
-            shape.uploaded.wait(stream)
+        elif stream or shape.ready.stream != 0:
+            shape.ready.wait(stream)
         self._shapes[batches] = shape
         return shape
+
+    def _laid_out(self, batches: tuple[BatchSizes, ...], stream: int) -> Shaped:
+        device, layout = self._device, lay_out(self._plan, batches)
+        if stream and device.recording(stream):
+            raise DeviceError(
+                "a CUDA graph cannot record a batch size that is new: make the same call once "
+                "before capturing"
+            )
+        count, ranks = layout.span_count, layout.span_count // len(self._plan.features)
+        memory = device.scratch((SPAN.size + 4) * count + 4 * len(self._plan.tables) + 4)
+        spans, all_sizes = memory.pointer, memory.pointer + SPAN.size * count
+        first_spans, launch = all_sizes + 4 * count, self._jobs.get("lay_out", (1, 8, 8))
+        commands = []
+        for sizes, part in zip(batches, layout.parts, strict=True):
+            if isinstance(sizes, int):
+                given = 0, sizes
+            else:
+                given = all_sizes + 4 * len(sizes) * part.ranks_before, 0
+                commands += device.upload_commands(given[0], sizes.packed, stream)
+            commands += launch(stream, None, spans, first_spans, *given, *part, ranks)
+        inputs = spans, first_spans, *layout[:4]
+        return Shaped(layout, memory, Ready(device, commands, stream), inputs)
 
     def kept_bytes(self, id_count: int, bag_count: int) -> tuple[int, int, int]:
         """For a copy of a batch's ids, offsets and weights."""
