@@ -1,5 +1,6 @@
-"""Finds the region of the matrix that a quantizer's reductions cover."""
+"""Finds the regions of the matrix that a quantizer's reductions cover."""
 
+import math
 from collections.abc import Iterator
 
 from opforge.dsl import ir
@@ -7,6 +8,8 @@ from opforge.dsl.diagnostics import Problem
 from opforge.dsl.ir import Index, M, N
 
 Region = tuple[Index, ...]
+
+_INNER_BLOCKS = tuple(2**bits for bits in range(1, 9))
 
 
 def flatten(reduction: ir.Reduce) -> tuple[Region, ir.Expr]:
@@ -30,21 +33,43 @@ def reductions(expr: ir.Expr) -> Iterator[ir.Reduce]:
 
 def held_region(equations: tuple[ir.Equation, ...]) -> Region:
     """The indices that tell apart what a quantizer holds at once. With none, it is the matrix."""
-    found = (node for equation in equations for node in reductions(equation.expr))
-    return next((flatten(node)[0] for node in found), ())
+    return max(_regions(equations), key=lambda region: _width(region) or math.inf, default=())
+
+
+def inner_blocks(equations: tuple[ir.Equation, ...]) -> list[int]:
+    """The widths of the blocks of a row that are reduced within that."""
+    held = held_region(equations)
+    return sorted({_width(region) for region in _regions(equations) if region != held})
+
+
+def _regions(equations: tuple[ir.Equation, ...]) -> list[Region]:
+    return [flatten(node)[0] for equation in equations for node in reductions(equation.expr)]
+
+
+def _width(region: Region) -> int:
+    """Of a block of one row, and else 0."""
+    return region[1].block if len(region) == 2 and region[0] == M else 0
 
 
 def check_regions(equations: tuple[ir.Equation, ...], outputs: list[str]) -> None:
     found = [node for equation in equations for node in reductions(equation.expr)]
-    region = held_region(equations)
     for node in found:
-        if N in (own := flatten(node)[0]):
+        if N in flatten(node)[0]:
             cause = "a quantizer reduces along rows, or over blocks of both indices"
             raise Problem(node.loc, cause, "nest two of a kind, as in `max(m: max(n: ...))`")
-        if own != region:
-            cause = f"this covers other elements than the reduction on line {found[0].loc.line}"
-            raise Problem(node.loc, cause, "give each size of block a quantizer of its own")
+    held = held_region(equations)
+    wide = next((index.block for index in held if index.name == "n"), 0)
+    for node in (node for node in found if flatten(node)[0] != held):
+        if (width := _width(flatten(node)[0])) not in _INNER_BLOCKS or wide % width:
+            line = next(other.loc.line for other in found if flatten(other)[0] == held)
+            cause = f"this covers other elements than the reduction on line {line}"
+            fix = (
+                "within it, reduce only over blocks of one row, whose width divides its own and "
+                f"is a power of two up to {_INNER_BLOCKS[-1]}"
+            )
+            raise Problem(node.loc, cause, fix)
+    shapes = [{M, N}, set(held), *map(set, _regions(equations))]
     for equation in equations:
-        if equation.name in outputs and set(equation.indices) not in ({M, N}, set(region)):
+        if equation.name in outputs and set(equation.indices) not in shapes:
             cause = "an output has a value for each element, or for each result of a reduction"
             raise Problem(equation.loc, cause, "give it the indices of one of these")

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from opforge.dsl import ir
+from opforge.dsl.regions import inner_blocks
 from opforge.lowering.printer import C_KINDS, c_type, comment, identifier
 from opforge.lowering.quantizer.plan import Plan, extents
 from opforge.lowering.quantizer.stages import Stage, ranks, stages
@@ -22,6 +23,7 @@ class Statements:
     vector: list[str]
     element: list[str]
     total: Total | None
+    blocks: "list[tuple[int, Statements]]"  # With the width of each.
 
 
 def spelling_of(op: ir.TensorOp) -> Spelling:
@@ -45,6 +47,13 @@ def source(plan: Plan) -> Source:
             Field("int", "parts", "The blocks that share a region."),
         ]
     steps = [_statements(stage, spelling) for stage in stages(op)]
+    widths = inner_blocks(op.equations)
+    by_block = {
+        t: x for t in op.outputs for x in widths if {ir.M, ir.Index("n", x)} == {*t.indices}
+    }
+    steps[-1].element.extend(
+        f"if (i == 0 && n % {width} == 0) {spelling.store(t)}" for t, width in by_block.items()
+    )
     name, record = identifier(op.name), Record("Arguments", tuple(fields))
     roles = [f"reduce{at}" for at in range(len(steps) - 1) if plan.streamed] + ["store"]
     kernels = {
@@ -62,11 +71,14 @@ def source(plan: Plan) -> Source:
         extents=extents(op),
         spelling=spelling,
         stages=steps,
+        widest_block=max(widths, default=0),
         ranks=ranks(op),
         kinds=C_KINDS,
         matrices=list(dict.fromkeys(tensor for step in steps for tensor in step.matrices)),
         matrix_outputs=[tensor for tensor in op.outputs if tensor.indices == _MATRIX],
-        region_stores=[spelling.store(t) for t in op.outputs if t.indices != _MATRIX],
+        region_stores=[
+            spelling.store(t) for t in op.outputs if t.indices != _MATRIX and t not in by_block
+        ],
     )
 
 
@@ -92,5 +104,11 @@ def _statements(stage: Stage, spelling: Spelling) -> Statements:
         total = spelling.total(stage.reduction)
         element.append(f"{total.name} = {total.join}()({total.name}, {total.term});")
     matrices = [tensor for tensor in stage.reads if tensor.indices == _MATRIX]
+    blocks = [
+        (each.reduction.indices[1].block, _statements(each, spelling))
+        for each in stage.blocks
+        if each.reduction
+    ]
+    matrices = list(dict.fromkeys(matrices + [t for _, each in blocks for t in each.matrices]))
     region += spelling.define(stage.region_equations)
-    return Statements(region, matrices, vector, element, total)
+    return Statements(region, matrices, vector, element, total, blocks)

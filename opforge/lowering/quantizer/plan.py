@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from opforge.dsl import ir
-from opforge.dsl.regions import held_region
+from opforge.dsl.regions import held_region, inner_blocks
 from opforge.lowering.targets import Target
 
 TYPICAL_COLUMNS = 4096
@@ -56,7 +56,12 @@ def plan(
         *(index for tensor in op.inputs for index in tensor.indices),
     ]
     blocks = [index.block for index in indices if index.name == "n" and index.block > 1]
-    vec = math.gcd(VECTOR if aligned else 1, columns, *blocks)
+    inner = inner_blocks(op.equations)
+    vec, widest = (
+        math.gcd(VECTOR if aligned else 1, columns, *blocks, *inner),
+        max(inner, default=1),
+    )
+    columns += -columns % widest  # No block shares its threads with another row.
     piece = sum(max(4, vec * t.dtype.size) for t in op.inputs if t.indices == (ir.M, ir.N))
     usual, most = (max(1, limit // piece) for limit in (_USUAL_BYTES, _MOST_BYTES))
     high, wide = extents(op)
@@ -64,6 +69,7 @@ def plan(
         return Plan(op, target, vec, _BLOCK, usual, streamed=True)
     lanes = max(_power_of_two(vectors / usual), min(_FEWEST_THREADS, _power_of_two(vectors)))
     lanes = min(lanes, _BLOCK if vectors <= _BLOCK * most else _MOST_THREADS)
+    lanes = max(lanes, widest // vec)
     pieces = -(-vectors // lanes)
     if wide is None:  # Rows come in any length, and few kernels should serve them all.
         lanes = max(

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from opforge.dsl import ir
-from opforge.dsl.regions import held_region
+from opforge.dsl.regions import held_region, inner_blocks
 from opforge.lowering.program import Builder, Program, all_aligned, elements, input_names
 from opforge.lowering.quantizer import emit
 from opforge.lowering.quantizer.plan import VECTOR, extents, plan
@@ -40,7 +40,9 @@ def program(op: ir.TensorOp, target: Target, inputs: Mapping[str, Any]) -> Progr
     if chosen.streamed:
         rows = f"min({high}, m)" if high else "m"
         each = chosen.region_threads * chosen.pieces * chosen.vec
-        build.let("chunks", f"ceil({rows} * {wide or 'n'}, {each})")
+        inner = inner_blocks(op.equations)
+        columns = wide or (f"(n + -n % {inner[-1]})" if inner else "n")
+        build.let("chunks", f"ceil({rows} * {columns}, {each})")
         share = f"{_BLOCKS_PER_PROCESSOR} * processors // max(regions, 1)"
         build.let("parts", f"max(1, min(chunks, {share}))")
         build.scratch(
