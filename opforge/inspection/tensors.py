@@ -47,8 +47,9 @@ def gemm(op: GemmOp, device: Device, call: Call) -> Account:
         reduces = f"reduces {sweep.reduction.name} across tiles; " if sweep.reduction else ""
         jobs.append(f"{reduces}reads {_names(sweep.reads)}; writes {_names(sweep.writes)}")
     names = [kernel.name for source in sources for _, kernel in source.kernels]
+    products = sum(len(tile.products) for tile in passes.tiles)
     matrices = sizes.g if spec.batched else 1
-    work = {"operations": 2 * sizes.m * sizes.n * sizes.k * len(spec.products) * matrices}
+    work = {"operations": 2 * sizes.m * sizes.n * sizes.k * products * matrices}
     work |= _traffic(spec, sizes._asdict())
     work["scratch bytes"] = scratch_bytes(program, inputs)
     lines = tuple(str(plan).splitlines())

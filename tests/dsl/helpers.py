@@ -112,7 +112,11 @@ def _assert_typed(expr, names):
         assert type(node) in (ir.Const, ir.Ref, ir.Position, ir.Call, ir.Extern, ir.Reduce)
         if isinstance(node, ir.Const):
             assert type(node.value) is {"real": float, "int": int, "bool": bool}[node.kind]
-        elif type(node) is ir.Ref:
+        elif isinstance(node, ir.Position):
+            assert node.kind == "int"
+        elif isinstance(node, ir.Ref) and node.at:
+            assert all(subscript.kind == "int" for subscript in node.at)
+        elif isinstance(node, ir.Ref):
             kind, indices = names[node.name]
             assert (node.kind, node.varies) == (kind, frozenset(indices))
         elif isinstance(node, ir.Reduce):

@@ -173,7 +173,7 @@ def test_run_command_reads_sizes_that_leave_rows_over(tmp_path):
         (GROUPED, "gain[e]: f32", "gain[e], s[e, t]: f32", "already belongs"),
         (GROUPED, "sum(n: bias[e, n])", "sum(t: gain[e])", "nothing can reduce over `t`"),
     ],
-    ids=range(10),
+    ids=range(9),
 )
 def test_mistakes(text, old, new, message):
     with pytest.raises(SpecError, match=message):

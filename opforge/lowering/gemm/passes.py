@@ -1,17 +1,19 @@
 """Splits a GEMM's equations into passes: what fuses with the products, and what must follow."""
 
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 
 from opforge.dsl import ir
 from opforge.dsl.dtypes import F32, I32
 from opforge.lowering import precision
+from opforge.lowering.gemm.partials import with_partials
 from opforge.lowering.staging import cell, reduces, staged
 
 M, N = ir.Index("m"), ir.Index("n")
 TILE_K = 128  # The elements of k in one block, which is what a stage holds.
 PRODUCTS_PER_PASS = 4  # More would leave each too few registers.
+_PARTIAL_BLOCKS = (128, 64, 32, 16)  # The first that a schedule allows is taken.
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,7 @@ class TilePass:
     fused_block: int | None
     batched: bool
     group_sizes: ir.Tensor | None
+    after: int = 0  # How many sweeps run before it.
 
     @property
     def stacked(self) -> bool:
@@ -63,11 +66,23 @@ class Sweep:
 
 @dataclass(frozen=True)
 class Passes:
-    """In running order. `scratch` holds the 32-bit values that go from one pass to another."""
+    """`scratch` holds the 32-bit values that go from one pass to another."""
 
     tiles: tuple[TilePass, ...]
     sweeps: tuple[Sweep, ...]
     scratch: tuple[ir.Tensor, ...]
+
+    @property
+    def spills(self) -> bool:
+        return any(tensor.indices == (M, N) for tensor in self.scratch)
+
+    @property
+    def order(self) -> list[TilePass | Sweep]:
+        """As they run."""
+        steps: list[TilePass | Sweep] = list(self.sweeps)
+        for tile in reversed(self.tiles):
+            steps.insert(tile.after, tile)
+        return steps
 
 
 def is_real_matrix(tensor: ir.Tensor) -> bool:
@@ -76,58 +91,80 @@ def is_real_matrix(tensor: ir.Tensor) -> bool:
 
 
 def fusable_blocks(op: ir.TensorOp) -> list[int]:
-    """The widths of the reductions over blocks of n that a tile could hold whole."""
-    blocks = (
-        node.block
-        for equation in op.equations
-        for node in ir.walk(equation.expr)
-        if isinstance(node, ir.Reduce) and node.index == "n" and node.block and node.kind == "real"
-    )
-    return [block for block in dict.fromkeys(blocks) if block % 8 == 0 and block <= 256]
+    """The widths of blocks of n that a tile could reduce whole: the spec's own, then partials'."""
+    reductions = [x for e in op.equations for x in ir.walk(e.expr) if isinstance(x, ir.Reduce)]
+    blocks = [x.block for x in reductions if (x.index, x.kind) == ("n", "real") and x.block]
+    own = [block for block in blocks if block % 8 == 0 and block <= 256]
+    spills = reductions and _split(op, staged(op), None).spills
+    partials = [block for block in _PARTIAL_BLOCKS if spills and _by_partials(op, block)]
+    return list(dict.fromkeys(own + partials))
 
 
 def split(op: ir.TensorOp, fused_block: int | None) -> Passes:
-    equations = staged(op)
+    plain = _split(op, staged(op), fused_block)
+    return (plain.spills and fused_block and _by_partials(op, fused_block)) or plain
+
+
+def _by_partials(op: ir.TensorOp, block: int) -> Passes | None:
+    """Passes with no [m, n] scratch, if no output that varies along n waits for a whole row.
+
+    Terms that wait for a row's total are computed in a later tile pass, which multiplies again.
+    """
+    if len(op.products) > PRODUCTS_PER_PASS:
+        return None
+    equations = with_partials(staged(op), {product.name for product in op.products}, block)
+    passes = _split(op, equations, block, again=True)
+    late_outputs = any(t in op.outputs for tile in passes.tiles[1:] for t in tile.writes)
+    return None if passes.spills or late_outputs or not passes.tiles[0].writes else passes
+
+
+def _split(
+    op: ir.TensorOp, equations: tuple[ir.Equation, ...], block: int | None, again: bool = False
+) -> Passes:
+    """A value's level is how many sweeps in a row it waits for. With `again`, tiles may wait."""
     products = {product.name for product in op.products}
-    on_tile, late = set(products), set[str]()  # Both are disjoint from values of inputs alone.
+    on_tile, levels = set(products), dict.fromkeys(products, 0)
     for equation in equations:
         used, expr = ir.names_in(equation.expr), equation.expr
         fuses = not isinstance(expr, ir.Reduce) or (
-            fused_block
-            and (expr.index, expr.block, expr.kind) == ("n", fused_block, "real")
-            and used & on_tile
+            block and (expr.index, expr.block, expr.kind) == ("n", block, "real") and used & on_tile
         )
-        if used & late or not fuses:
-            late.add(equation.name)
-        elif used & on_tile:
+        level = max((levels.get(name, 0) for name in used), default=0)
+        levels[equation.name] = level + (not fuses)
+        if fuses and used & on_tile and (again or not level):
             on_tile.add(equation.name)
+    if again:
+        equations = tuple(sorted(equations, key=lambda equation: levels[equation.name]))
 
     # Sweeps read the last real values of the tile pass, and compute again what needs no product.
     shapes: dict[str, tuple[ir.Index, ...]] = dict.fromkeys(products, (M, N))
     cells = dict(shapes)
     for equation in (equation for equation in equations if equation.name in on_tile):
         own = cell(equation.expr.varies)
-        shapes[equation.name] = own if own == (M, ir.Index("n", fused_block or 1)) else (M, N)
+        shapes[equation.name] = own if own == (M, ir.Index("n", block or 1)) else (M, N)
         if equation.expr.kind == "real":
             cells[equation.name] = shapes[equation.name]
     direct = [t for t in op.outputs if shapes.get(t.name) == t.indices]
     others = [t for t in op.outputs if t not in direct]
-    remaining = _needed(equations, [t.name for t in others], cells)
-    read = ir.names_in(*(e.expr for e in remaining)) | {t.name for t in others}
+    reduced = [
+        ir.Tensor(e.name, cell(e.expr.varies), I32 if e.expr.kind == "int" else F32, op.batched)
+        for e in ir.needed(equations, [tensor.name for tensor in op.outputs])
+        if reduces(e) and e.name not in on_tile
+    ]
+    swept = {tensor.name for tensor in reduced + others}
+    remaining = _needed(equations, swept, cells)
+    read = ir.names_in(*(e.expr for e in remaining)) | swept
     handed = [
         ir.Tensor(name, shape, F32, op.batched) for name, shape in cells.items() if name in read
     ]
-    reduced = [
-        ir.Tensor(e.name, cell(e.expr.varies), I32 if e.expr.kind == "int" else F32, op.batched)
-        for e in remaining
-        if reduces(e)
-    ]
-
-    spilled = [
-        tensor for tensor in handed if tensor not in direct
-    ]  # An f32 output is its own copy.
-    tiles, early = _tile_passes(op, equations, [*direct, *spilled])
+    spilled = [t for t in handed if t not in direct]  # An f32 output is its own copy.
     sweeps = _sweeps(remaining, [*op.inputs, *handed], reduced, others)
+    writes = [*direct, *spilled]
+    tiles, early = _tile_passes(op, equations, [t for t in writes if not levels[t.name]])
+    for level in sorted({levels[tensor.name] for tensor in writes} - {0}):
+        stored = [tensor for tensor in writes if levels[tensor.name] == level]
+        tile = _tile_pass(op, equations, op.products, reduced, stored)
+        tiles += (replace(tile, after=sum(levels[t.name] <= level for t in reduced)),)
     return Passes(tiles, sweeps, (*early, *spilled, *reduced))
 
 
@@ -141,32 +178,37 @@ def _among(tensors: Iterable[ir.Tensor], names: Collection[str]) -> tuple[ir.Ten
     return tuple(tensor for tensor in tensors if tensor.name in names)
 
 
+def _tile_pass(
+    op: ir.TensorOp,
+    equations: tuple[ir.Equation, ...],
+    products: tuple[ir.Product, ...],
+    known: list[ir.Tensor],
+    stored: list[ir.Tensor],
+) -> TilePass:
+    inputs = {tensor.name: tensor for tensor in op.inputs}
+    used = _needed(equations, [t.name for t in stored], {tensor.name for tensor in known})
+    scales = [product.block_scale for product in products if product.block_scale]
+    blocks = [e.expr.block for e in used if isinstance(e.expr, ir.Reduce)]
+    return TilePass(
+        products,
+        tuple(dict.fromkeys(inputs[product.left] for product in products)),
+        tuple(dict.fromkeys(inputs[product.right] for product in products)),
+        used,
+        _among([*op.inputs, *known], ir.names_in(*(equation.expr for equation in used))),
+        _among(op.inputs, ir.names_in(*scales)),
+        tuple(stored),
+        promoted=bool(scales) or not op.fast_accumulation,
+        fused_block=blocks[0] if blocks else None,
+        batched=op.batched,
+        group_sizes=op.group_sizes,
+    )
+
+
 def _tile_passes(
     op: ir.TensorOp, equations: tuple[ir.Equation, ...], writes: list[ir.Tensor]
 ) -> tuple[tuple[TilePass, ...], list[ir.Tensor]]:
     """The passes, and the products that all but the last leave in scratch."""
-    inputs = {tensor.name: tensor for tensor in op.inputs}
-
-    def tile_pass(
-        products: tuple[ir.Product, ...], known: list[ir.Tensor], stored: list[ir.Tensor]
-    ) -> TilePass:
-        used = ir.needed(equations, [tensor.name for tensor in stored])
-        scales = [product.block_scale for product in products if product.block_scale]
-        blocks = [e.expr.block for e in used if isinstance(e.expr, ir.Reduce)]
-        return TilePass(
-            products,
-            tuple(dict.fromkeys(inputs[product.left] for product in products)),
-            tuple(dict.fromkeys(inputs[product.right] for product in products)),
-            used,
-            _among([*op.inputs, *known], ir.names_in(*(equation.expr for equation in used))),
-            _among(op.inputs, ir.names_in(*scales)),
-            tuple(stored),
-            promoted=bool(scales) or not op.fast_accumulation,
-            fused_block=blocks[0] if blocks else None,
-            batched=op.batched,
-            group_sizes=op.group_sizes,
-        )
-
+    tile_pass = partial(_tile_pass, op, equations)
     starts = range(0, len(op.products), PRODUCTS_PER_PASS)
     groups = [op.products[start : start + PRODUCTS_PER_PASS] for start in starts]
     passes, early = [], list[ir.Tensor]()

@@ -8,7 +8,14 @@ from opforge.errors import VariantError
 from opforge.lowering.gemm.layout import Layout
 from opforge.lowering.gemm.mfma.layout import MfmaLayout
 from opforge.lowering.gemm.mma_sync.layout import MmaSyncLayout
-from opforge.lowering.gemm.passes import Passes, TilePass, fusable_blocks, is_real_matrix, split
+from opforge.lowering.gemm.passes import (
+    Passes,
+    Sweep,
+    TilePass,
+    fusable_blocks,
+    is_real_matrix,
+    split,
+)
 from opforge.lowering.gemm.sizes import TYPICAL, Sizes
 from opforge.lowering.gemm.wgmma.layout import WgmmaLayout
 from opforge.lowering.spelling import Spelling
@@ -34,9 +41,13 @@ class Plan:
         return Spelling(self.op, values + [tensor.name for tensor in scratch], scratch)
 
     def __str__(self) -> str:
-        lines = []
-        for layout in self.layouts:
-            work = layout.work
+        lines, layouts = [], iter(self.layouts)
+        for work in self.passes.order:
+            if isinstance(work, Sweep):
+                job = f"reduces {_spell(work.reduction)}; " if work.reduction else ""
+                lines.append(f"further kernel: {job}writes {self._stored(work.writes)}")
+                continue
+            layout = next(layouts)
             knobs = " ".join(f"{knob}={value}" for knob, value in asdict(layout.tiling).items())
             fused = ", ".join(_spell(equation) for equation in work.equations) or "nothing"
             lines += [
@@ -46,9 +57,6 @@ class Plan:
                 f"  fuses {fused}",
                 f"  writes {self._stored(work.writes)}",
             ]
-        for sweep in self.passes.sweeps:
-            job = f"reduces {_spell(sweep.reduction)}; " if sweep.reduction else ""
-            lines.append(f"further kernel: {job}writes {self._stored(sweep.writes)}")
         return "\n".join(lines)
 
     def _stored(self, tensors: tuple[ir.Tensor, ...]) -> str:
@@ -81,6 +89,7 @@ def plan(
     ]
     if portable and any(layout.spanning for layout in layouts):
         passes = split(op, None)  # It has no clusters.
+        layouts = layouts[: len(passes.tiles)]
     # Specs with equal equations share their candidates, but each must cite its own lines.
     layouts = [replace(x, work=work) for x, work in zip(layouts, passes.tiles, strict=True)]
     return Plan(op, target, passes, tuple(x.portable() if portable else x for x in layouts))

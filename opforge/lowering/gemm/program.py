@@ -57,13 +57,14 @@ def program(plan: Plan, inputs: Mapping[str, Any], aligned: bool) -> Program:
             build.fill(names[tensor.name], nbytes, "not (n and g)" * bool(plan.layouts))
     arguments |= _padded(build, plan, inputs)
     sources = emit.sources(plan)
-    partials = [
-        _tiles(build, plan, *pair, arguments) for pair in zip(plan.layouts, sources, strict=False)
-    ]
+    tiles, roles, partials = zip(plan.layouts, sources, strict=False), iter(sources[-1].kernels), []
+    for step in plan.passes.order:
+        if isinstance(step, Sweep):
+            _sweep(build, plan, step, sources[-1], next(roles)[0], arguments)
+        else:
+            partials.append(_tiles(build, plan, *next(tiles), arguments))
     if any(partials):  # The passes use them in turn.
         build.scratch("partials", f"max(0, {', '.join(filter(None, partials))})")
-    for (role, _), sweep in zip(sources[-1].kernels, plan.passes.sweeps, strict=False):
-        _sweep(build, plan, sweep, sources[-1], role, arguments)
     return build.build()
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from opforge.dsl import ir
 from opforge.lowering.gemm.layout import Layout
+from opforge.lowering.gemm.partials import Join
 from opforge.lowering.gemm.passes import N, Sweep
 from opforge.lowering.precision import shortened
 from opforge.lowering.printer import C_KINDS, Intrinsic
@@ -17,6 +18,7 @@ class Reduction(Total):
 
     axis: str
     block: int | None
+    step: int  # From one term to the next.
     lines: tuple[str, ...]
 
 
@@ -24,7 +26,8 @@ def _reduction(equation: ir.Equation, lines: list[str], spelling: Spelling) -> R
     expr = equation.expr
     assert isinstance(expr, ir.Reduce)
     total = vars(spelling.total(equation))
-    return Reduction(**total, axis=expr.index, block=expr.block, lines=tuple(lines))
+    step = expr.step if isinstance(expr, Join) else 1
+    return Reduction(**total, axis=expr.index, block=expr.block, step=step, lines=tuple(lines))
 
 
 def _used(equations: Iterable[ir.Equation], roots: Iterable[str]) -> set[str]:
