@@ -79,11 +79,16 @@ def _note_use(modules: Sequence[Planned], variant: str, needed: Needed, processo
             known.append({"for": needed.sizes} | launch)
 
 
-def compiled(modules: Sequence[Planned], jobs: int | None = None) -> Iterator[Built]:
-    """In order. NVRTC holds a lock for a part of each compile, so many jobs need processes."""
-    jobs = jobs or len(os.sched_getaffinity(0))
-    in_process = [module.toolchain.suffixes[1] == ".cubin" for module in modules]
-    many = min(jobs, sum(in_process) // 2) > _MOST_THREADS
+def needs_processes(modules: Sequence[Planned], jobs: int | None) -> bool:
+    """NVRTC holds a lock for a part of each compile, so many jobs cannot share it."""
+    return min(_jobs(jobs), sum(map(_in_process, modules)) // 2) > _MOST_THREADS
+
+
+def compiled(
+    modules: Sequence[Planned], jobs: int | None = None, spawn: bool = True
+) -> Iterator[Built]:
+    """In order. Without `spawn`, it starts no interpreter."""
+    many, jobs = spawn and needs_processes(modules, jobs), _jobs(jobs)
     deaf = (signal.SIGINT, signal.SIG_IGN)  # The parent reports an interrupt.
     processes = (
         ProcessPoolExecutor(jobs, get_context("spawn"), signal.signal, deaf) if many else None
@@ -91,11 +96,19 @@ def compiled(modules: Sequence[Planned], jobs: int | None = None) -> Iterator[Bu
     threads = ThreadPoolExecutor(jobs)
     try:
         yield from threads.map(
-            Planned.build, modules, [processes if x else None for x in in_process]
+            Planned.build, modules, [processes if _in_process(m) else None for m in modules]
         )
     finally:
         for pool in filter(None, (threads, processes)):
             pool.shutdown(cancel_futures=True)
+
+
+def _jobs(jobs: int | None) -> int:
+    return jobs or len(os.sched_getaffinity(0))
+
+
+def _in_process(module: Planned) -> bool:
+    return module.toolchain.suffixes[1] == ".cubin"
 
 
 def check_sizes(modules: Iterable[Built], most_bytes: int) -> None:

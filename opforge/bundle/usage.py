@@ -77,11 +77,14 @@ def programs_of(op: Any, usage: Usage, emulated: bool) -> dict[str, list[Needed]
             warnings.filterwarnings("ignore", ".* is stale", OpforgeWarning)
             if isinstance(placed, EmbeddingOp):
                 found[card] = list(_embedding(placed, usage))
-            elif isinstance(placed, GemmOp):
-                found[card] = list(_gemm(placed, usage, emulated))
             else:
-                found[card] = list(_quantizer(placed, usage))
+                found[card] = list(tensor_programs(placed, usage, emulated))
     return found
+
+
+def tensor_programs(op: Any, usage: Usage, emulated: bool) -> Iterator[Needed]:
+    """For the device that the op is on."""
+    return _gemm(op, usage, emulated) if isinstance(op, GemmOp) else _quantizer(op, usage)
 
 
 def _form(op: GemmOp | QuantizerOp) -> tuple[str, ...]:

@@ -3,8 +3,20 @@
 The names exported here are public; every submodule is private.
 """
 
+from opforge.torch.building import build
+from opforge.torch.conversion import Report, convert, report
 from opforge.torch.embedding import EmbeddingTables
+from opforge.torch.experts import FP8Experts
 from opforge.torch.gemm import function
 from opforge.torch.linear import FP8Linear
 
-__all__ = ["EmbeddingTables", "FP8Linear", "function"]
+__all__ = [
+    "EmbeddingTables",
+    "FP8Experts",
+    "FP8Linear",
+    "Report",
+    "build",
+    "convert",
+    "function",
+    "report",
+]

@@ -105,6 +105,41 @@ def test_a_stored_state_loads_without_the_original_weights():
     assert_same(layer(x), want(x))
 
 
+def test_its_state_never_loads_into_a_plain_layer():
+    layer, plain = FP8Linear(linear()), linear()
+    torch.save(state := layer.state_dict(), file := io.BytesIO())
+    copies = {name: tensor.detach().cpu().clone() for name, tensor in state.items()}
+    for each in (state, copies, copy.deepcopy(state), torch.load(io.BytesIO(file.getvalue()))):
+        for assign in (False, True):
+            with pytest.raises(RuntimeError, match="means nothing without its weight_scale"):
+                plain.load_state_dict(each, strict=False, assign=assign)
+            other = FP8Linear(torch.nn.Linear(32, 24))
+            other.load_state_dict(each, assign=assign)
+            assert type(other.weight) is torch.Tensor
+            assert_same(other.weight, layer.weight)
+    assert_same(plain.weight, linear().weight)
+
+
+def test_scales_may_be_a_column():
+    want, x = FP8Linear(linear()), normal(5, 3, 32)
+    column, loaded = want.weight_scale[:, None], FP8Linear(torch.nn.Linear(32, 24))
+    loaded.load_state_dict(want.state_dict() | {"weight_scale": column})
+    assigned = copy.deepcopy(want)
+    assigned.weight_scale = column
+    for layer in (loaded, assigned, FP8Linear.from_quantized(want.weight, column, want.bias)):
+        assert_same(layer(x), want(x))
+    with pytest.raises(opforge.ArgumentError, match=r"weight_scale has shape \(1, 24\)"):
+        FP8Linear.from_quantized(want.weight, column.T)
+
+
+@pytest.mark.gpu
+def test_with_batch_invariant_a_row_does_not_depend_on_the_others():
+    layer = FP8Linear(linear(8192, 256).cuda(), batch_invariant=True)
+    x = normal(5, 700, 8192).cuda()
+    for rows in (1, 40):
+        assert_same(layer(x[:rows]), layer(x)[:rows])
+
+
 def test_a_layer_that_computes_more_is_refused():
     class Doubled(torch.nn.Linear):
         def forward(self, x):
