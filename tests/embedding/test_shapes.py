@@ -40,9 +40,10 @@ def test_hot_rows(emulate, rows, dim):
     train(make(emulate, [(rows, dim)]), ragged(1, bags=2000, longest=21), steps=1)
 
 
-def test_large_tiles(emulate):
+@pytest.mark.parametrize("wt", ["f32", "f16"])
+def test_large_tiles(emulate, wt):
     """As a large batch gets them."""
-    group = make(emulate, [(3000, 128), (50, 16)], variant={"pooling": "mean"})
+    group = make(emulate, [(3000, 128), (50, 16)], variant={"pooling": "mean", "wt": wt})
     object.__setattr__(group._plan.tuning, "least_tiles", 1)
     train(group, ragged(2, bags=800, longest=21), steps=1, skew=True)
 

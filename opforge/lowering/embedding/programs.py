@@ -32,6 +32,7 @@ _IDS_FOR_A_BLOCK = 768  # Of a lookup. More blocks balance better, and each cost
 # largest tiles need more. Wide tables with most of a batch's ids then get larger tiles.
 _PARTIALS_FOR_AN_ID, _LEAST_PARTIALS = 8, 2**22
 _LONG_SCAN = 64  # Tiles for each table, past which a scan takes larger blocks.
+_HUGE = 16  # A batch with so many times the least tiles gets larger ones.
 _AGGREGATE_BLOCKS = 512
 _CACHE_BLOCKS = 8  # For each processor.
 _KEPT = ("kept_ids", "kept_offsets", "kept_weights")
@@ -179,16 +180,17 @@ def _sort_scratch(build: Builder, plan: GroupPlan) -> None:
     build.let("room", "capacity(id_count)")
     build.let("tile_capacity", f"room // {tuning.sort_threads * tuning.sort_items} + span_count")
     # A kernel ends with some blocks idle for about half a tile, and heavy rows make that longer.
-    share, choices = tuning.team_share // (1 if plan.element_bytes <= 2 else 2), ""
+    share = tuning.team_share // (1 if plan.element_bytes <= 2 else 2)
+    choices = f"{2 * share} if room >= {_HUGE * tuning.least_tiles * teams[0] * share} else "
     while share > 4:
         choices += f"{share} if room >= {tuning.least_tiles * teams[0] * share} else "
         share //= 2
     build.let("team_share", f"{choices}{share}")
-    # As the survey kernel computes the tile.
+    # The survey kernel's tiles are no smaller.
     tiles = [
         build.let(
             "tiles_of",
-            f"room // min(max({n} * team_share, {LEAST_UPDATE_TILE}), {tuning.most_tile})",
+            f"room // min(max({n} * team_share, {LEAST_UPDATE_TILE}), {tuning.usual_tile})",
         )
         for n in teams
     ]

@@ -20,6 +20,7 @@ _NEAR = 8  # A team adds this many partial sums of a run by itself.
 _REGISTER_FILE = 65536
 _CROSSING_REGISTERS = 128
 _DIRECTORY_REGISTERS = 16
+_SPARE_REGISTERS = 8  # The plainest kernels do without them, and gain a block on each processor.
 _MOST_MOVERS = 32  # Lanes that copy one row to or from the cache.
 _BATCH_RECORDS = (records.TABLE, records.SPAN, records.FAULT)
 
@@ -84,7 +85,9 @@ def _lookup(
     name = f"{identifier(op.name)}_{job}"
     held_as = op.cache if row_class.cached else op.table
     row_words = row_class.vec * row_class.pieces * held_as.dtype.size // 4
-    registers = plan.tuning.lookup_registers + 2 * _DIRECTORY_REGISTERS * row_class.cached
+    plain = types.ids.size == 4 and not (plan.scaled or read or row_class.cached)
+    registers = plan.tuning.lookup_registers - _SPARE_REGISTERS * plain
+    registers += 2 * _DIRECTORY_REGISTERS * row_class.cached
     constants = _batch_constants(plan, types) | _team_constants(plan, row_class, threads)
     constants |= {
         "UNROLL": max(1, min(plan.tuning.lookup_unroll, 32 // max(row_words, 1))),
@@ -133,6 +136,8 @@ def sort_source(plan: GroupPlan, types: BatchTypes) -> Source:
         "CHECKERS": layout.CHECKERS,
         "LEAST_UPDATE_TILE": layout.LEAST_UPDATE_TILE,
         "MOST_TILE": plan.tuning.most_tile,
+        "USUAL_TILE": plan.tuning.usual_tile,
+        "USUAL_SHARE": plan.tuning.team_share,
     }
     return _render(
         "sort",
@@ -174,6 +179,8 @@ def update_source(
     held = row_class.vec * row_class.pieces
     state_registers = held * sum(slot.per_element for slot in slots[1:])
     registers = tuning.update_registers + state_registers + _DIRECTORY_REGISTERS * bool(cache)
+    if not (state_registers or slots[2:] or cache or plan.scaled or constants["WIDE"]):
+        registers -= _SPARE_REGISTERS
     return _render(
         "update",
         name,
