@@ -59,7 +59,7 @@ def test_lanes_meet_in_registers_and_records_are_scalar(target):
 @pytest.mark.parametrize("target", AMD)
 def test_a_runs_gradients_are_all_asked_for_before_the_first_wait(target):
     """A row with its first gradient; then a loop for short runs, and two for long ones."""
-    assert gathers(modules(target, "f16")[0]["tiles"].assembly) == [2, 4, 4, 4]
+    assert gathers(modules(target, "f16")[0]["tiles"].assembly) == [2] + [4] * 5
 
 
 def gathers(assembly):
