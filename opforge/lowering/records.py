@@ -11,6 +11,7 @@ import numpy as np
 
 # C type: (struct code, size, alignment)
 _LAYOUTS = {
+    "of_u16": ("H", 2, 2),
     "int": ("i", 4, 4),
     "of_u32": ("I", 4, 4),
     "float": ("f", 4, 4),

@@ -190,7 +190,7 @@ def _sort_scratch(build: Builder, plan: GroupPlan) -> None:
     tiles = [
         build.let(
             "tiles_of",
-            f"room // min(max({n} * team_share, {LEAST_UPDATE_TILE}), {tuning.usual_tile})",
+            f"room // min(max({n} * team_share, {LEAST_UPDATE_TILE}), {tuning.most_tile})",
         )
         for n in teams
     ]

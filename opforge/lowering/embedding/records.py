@@ -67,8 +67,8 @@ TILE = _record(
     "int source",
     "int start",
     "int count",
-    "int passes: 0 for a tile that is not used.",
-    "int digit_bits",
+    "of_u16 passes: 0 for a tile that is not used.",
+    "of_u16 digit_bits",
     "int first_bag",
     "int last_bag",
 )

@@ -136,8 +136,6 @@ def sort_source(plan: GroupPlan, types: BatchTypes) -> Source:
         "CHECKERS": layout.CHECKERS,
         "LEAST_UPDATE_TILE": layout.LEAST_UPDATE_TILE,
         "MOST_TILE": plan.tuning.most_tile,
-        "USUAL_TILE": plan.tuning.usual_tile,
-        "USUAL_SHARE": plan.tuning.team_share,
     }
     return _render(
         "sort",

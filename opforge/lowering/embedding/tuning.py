@@ -23,8 +23,7 @@ class Tuning:
     short_run: int = 16
     team_share: int = 32  # Lookups for each team in a tile of the update, in a large batch.
     least_tiles: int = 4096  # A small batch gets smaller tiles, to have about this many.
-    usual_tile: int = 512  # At most.
-    most_tile: int = 1024  # In a huge batch, whose shares are twice as large.
+    most_tile: int = 512
     lookup_threads: int = 128
     lookup_unroll: int = 4
     lookup_registers: int = 64
@@ -46,7 +45,7 @@ class Tuning:
 
 
 # A block keeps its four waves, and CDNA has no instruction to prefetch with.
-_CDNA = Tuning(threads=256, lookup_threads=256, rounds_ahead=0, most_tile=512)
+_CDNA = Tuning(threads=256, lookup_threads=256, rounds_ahead=0)
 
 
 def tuning_for(op: ir.Embedding, target: Target) -> Tuning:
@@ -62,9 +61,7 @@ def tuning_for(op: ir.Embedding, target: Target) -> Tuning:
         return [c.reason for c in op.schedule.constraints if not evaluate(c.condition, values)]
 
     points = [
-        replace(default, most_tile=tile, **dict(zip(knobs, p, strict=True)))
-        for tile in (default.most_tile, default.usual_tile)  # The second takes less shared memory.
-        for p in product(*knobs.values())
+        replace(default, **dict(zip(knobs, p, strict=True))) for p in product(*knobs.values())
     ]
     best = min(points, key=lambda tuning: (len(broken(tuning)), distance(tuning)))
     if reasons := broken(best):
