@@ -13,6 +13,7 @@ from opforge.api.quantizer import QuantizerOp
 from opforge.api.reference import ReferenceStep
 from opforge.api.spec import Spec, load, loads
 from opforge.api.table_group import SparseGradient, TableGroup
+from opforge.bundle.model import build_kernels
 from opforge.dsl.loader import standard_specs
 from opforge.errors import (
     ArgumentError,
@@ -65,6 +66,7 @@ __all__ = [
     "VariantError",
     "__version__",
     "autotune",
+    "build_kernels",
     "check",
     "convert_fp8",
     "diff",

@@ -11,13 +11,14 @@ from tests.needs import need
 
 ROOT = Path(__file__).parents[1]
 LAYERS = [
-    *("dsl", "lowering", "runtime", "api", "verify", "torch", "compat", "torchrec"),
+    *("dsl", "lowering", "runtime", "api", "verify", "torch", "compat", "torchrec", "transformers"),
     *("bench", "tune", "inspection", "bundle", "cli"),
 ]
 MAY_IMPORT = {
     "cupy": {"runtime", "bench"},
     "cuda": {"runtime", "bench"},
-    "torch": {"runtime", "torch", "compat", "torchrec", "bench"},
+    "torch": {"runtime", "torch", "compat", "torchrec", "transformers", "bench"},
+    "transformers": {"torch", "transformers", "bench"},
     "torchrec": {"torchrec"},
     "fbgemm_gpu": {"torchrec", "bench"},
 }

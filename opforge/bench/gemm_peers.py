@@ -30,7 +30,7 @@ def peers(mode: str, a: Any, sa: Any, sw: Any) -> dict[str, Call]:
             x, w.t(), *scales, out_dtype=torch.bfloat16, use_fast_accum=fast
         )
     }
-    if (ops := _fbgemm()) and mode == "block":
+    if (ops := fbgemm_ops()) and mode == "block":
         found["fbgemm"] = lambda w: _groupwise(ops, x, w, xs, ws_by_k)
     elif ops and mode != "tensor":
         found["fbgemm"] = lambda w: ops.f8f8bf16_rowwise(x, w, xs, ws, None, fast)
@@ -83,7 +83,7 @@ def activation_peers(activation: str, mode: str, a: Any, sa: Any, sw: Any) -> di
 
 
 def grouped_peers(a: Any, sa: Any, sw: Any, sizes: Any) -> dict[str, Call]:
-    if not (torch_has_gpu() and (ops := _fbgemm())):
+    if not (torch_has_gpu() and (ops := fbgemm_ops())):
         return {}
     import torch
 
@@ -93,7 +93,7 @@ def grouped_peers(a: Any, sa: Any, sw: Any, sizes: Any) -> dict[str, Call]:
 
 def quantizer_peers(region: str) -> dict[str, Call]:
     """FBGEMM's library has kernels for rows and for whole tensors."""
-    if not (region in ("row", "tensor") and torch_has_gpu() and (ops := _fbgemm())):
+    if not (region in ("row", "tensor") and torch_has_gpu() and (ops := fbgemm_ops())):
         return {}
     return {"fbgemm": getattr(ops, f"quantize_fp8_per_{region}")}
 
@@ -110,7 +110,7 @@ def _e4m3() -> Any:
     return getattr(torch, choose_device(emulate=False).target.fp8[0].numpy.name)
 
 
-def _fbgemm() -> Any:
+def fbgemm_ops() -> Any:
     """None unless this build of it has the FP8 GEMMs."""
     if find_spec("fbgemm_gpu") is None:
         return None

@@ -16,6 +16,7 @@ from opforge.bench import (
     gemm_grouped,
     gemm_swiglu,
     host_cache,
+    model,
     quantizer,
 )
 from opforge.bench.result import Result
@@ -25,8 +26,8 @@ from opforge.bench.workloads import Workloads
 from opforge.errors import ArgumentError
 from opforge.runtime.choose import choose_device
 
-FAMILIES = ("embedding", "dropin", "gemm", "activation", "grouped", "swiglu", "quantizer")
-_PACKAGES = ("cupy", "numpy", "torch", "fbgemm_gpu")
+FAMILIES = ("embedding", "dropin", "gemm", "activation", "grouped", "swiglu", "quantizer", "model")
+_PACKAGES = ("cupy", "numpy", "torch", "fbgemm_gpu", "transformers")
 _BY_PLACEMENT = {
     "device": ("embedding", embedding.measure),
     "cached": ("embedding, cached step", host_cache.measure),
@@ -55,6 +56,8 @@ def chosen(workloads: Workloads, family: str | None, only: Sequence[str]) -> Wor
     named: dict[str, Any] = {
         k: v if family in (k, None) else {} for k, v in vars(workloads).items()
     }
+    if not (family or only):
+        named["model"] = {}  # Its peers take long to compile.
     known = [name for members in named.values() for name in members]
     if unknown := [name for name in only if name not in known]:
         raise ArgumentError(f"there is no workload {unknown[0]}; choose from {', '.join(known)}")
@@ -89,6 +92,8 @@ def jobs(workloads: Workloads, modes: Sequence[str]) -> list[Job]:
     found += shaped("swiglu", gemm_swiglu.measure, "swiglu")
     for region in quantizer.REGIONS:
         found += shaped("quantizer", quantizer.measure, region, region)
+    for mode in model.MODES:
+        found += shaped("model", model.measure, mode, mode)
     return found
 
 

@@ -23,7 +23,7 @@ CHOICES = {
     "placement": ("device", "cached"),
     "weighted": (False, True),
 }
-_SIZES = {"gemm": "MNK", "activation": "MNK", "swiglu": "MNK", "quantizer": "MN"}
+_SIZES = {"gemm": "MNK", "activation": "MNK", "swiglu": "MNK", "quantizer": "MN", "model": "BSHI"}
 Array = np.ndarray[Any, Any]
 
 
@@ -70,6 +70,7 @@ class Workloads:
     swiglu: dict[str, list[tuple[int, ...]]]
     quantizer: dict[str, list[tuple[int, ...]]]
     activation: dict[str, list[tuple[int, ...]]]
+    model: dict[str, list[tuple[int, ...]]]
 
 
 def read_workloads(path: Path = SHIPPED) -> Workloads:

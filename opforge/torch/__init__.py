@@ -3,7 +3,6 @@
 The names exported here are public; every submodule is private.
 """
 
-from opforge.torch.building import build
 from opforge.torch.conversion import Report, convert, report
 from opforge.torch.embedding import EmbeddingTables
 from opforge.torch.experts import FP8Experts
@@ -15,7 +14,6 @@ __all__ = [
     "FP8Experts",
     "FP8Linear",
     "Report",
-    "build",
     "convert",
     "function",
     "report",

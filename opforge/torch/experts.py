@@ -53,7 +53,7 @@ class FP8Experts(nn.Module):
     `gate_up` is `[E, 2 I, H]`, with each expert's gate rows first, and `down` is `[E, H, I]`.
     Weights that come with no scales are quantized by rows. Those that do are e4m3, with a scale for
     each row, or for each 128 x 128 block; the blocks of the gate and of the up rows each start at
-    their own first row. `top_k` is the number of a token's experts, which only `build` needs.
+    their own first row. `top_k` is the number of a token's experts, for `build_kernels`.
     """
 
     gate: FP8Weights

@@ -80,7 +80,7 @@ def quantize(
     """FP8 values and their scales: those that are `given`, or else of each row or 1 x 128 block."""
     if given is not None:
         static = quantizer("std.quantize_static", "input", x.dtype, scales=_A_SCALES[given.dim()])
-        return *static(x, given), given
+        return static(x, given)
     spec = "std.quantize_1x128" if blocks else "std.quantize_row"
     return quantizer(spec, "input", x.dtype)(x, params={"bound": bound or NO_BOUND})
 

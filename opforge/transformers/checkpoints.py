@@ -15,9 +15,9 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming
 
 from opforge.errors import ArgumentError
 from opforge.torch.fp8_buffers import OCP, blocks_of
-from opforge.transformers.layers import is_experts
-from opforge.transformers.saving import EXPERT_NAMES
-from opforge.transformers.schemes import Scheme
+from opforge.torch.huggingface.layers import is_experts
+from opforge.torch.huggingface.saving import EXPERT_NAMES
+from opforge.torch.huggingface.schemes import Scheme
 
 _SCALES, _INPUT_SCALES = ("weight_scale", "weight_scale_inv"), ("input_scale", "activation_scale")
 _SCALE_DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}

@@ -15,15 +15,15 @@ from transformers.core_model_loading import WeightRenaming
 from transformers.quantizers.auto import register_quantization_config, register_quantizer
 
 from opforge.errors import ArgumentError
-from opforge.torch import conversion
+from opforge.torch import conversion, surgery
 from opforge.torch.experts import FP8Experts
 from opforge.torch.fp8_buffers import FP8Weights
+from opforge.torch.huggingface import layers
+from opforge.torch.huggingface.saving import METHOD, UNQUANTIZED, Saver, Settings
+from opforge.torch.huggingface.schemes import scheme_of
 from opforge.torch.linear import FP8Linear, refuse_extras
 from opforge.torch.products import check_accumulation
-from opforge.transformers import layers
 from opforge.transformers.checkpoints import Matrix, Stored, read_contents
-from opforge.transformers.saving import METHOD, UNQUANTIZED, Saver, Settings
-from opforge.transformers.schemes import scheme_of
 
 _FOR_CONFIG = {"cache_dir", "force_download", "local_files_only", "proxies", "revision"}
 _FOR_CONFIG |= {"subfolder", "token", "trust_remote_code", "code_revision"}
@@ -126,7 +126,7 @@ class Loader(Saver):
         model, scheme = self.__dict__.pop("_model"), scheme_of(self.quantization_config.stored)
         contents = read_contents(model, self._files, transforms, scheme)
         self.scheme, self._layers, targets = contents.scheme, contents.layers, {}
-        self._obstacles = conversion.obstacles(model)
+        self._obstacles = surgery.obstacles(model)
         for name, matrices in self._layers.items():
             module = model.get_submodule(name)
             if layers.is_experts(module):
@@ -155,7 +155,7 @@ class Loader(Saver):
                 del vars(module)["weight"]
                 module.weight = nn.Parameter(new.dequantized().to(model.dtype))
             else:
-                conversion.replace(model, [name], new)
+                surgery.replace(model, [name], new)
 
     def _layer(self, module: nn.Module, matrices: list[Matrix]) -> nn.Module:
         options = self.quantization_config.options | {"input_bound": self.scheme.bound}
@@ -194,7 +194,7 @@ def _aligned(tensor: Tensor) -> Tensor:
 
 def _extras(module: nn.Module) -> str | None:
     try:
-        with conversion.unhooked(module):
+        with surgery.unhooked(module):
             if isinstance(module, nn.Linear):
                 refuse_extras(module)
     except ArgumentError as refusal:

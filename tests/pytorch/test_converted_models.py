@@ -13,7 +13,7 @@ from .model_support import EXPERTS, IDS, error, logits, model_of, transformers
 from torch import nn
 
 import opforge
-from opforge.torch import build, convert, products, report
+from opforge.torch import convert, products, report
 from opforge.transformers import capture, generate
 
 NEAR = 0.12  # Rounding the weights and the activations costs about 0.07.
@@ -171,9 +171,9 @@ def test_bad_arguments_change_nothing():
         (lambda: convert(model, accumulation="slow"), "accumulation is 'slow'"),
         (lambda: convert(model[0]), "a lone Linear"),
         (lambda: report(model), "has not been converted"),
-        (lambda: build(model, 4), "has no FP8 layer"),
-        (lambda: build(model, 0), "tokens"),
-        (lambda: build(model, 4, target="sm_90"), "a target needs a bundle"),
+        (lambda: opforge.build_kernels(model, 4), "has no FP8 layer"),
+        (lambda: opforge.build_kernels(model, 0), "tokens"),
+        (lambda: opforge.build_kernels(model, 4, target="sm_90"), "a target needs a bundle"),
     ]:
         with pytest.raises(opforge.ArgumentError, match=message):
             call()
@@ -191,7 +191,7 @@ def forget_kernels():
 def test_a_bundle_holds_all_that_a_model_runs(family, device, tmp_path):
     model = convert(model_of(family, **EVERY)).to(device)
     want = logits(model)
-    assert build(model, 10, bundle=tmp_path) == build(model, 10) > 0
+    assert opforge.build_kernels(model, 10, bundle=tmp_path) == opforge.build_kernels(model, 10) > 0
     forget_kernels()
     opforge.use_bundle(tmp_path, compile=False)
     try:

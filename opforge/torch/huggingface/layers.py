@@ -10,11 +10,11 @@ from transformers.integrations.moe import _default_apply_gate
 from transformers.pytorch_utils import Conv1D
 
 from opforge.errors import ArgumentError
-from opforge.torch.conversion import is_plain
 from opforge.torch.experts import FP8Experts
+from opforge.torch.huggingface import fusing
+from opforge.torch.huggingface.saving import Saver
 from opforge.torch.linear import FP8Linear
-from opforge.transformers import fusing
-from opforge.transformers.saving import Saver
+from opforge.torch.surgery import is_plain
 
 _ROUTERS = ("gate", "router", "shared_expert_gate")
 _PLAIN_EXPERTS = {"has_gate": True, "is_concatenated": True, "has_bias": False}

@@ -14,10 +14,10 @@ from transformers.pytorch_utils import Conv1D
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from opforge.torch.conversion import fp8_layers
 from opforge.torch.experts import FP8Experts
 from opforge.torch.fp8_buffers import FP8Weights
-from opforge.transformers.schemes import BY_ROWS, Scheme
+from opforge.torch.huggingface.schemes import BY_ROWS, Scheme
+from opforge.torch.surgery import fp8_layers
 
 METHOD = "opforge"
 UNQUANTIZED = "opforge_fp8_layers"  # In a config, those that the checkpoint's scheme cannot hold.

@@ -17,10 +17,10 @@ from torch import Tensor, nn
 from transformers.activations import SiLUActivation
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from opforge.torch.conversion import is_patched, is_plain
 from opforge.torch.decoder_ops import fp8_norm_mlp, fp8_norm_qkv
 from opforge.torch.linear import FP8Linear, output_dtype
 from opforge.torch.products import BLOCK
+from opforge.torch.surgery import is_patched, is_plain
 
 # By the name of its file, what holds the size of a family's sliding window.
 _WINDOWS: dict[str, str | None] = {"llama": None} | dict.fromkeys(

@@ -1,0 +1,133 @@
+"""Compiles a PyTorch model's kernels before it serves, into the kernel cache or a bundle."""
+
+import os
+import pickle
+import subprocess
+import sys
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+from rich.console import Console
+from rich.progress import track
+
+from opforge.api.tensor_op import TensorOp
+from opforge.bundle import builder
+from opforge.bundle.builder import Contents, Planned
+from opforge.bundle.usage import Shape, Usage, tensor_programs
+from opforge.errors import ArgumentError, OpforgeError
+from opforge.lowering.targets import target_named
+from opforge.runtime import bundle_file
+from opforge.runtime.arguments import whole_number
+from opforge.runtime.bundle_file import Built, module_key
+from opforge.runtime.compilers import toolchain_for
+from opforge.runtime.device import Device
+
+T = TypeVar("T")
+_MOST_TOKENS = 2**24
+_WORKER = f"import sys; sys.path[:] = sys.argv[1:]; import {__name__} as m; m._fill_cache()"
+
+
+def build_kernels(
+    model: Any,
+    tokens: int | range,
+    *,
+    bundle: str | os.PathLike[str] | None = None,
+    target: str | None = None,
+    dtype: Any = None,
+    jobs: int | None = None,
+) -> int:
+    """Compiles every kernel that calls with up to so many `tokens`, or a range of them, need.
+
+    A call's tokens are its batch size times its length. The kernels are for the devices that the
+    layers are on, and go to the kernel cache or else to a `bundle`, which may be for another
+    `target`. `dtype` is that of the activations; by default, the model's. It gives the number of
+    modules of kernels.
+    """
+    from opforge.torch.rehearsal import needs_of
+
+    span = _span(tokens)
+    jobs = None if jobs is None else whole_number("jobs", jobs, 1, 1024)
+    if target and bundle is None:
+        raise ArgumentError("a target needs a bundle; the cache is filled for the model's own GPU")
+    target = target and target_named(target).name
+    wanted: dict[tuple[int, int], tuple[TensorOp, Device, set[Shape]]] = {}
+    for op, device, (rows, *others) in needs_of(model, dtype):
+        others = others if op._described.group_sizes else others[:2]
+        shape = (range(span[0] * rows, span[-1] * rows + 1), *(range(n, n + 1) for n in others))
+        wanted.setdefault((id(op), id(device)), (op, device, set()))[2].add(shape)
+    parts = []
+    for op, device, shapes in _tracked(wanted.values(), "planning", len(wanted)):
+        usage = Usage(shapes=sorted(shapes, key=repr))
+        if bundle is None:
+            parts.append(_plan_for_device(op._on(device), usage))
+        else:
+            placed = replace(op, _target=target or device.target.name, _emulate=True)
+            parts.append(builder.plan_contents([placed], usage, not target and device.gpu is None))
+    contents = _joined(parts)
+    if bundle is not None:
+        bundle_file.prepare(Path(bundle))
+    built = _compiled(contents.modules, jobs)
+    if bundle is not None:
+        bundle_file.add(Path(bundle), built, contents.programs)
+    return len(built)
+
+
+def _span(tokens: int | range) -> range:
+    if not isinstance(tokens, range):
+        return range(1, whole_number("tokens", tokens, 1, _MOST_TOKENS) + 1)
+    if not tokens:
+        raise ArgumentError(f"tokens is {tokens}, which is empty")
+    low, high = sorted(whole_number("tokens", tokens[at], 0, _MOST_TOKENS) for at in (0, -1))
+    return range(max(low, 1), max(high, 1) + 1)
+
+
+def _plan_for_device(op: TensorOp, usage: Usage) -> Contents:
+    """The modules that an op will load on the very device that it is on."""
+    emulated = op._device.gpu is None
+    toolchain, needs = (
+        toolchain_for(op._device.target, emulated),
+        tensor_programs(op, usage, emulated),
+    )
+    return Contents([Planned(s, toolchain) for each in needs for s in each.program.modules], [])
+
+
+def _joined(parts: Sequence[Contents]) -> Contents:
+    modules = {
+        (module.toolchain.platform, module_key(module.source, module.toolchain)): module
+        for part in parts
+        for module in part.modules
+    }
+    return Contents(list(modules.values()), [each for part in parts for each in part.programs])
+
+
+def _compiled(modules: Sequence[Planned], jobs: int | None) -> list[Built]:
+    """Processes that were spawned from here would each run the user's script again.
+
+    So where they are needed, a new interpreter spawns them, and they fill the kernel cache.
+    """
+    if builder.needs_processes(modules, jobs):
+        bare = [Planned(replace(m.source, kernels=()), m.toolchain) for m in modules]
+        command, pipe = [sys.executable, "-c", _WORKER, *sys.path], subprocess.PIPE
+        with subprocess.Popen(command, stdin=pipe, stdout=pipe) as worker:
+            assert worker.stdin and worker.stdout
+            with worker.stdin:
+                pickle.dump((bare, jobs), worker.stdin)
+            list(_tracked(worker.stdout, "compiling", len(modules)))
+    built = builder.compiled(modules, jobs, spawn=False)
+    return list(_tracked(built, "compiling", len(modules)))
+
+
+def _tracked(items: Iterable[T], doing: str, total: int) -> Iterable[T]:
+    errors = Console(stderr=True)
+    hidden = not (errors.is_terminal or errors.is_jupyter)
+    return track(items, doing, total, console=errors, transient=True, disable=hidden)
+
+
+def _fill_cache() -> None:
+    """The parent meets an error again, and reports it."""
+    with suppress(OpforgeError, KeyboardInterrupt):
+        for _ in builder.compiled(*pickle.load(sys.stdin.buffer)):
+            print(flush=True)

@@ -1,0 +1,1 @@
+"""What `convert` knows of transformers. It is imported only for a model that has such modules."""
