@@ -50,6 +50,11 @@ def measure(name: str, case: EmbeddingCase) -> Result:
     module.init_embedding_weights_uniform(-0.01, 0.01)
     group: Any = _AsGroup(module)
     grads = [cupy.from_dlpack(torch.randn_like(group.run(*batch))) for batch in inputs[0]]
+    other = fbgemm_tables.build(case) if fbgemm_tables.can_run(case) else None
+    if other is not None:
+        fbgemm_tables.compare_steps(
+            module, other, lambda each: fbgemm_tables.calls(each, inputs[0], grads)[1](0)
+        )
     for batches in inputs:
         if wrong := [c for c in spot_check(group, batches[0], grads[0]) if not c.ok]:
             raise OpforgeError(f"{name} gives wrong results, so it is not timed: {wrong[0]}")
@@ -59,13 +64,11 @@ def measure(name: str, case: EmbeddingCase) -> Result:
     del module, group
     _release()
     peers = {}
-    if fbgemm_tables.can_run(case):
-        module = fbgemm_tables.build(case)
-        module.init_embedding_weights_uniform(-0.01, 0.01)
-        peer = _steps(module, inputs, grads)
+    if other is not None:
+        peer = _steps(other, inputs, grads)
         peers["fbgemm"], extra["peer_spread"] = min(peer).ms, min(peer).spread
         extra |= {"peer_int64_ms": peer[0].ms, "peer_int32_ms": peer[1].ms}
-        del module
+        del other
         _release()
     return Result(name, min(ours).ms, floor_bytes / copy_rate(), peers, extra)
 

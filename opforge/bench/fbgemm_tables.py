@@ -1,13 +1,18 @@
 """FBGEMM's table-batched embeddings, with its defaults, as the peer of an embedding workload."""
 
+from collections.abc import Callable
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
 from opforge.bench.timing import Work
 from opforge.bench.workloads import EmbeddingCase
+from opforge.errors import OpforgeError
 
 _TRAINING = "fbgemm_gpu.split_table_batched_embeddings_ops_training"
+_COMPARED_ROWS = 2**20  # At a time.
+# Of a row's move. Adam's first one is a sign for each element, which rounding can flip.
+_APART = 0.25
 FORMATS = {"f32": "FP32", "f16": "FP16", "bf16": "BF16"}
 OPTIMIZERS = {
     "sgd": "EXACT_SGD",
@@ -74,6 +79,28 @@ def calls(module: Any, batches: list[tuple[Any, ...]], grads: list[Any]) -> tupl
             weights.grad = None  # Or autograd would add to it in the next step.
 
     return forward, step
+
+
+def compare_steps(ours: Any, peer: Any, step: Callable[[Any], object]) -> None:
+    """Takes a first step on both modules, from our weights. Every row of every table must agree."""
+    import torch
+
+    pairs = list(zip(ours.split_embedding_weights(), peer.split_embedding_weights(), strict=True))
+
+    def distances(own: Any, theirs: Any) -> Any:
+        parts = zip(own.split(_COMPARED_ROWS), theirs.split(_COMPARED_ROWS), strict=True)
+        return torch.cat([(a.float() - b.float()).norm(dim=1) for a, b in parts])
+
+    for own, theirs in pairs:
+        theirs.copy_(own)
+    step(ours)
+    moves = [distances(*pair) for pair in pairs]
+    step(peer)
+    for number, ((own, theirs), moved) in enumerate(zip(pairs, moves, strict=True)):
+        rounding = 2 * torch.finfo(own.dtype).eps * own.norm(dim=1).float()
+        if not (close := distances(own, theirs) <= _APART * moved + rounding).all():
+            row = int(close.logical_not().nonzero()[0])
+            raise OpforgeError(f"row {row} of table {number} is not FBGEMM's after one step")
 
 
 def release() -> None:

@@ -51,7 +51,7 @@ class Device(ABC):
     processors: int
     gpu: int | None  # None for the emulator.
     takes_bundles = False
-    has_graphs = False  # Whether work on a stream can be recorded and replayed.
+    has_graphs = False  # Whether timings replay graphs.
 
     def __init__(self) -> None:
         self.bound: dict[Hashable, Any] = {}  # For `bound.run`.

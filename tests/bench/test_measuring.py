@@ -7,8 +7,8 @@ import sys
 import numpy as np
 import pytest
 
-from opforge import ArgumentError, cli
-from opforge.bench import timing
+from opforge import ArgumentError, OpforgeError, cli
+from opforge.bench import fbgemm_tables, timing
 from opforge.bench.timing import Timing
 from opforge.bench.workloads import draw_batch
 from opforge.cli.bench import _workloads
@@ -204,3 +204,23 @@ def test_the_users_ids_and_a_shape_are_timed_on_the_gpu(tmp_path, capsys):
     embedding, gemm = measured(tmp_path, capsys, "--shape 128x1280x8192")["results"]
     assert embedding["spread"] >= 0 and 0 < gemm["spread"] < 1
     assert 0 < embedding["forward_ms"] <= 1.5 * embedding["step_elapsed_ms"]
+
+
+def test_a_row_that_is_not_the_peers_stops_a_benchmark():
+    torch = need("torch")
+    from opforge.compat import fbgemm
+
+    def compared(peer_ids):
+        tables = [(9, 8, fbgemm.EmbeddingLocation.HOST, fbgemm.ComputeDevice.CPU)]
+        ours, peer = (fbgemm.SplitTableBatchedEmbeddingBagsCodegen(tables) for _ in range(2))
+        ours.init_embedding_weights_uniform(-1, 1)
+
+        def step(module):
+            ids = torch.tensor([2, 5] if module is ours else peer_ids)
+            module(ids, torch.tensor([0, 2])).sum().backward()
+
+        fbgemm_tables.compare_steps(ours, peer, step)
+
+    compared([5, 2])
+    with pytest.raises(OpforgeError, match="row 5 of table 0"):
+        compared([2, 7])

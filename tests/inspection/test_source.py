@@ -5,6 +5,7 @@ import shlex
 import shutil
 import subprocess
 from functools import cache
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -133,6 +134,18 @@ def test_no_residue_of_templates(target):
         code = head + re.sub(r"//(?! opforge:).*", "//", body)
         found = RESIDUE.search(code)
         assert not found, code[max(found.start() - 80, 0) : found.end() + 80]
+
+
+def test_no_kernel_has_a_generic_lambda():
+    """NVRTC 13.0 refuses them, and later ones do not."""
+    templates = (Path(opforge.__file__).parent / "lowering" / "templates").rglob("*.j2")
+    assert not [t.name for t in templates if re.search(r"\]\([^)]*\bauto\b", t.read_text())]
+
+
+def test_a_table_groups_source_is_for_its_own_tables():
+    op = opforge.load("std.sgd", emulate=True).op()
+    source = op.tables([(10, 6), (10, 64)]).source()
+    assert source.count("constexpr int VEC = 2;") == 2 and "VEC = 2;" not in op.source()
 
 
 def test_values_of_an_optimizer_are_named_for_what_they_are():
