@@ -144,7 +144,7 @@ def test_no_kernel_has_a_generic_lambda():
 
 def test_a_table_groups_source_is_for_its_own_tables():
     op = opforge.load("std.sgd", emulate=True).op()
-    source = op.tables([(10, 6), (10, 64)]).source()
+    source = op.tables([(10, 6), (10, 64)], lr=1).source()
     assert source.count("constexpr int VEC = 2;") == 2 and "VEC = 2;" not in op.source()
 
 
