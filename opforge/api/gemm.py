@@ -1,6 +1,6 @@
 """A GEMM op."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -17,9 +17,7 @@ from opforge.lowering.targets import Target
 from opforge.runtime import bundles
 from opforge.runtime.arguments import whole_number
 from opforge.runtime.calls import Call
-from opforge.runtime.group_sizes import refuse_bad_sizes, size_faults
 from opforge.runtime.programs import bundled
-from opforge.runtime.views import view_of
 
 
 @dataclass(frozen=True, repr=False)
@@ -38,35 +36,8 @@ class GemmOp(TensorOp):
             origin += "; but no bundle has it and compiling is off, so the call would raise"
         return f"{self._planner.plan(sizes)}\n{origin}"
 
-    def check(self) -> None:
-        """Waits for the GPU, and raises `BatchError` if a kernel on it has met bad group sizes."""
-        with self._device.on():
-            self._device.wait_all()
-            self._raise_reported()
-
-    def _run(self, stream: int, sizes: tuple[int, ...], *values: float) -> None:
-        if self._ir.group_sizes:
-            self._raise_reported()
-        self._device.submit(self._dispatcher.commands(stream, self._scratch.take, sizes, *values))
-
     def _lower(self, inputs: Mapping[str, Any]) -> Program:
         return self._planner.program(inputs)
-
-    def _constants(self) -> dict[str, int]:
-        return {"fault": size_faults(self._device).pointer} if self._ir.group_sizes else {}
-
-    def _refuse_values(
-        self, arrays: Sequence[Any], sizes: Sequence[int], labels: Mapping[str, str] | None = None
-    ) -> None:
-        if tensor := self._ir.group_sizes:
-            name = (labels or {}).get(tensor.name, tensor.name)
-            view = view_of(name, arrays[self._ir.inputs.index(tensor)])
-            if view.gpu is None:
-                refuse_bad_sizes(name, view.host_array().tolist(), sizes[0])
-
-    def _raise_reported(self) -> None:
-        if self._ir.group_sizes:
-            size_faults(self._device).raise_any(self._device)
 
     def _programs(self, op: ir.TensorOp, target: Target) -> tuple[Program, ...]:
         return (program(plan(op, target), aligned_inputs(op, TYPICAL), aligned=True),)

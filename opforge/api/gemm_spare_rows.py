@@ -7,7 +7,7 @@ from opforge.lowering.gemm import spare_rows
 from opforge.runtime.bound import Bound, bind
 from opforge.runtime.calls import Call
 from opforge.runtime.device import Device
-from opforge.runtime.group_sizes import size_faults
+from opforge.runtime.faults import faults_of
 from opforge.runtime.programs import program_for
 from opforge.runtime.views import View
 
@@ -24,4 +24,4 @@ def _bound(device: Device, dtype: DType) -> Bound:
     lower = partial(spare_rows.clear_batch, dtype, device.target)
     program = program_for(device, Call(None, f"clear_batch {dtype}"), lower)
     arguments = ("matrices", "sizes", "pitch", "m", "g")
-    return bind(device, program, arguments, {"fault": size_faults(device).pointer})
+    return bind(device, program, arguments, {"fault": faults_of(device, "sizes").pointer})

@@ -46,7 +46,8 @@ def outputs_of(op: ir.Op) -> dict[str, ArrayType]:
 def _types(tensors: Iterable[ir.Tensor]) -> dict[str, ArrayType]:
     return {
         t.name: ArrayType(
-            tuple(i.name + f" // {i.block}" * (i.block > 1) for i in t.axes), t.dtype.numpy
+            tuple(i.name + f" // {i.block}" * (i.block > 1) + " + 1" * t.offsets for i in t.axes),
+            t.dtype.numpy,
         )
         for t in tensors
     }

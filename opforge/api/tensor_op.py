@@ -12,15 +12,19 @@ from opforge.api.op import Op
 from opforge.api.parameters import check_ranges
 from opforge.dsl import ir, shapes
 from opforge.dsl.reference import tensors as reference
+from opforge.dsl.subscripts import first_outside
 from opforge.errors import ArgumentError
 from opforge.lowering.program import Program, aligned_inputs, input_names
+from opforge.lowering.rows import checked
 from opforge.runtime.arguments import Arguments, real_number
 from opforge.runtime.bound import Dispatcher
 from opforge.runtime.calls import Call
 from opforge.runtime.device import Device
+from opforge.runtime.faults import Faults, faults_of, refuse_bad_offsets, refuse_bad_sizes
 from opforge.runtime.host_copy import numbers_of
 from opforge.runtime.programs import program_for
 from opforge.runtime.scratch import Borrowed, Scratch
+from opforge.runtime.views import view_of
 
 
 @dataclass(frozen=True, repr=False)
@@ -76,11 +80,17 @@ class TensorOp(Op[ir.TensorOp]):
         }
         used = [param.name for param in op._ir.params if param.used]
         call = reference.Call(op._ir, arrays, dict(zip(used, values, strict=True)))
-        op._refuse_values([*arrays.values()], [call.sizes["m"]])
+        op._refuse_values([*arrays.values()], [call.sizes[x] for x in shapes.size_names(op._ir)])
         if trace:
             return call.trace()
         results: tuple[Any, ...] = tuple(call.outputs().values())
         return results[0] if len(results) == 1 else results
+
+    def check(self) -> None:
+        """Waits for the GPU, and raises `BatchError` if it has met bad groups or subscripts."""
+        with self._device.on():
+            self._device.wait_all()
+            self._raise_reported()
 
     def _placed(self, device: Device) -> Self:
         """A copy that runs on `device`, and keeps none of its memory between calls."""
@@ -99,7 +109,8 @@ class TensorOp(Op[ir.TensorOp]):
     @cached_property
     def _dispatcher(self) -> Dispatcher:
         arguments = (*shapes.size_names(self._ir), *input_names(self._ir).values())
-        return Dispatcher(self._device, arguments, self._program, self._constants())
+        constants = {name: faults.pointer for name, faults in self._faults.items()}
+        return Dispatcher(self._device, arguments, self._program, constants)
 
     def _program(self, inputs: Mapping[str, Any]) -> Program:
         return program_for(self._device, Call(self._ir), partial(self._lower, inputs), inputs)
@@ -109,23 +120,51 @@ class TensorOp(Op[ir.TensorOp]):
 
     def _run(self, stream: int, sizes: tuple[int, ...], *values: float) -> None:
         """`values` are each tensor's address, and then each parameter that is used."""
+        if self._faults:
+            self._raise_reported()
         self._device.submit(self._dispatcher.commands(stream, self._scratch.take, sizes, *values))
 
     @abstractmethod
     def _lower(self, inputs: Mapping[str, Any]) -> Program:
         """The program for a call with these sizes and addresses."""
 
-    def _constants(self) -> dict[str, int]:
-        """The inputs of its programs that all calls share."""
-        return {}
+    @cached_property
+    def _faults(self) -> dict[str, Faults]:
+        """Where its kernels report, by the names that its programs have for those."""
+        groups = self._ir.group_sizes
+        kinds = {"fault": "offsets" if groups.offsets else "sizes"} if groups else {}
+        kinds |= {"index_fault": "subscripts"} if checked(self._ir) else {}
+        return {name: faults_of(self._device, kind) for name, kind in kinds.items()}
 
     def _refuse_values(
         self, arrays: Sequence[Any], sizes: Sequence[int], labels: Mapping[str, str] | None = None
     ) -> None:
-        """Checks what the inputs in host memory hold. `labels` are the caller's names for them."""
+        """Checks the groups and subscripts in host memory. `labels` are the caller's names."""
+        op, groups, lookups = self._ir, self._ir.group_sizes, checked(self._ir)
+        wanted = ir.names_in(*(x.subscript for x in lookups)) | {groups.name if groups else ""}
+        views = {
+            t.name: view_of(t.name, x)
+            for t, x in zip(op.inputs, arrays, strict=True)
+            if t.name in wanted
+        }
+        known = {name: view.host_array() for name, view in views.items() if view.gpu is None}
+        rows = sizes[0]
+        if groups:
+            if groups.name not in known:
+                return
+            name, values = (labels or {}).get(groups.name, groups.name), known[groups.name].tolist()
+            (refuse_bad_offsets if groups.offsets else refuse_bad_sizes)(name, values, rows)
+            rows = values[-1] if groups.offsets else sum(values)
+        for lookup in (x for x in lookups if ir.names_in(x.subscript) <= known.keys()):
+            named = dict(zip(shapes.size_names(op), sizes, strict=True))
+            indices = {tensor.name: tensor.indices for tensor in op.inputs}
+            if found := first_outside(lookup, named, known, indices, rows):
+                raise ArgumentError(found)
 
     def _raise_reported(self) -> None:
         """Raises what kernels have found wrong in inputs on the device. It does not wait."""
+        for faults in self._faults.values():
+            faults.raise_any(self._device)
 
     @cached_property
     def _keywords(self) -> dict[str, str]:

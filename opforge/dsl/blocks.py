@@ -307,7 +307,8 @@ class Body:
 
     def _uses(self, equation: syntax.Equation) -> Iterator[tuple[str, Loc]]:
         values: set[Loc] = set()  # In `decay == l2`, `l2` is not an equation of that name.
-        for node, _ in syntax.walk(equation.value):
+        parts = (equation.value, *filter(None, (each.value for each in equation.target.subscripts)))
+        for node in (node for part in parts for node, _ in syntax.walk(part)):
             match node:
                 case syntax.Apply(_, "==" | "!=", (syntax.Name() as a, syntax.Name() as b)):
                     for axis, value in ((a, b), (b, a)):
@@ -319,6 +320,8 @@ class Body:
 
     def equation(self, equation: syntax.Equation, target: Symbol | None) -> Equation | None:
         left = equation.target
+        if left.text in self.scope.scatters:
+            return self._scatter(equation, target)
         indices = self.scope.indices(left)
         if target and target.kind and indices != target.indices:
             wanted = self.scope.spell(left.text, target.indices)
@@ -328,6 +331,35 @@ class Body:
         context = Context(self.scope, bound, {index.name: index.block for index in indices})
         expr = self.value(equation.value, target.kind if target else None, context)
         return Equation(left.text, indices, expr, left.loc) if expr else None
+
+    def _scatter(self, equation: syntax.Equation, target: Symbol | None) -> Equation | None:
+        """`y[row, n] = x` means `y[t, n] = sum(m: if row == t then x else 0)`."""
+        left, scope = equation.target, self.scope
+        first, *rest = left.subscripts
+        roles, rows = scope.roles or {}, scope.scatters[left.text]
+        if roles.get(rows) not in ir.EXTENTS:
+            cause = "the rows of a scattered sum need an index of their own"
+            raise Problem(left.loc, cause, f"declare or read it as `{left.text}[t, n]`")
+        if scope.indices(replace(left, subscripts=tuple(rest))) != (ir.N,):
+            raise Problem(left.loc, "only whole rows are scattered", "write `y[token[m], n] = ...`")
+        if "g" in roles.values() and not scope.grouped:
+            raise Problem(
+                left.loc, "a batched GEMM cannot scatter", "use groups in place of the batch"
+            )
+        if target and target.kind == "int":
+            raise Problem(left.loc, "a scattered sum is a real", "store `int(...)` of it")
+        along_m = syntax.Subscript(first.loc, scope.spell("", [ir.M]).strip("[]"), 1)
+        assert first.value
+        row = self.value(first.value, None, Context(scope, {"m": along_m}))
+        term = self.value(equation.value, "real", Context(scope, {"m": along_m, "n": rest[0]}))
+        if row is None or term is None:
+            return None
+        if row.kind != "int":
+            raise Problem(first.loc, "a subscript is an int", "use ints, and `//` to divide")
+        index, loc = ir.Index(roles[rows]), left.loc
+        here = nodes.call("==", loc, row, nodes.position(index, loc))
+        chosen = nodes.call("if", loc, here, term, nodes.const(0.0, loc))
+        return Equation(left.text, (index, ir.N), nodes.reduce("sum", "m", chosen, None, loc), loc)
 
     def restrict(
         self,

@@ -51,6 +51,10 @@ def _embedding(op: ir.Embedding) -> Iterator[str]:
 def _tensor_op(op: ir.TensorOp) -> Iterator[str]:
     for word, tensors in (("input", op.inputs), ("output", op.outputs)):
         yield from (f"{word} {t.name}{_indices(t.axes)} {t.dtype.name}" for t in tensors)
+    yield from (f"gather {x.tensor.name} {x.source.name} {_expr(x.row)}" for x in op.gathers)
+    yield from (f"check {_expr(x.subscript)} {_indices([x.extent])}" for x in op.lookups)
+    if op.scatter:
+        yield f"scatter {_expr(op.scatter.row)} {'; '.join(map(_equation, op.scatter.equations))}"
     if not op.products:
         yield f"region {_indices(held_region(op.equations))}"
     else:
@@ -58,7 +62,7 @@ def _tensor_op(op: ir.TensorOp) -> Iterator[str]:
         if op.batched:
             yield "batched"
         if op.group_sizes:
-            yield f"groups {op.group_sizes.name}"
+            yield f"groups {op.group_sizes.name}" + " offsets" * op.group_sizes.offsets
         for p in op.products:
             scale = f" {_expr(p.block_scale)}" if p.block_scale else ""
             yield f"product {p.name} {p.left} {p.right}{scale}"

@@ -5,8 +5,8 @@ from opforge.dsl.blocks import Body
 from opforge.dsl.diagnostics import Problem
 from opforge.dsl.dtypes import I32, I64
 from opforge.dsl.expressions import kind_of
-from opforge.dsl.ir import Equation, G, Index, K, M, N
-from opforge.dsl.roles import SHAPES, roles_of
+from opforge.dsl.ir import EXTENTS, Equation, G, Index, K, M, N
+from opforge.dsl.roles import SHAPES, plain_declaration, roles_of, scatters_of
 from opforge.dsl.scopes import Symbol
 
 K_BLOCK = 128
@@ -22,6 +22,7 @@ def check_tensor_op(body: Body) -> checked.TensorOp | None:
     if (roles := roles_of(body, grouping)) is None:
         return None
     body.scope.roles, body.scope.grouped = roles, grouping is not None
+    body.scope.scatters = scatters_of(body)
     inputs, outputs, equations = _definitions(body)
     accumulate = body.one(syntax.Accumulate)
     fast = body.switch(accumulate.mode if accumulate else None, "fast", "precise", default=False)
@@ -77,15 +78,27 @@ def _tensor(
     body: Body, target: syntax.Name, statement: syntax.Input | syntax.Output
 ) -> checked.Tensor | None:
     with body.report.catching():
-        indices = body.scope.indices(target)
+        written, grouping = target, next(iter(body.all(syntax.Group)), None)
+        indices = body.scope.indices(target := plain_declaration(target, grouping))
         out = isinstance(statement, syntax.Output)
-        if body.block.keyword == "gemm":
+        if out and any(index.name in EXTENTS for index in indices):
+            if (
+                len(indices) != 2
+                or indices[1] != N
+                or indices[0].block > 1
+                or not body.scope.scatters
+            ):
+                cause = "an output has this index only for the rows of a scattered sum"
+                raise Problem(target.loc, cause, "write `y[t, n]`, and `y[token[m], n] = ...`")
+        elif body.block.keyword == "gemm":
             _check_stacking(body, target, indices, out)
             _check_layout(body, target, indices, out)
+        elif len(indices) > 2:
+            raise Problem(target.loc, "a quantizer's tensor has at most two indices", "remove one")
         elif indices == (N, M):
             fix = f"write `{body.scope.spell(target.text, (M, N))}`"
             raise Problem(target.loc, "a quantizer cannot transpose a matrix", fix)
-        if any(grouping.sizes.text == target.text for grouping in body.all(syntax.Group)):
+        if grouping and grouping.sizes.text == target.text:
             cause, fix = "group sizes cannot be", "use i32 or i64"
             use = body.type_use(statement.dtype, lambda dtype: dtype in (I32, I64), cause, fix)
         elif K in indices:
@@ -97,7 +110,7 @@ def _tensor(
             use = body.type_use(
                 statement.dtype, lambda x: not (blocked and x.is_integer), cause, fix
             )
-        return checked.Tensor(target.text, indices, use) if use else None
+        return checked.Tensor(target.text, indices, use, target is not written) if use else None
     return None
 
 
@@ -129,7 +142,7 @@ def _check_layout(body: Body, target: syntax.Name, indices: tuple[Index, ...], o
     if out and ("k" in roles or roles != sorted(roles)):
         cause = "an output is indexed by the operands' rows, in the order of the first output"
         raise Problem(target.loc, cause, f"write `{spell(target.text, (M, N))}`")
-    if K in indices and indices not in ((M, K), (N, K)):
+    if K in indices and (indices[1:] != (K,) or indices[0].block > 1):
         cause = "only the two operands vary with every element of the sum, along their last index"
         shapes = [spell(target.text, shape) for shape in ((M, K), (N, K))]
         scale = spell(target.text, (M, Index("k", K_BLOCK)))

@@ -151,6 +151,7 @@ class Tensor:
     name: str
     indices: tuple[Index, ...]
     type: TypeUse
+    offsets: bool = False
 
 
 @dataclass(frozen=True)

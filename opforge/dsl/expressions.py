@@ -59,7 +59,11 @@ class Typer:
             if isinstance(expr, syntax.Number):
                 return nodes.const(expr.value, loc)
             if isinstance(expr, syntax.Name):
-                return _name(expr, context)
+                return (
+                    self._access(expr, context, depth)
+                    if _is_access(expr, context)
+                    else _name(expr, context)
+                )
             if isinstance(expr, syntax.Reduction):
                 return self._reduction(expr, context, depth)
             return self._apply(expr, context, loc, depth)
@@ -93,6 +97,9 @@ class Typer:
             what = "groups" if scope.grouped else "the matrices of a batch"
             cause = f"{what} are computed apart, so nothing can reduce over `{name}`"
             raise Problem(expr.loc, cause, "output the terms, and reduce them afterwards")
+        if role in ir.EXTENTS:
+            cause = f"only a subscript reaches `{name}`, so nothing can reduce over it"
+            raise Problem(expr.loc, cause, "do this in an op of its own")
         bound = {**context.bound, role: syntax.Subscript(expr.index.loc, name, 1)}
         body = self.check(expr.body, replace(context, bound=bound), depth + 1)
         if body is None:
@@ -100,6 +107,42 @@ class Typer:
         body = nodes.as_real(number(body))
         body = nodes.call("negate", expr.loc, body) if expr.op == "argmin" else body
         return nodes.reduce(op, role, body, block if block > 1 else None, expr.loc)
+
+    def _access(self, name: syntax.Name, context: Context, depth: int) -> Expr | None:
+        """A use whose subscripts are int expressions."""
+        symbol = context.scope.symbols[name.text]
+        if symbol.refusal:
+            raise Problem(name.loc, *symbol.refusal)
+        if symbol.kind is None:
+            return None
+        declared = context.scope.spell(name.text, symbol.indices)
+        if len(name.subscripts) != len(symbol.indices):
+            cause = f"the {symbol.noun} is `{declared}`, with {len(symbol.indices)} subscript(s)"
+            raise Problem(name.loc, cause, "give it one for each index")
+        at: list[Expr] = []
+        for written, index in zip(name.subscripts, symbol.indices, strict=True):
+            if index.name in ("g", "k"):
+                if (
+                    written.value
+                    or context.scope.role(written.name, written.loc) != index.name
+                    or written.block != index.block
+                ):
+                    cause = f"this subscript of `{declared}` cannot be computed"
+                    raise Problem(written.loc, cause, "write it as it is declared")
+                _check_bound(written, index, context)
+                at += [nodes.position(index, written.loc)] * (index != ir.G)
+            elif subscript := self._subscript(written, context, depth + 1):
+                at.append(subscript)
+            else:
+                return None
+        return nodes.subscripted(ir.Ref(symbol.kind, nodes.NOWHERE, name.loc, name.text), at)
+
+    def _subscript(self, written: syntax.Subscript, context: Context, depth: int) -> Expr | None:
+        if written.value is None:
+            return _position(written, context)
+        if (value := self.check(written.value, context, depth)) and value.kind != "int":
+            raise Problem(written.loc, "a subscript is an int", "use ints, and `//` to divide")
+        return value
 
     def _apply(self, expr: syntax.Apply, context: Context, loc: Loc, depth: int) -> Expr | None:
         name, file = expr.function, context.scope.file
@@ -277,6 +320,12 @@ def _name(name: syntax.Name, context: Context) -> Expr | None:
     for subscript, index in zip(name.subscripts, indices, strict=True):
         _check_bound(subscript, index, context)
     return ir.Ref(symbol.kind, frozenset(indices) - {ir.G}, name.loc, text)
+
+
+def _is_access(name: syntax.Name, context: Context) -> bool:
+    scope = context.scope
+    known = scope.roles is not None and name.text in scope.symbols
+    return known and any(subscript.value for subscript in name.subscripts)
 
 
 def _is_index(text: str, scope: Scope) -> bool:

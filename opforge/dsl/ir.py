@@ -39,6 +39,8 @@ D, M, N, K = Index("d"), Index("m"), Index("n"), Index("k")
 # Picks one matrix of a GEMM's batch, or one group of its rows. A kernel computes each apart from
 # the others, so it is in no `varies` and no `indices`.
 G = Index("g")
+# The names of further indices, which only a computed subscript reaches.
+EXTENTS = ("t", "u", "v", "w")
 
 
 @dataclass(frozen=True)
@@ -270,6 +272,7 @@ class Tensor:
     indices: tuple[Index, ...]
     dtype: DType
     stacked: bool = False  # Whether g comes before its indices.
+    offsets: bool = False  # Whether it has one entry more than there are groups.
 
     @property
     def axes(self) -> tuple[Index, ...]:
@@ -286,7 +289,12 @@ class Tensor:
         return [index.block for index in self.indices] == [1, 1]
 
     def shape(self, sizes: Mapping[str, int]) -> tuple[int, ...]:
-        return tuple([-(-sizes[index.name] // index.block) for index in self.axes])
+        return tuple([-(-sizes[index.name] // index.block) + self.offsets for index in self.axes])
+
+    @property
+    def on_grid(self) -> bool:
+        """Whether it has no index among `EXTENTS`."""
+        return not any(index.name in EXTENTS for index in self.indices)
 
 
 @dataclass(frozen=True)
@@ -305,10 +313,42 @@ class Product:
 
 
 @dataclass(frozen=True)
+class Gather:
+    """Row m of `tensor` is `row` of the input `source`, or zeros. Equations read it by its name."""
+
+    tensor: Tensor
+    source: Tensor
+    row: Expr
+
+
+@dataclass(frozen=True)
+class Scatter:
+    """Row m of each of the `terms` is added to `row` of a sum, in the order of m.
+
+    `equations` define the outputs that have the sums' rows. They read inputs and parameters, and
+    each sum by the name of its terms.
+    """
+
+    row: Expr
+    rows: Index
+    terms: tuple[Tensor, ...]
+    equations: tuple[Equation, ...]
+
+
+@dataclass(frozen=True)
+class Lookup:
+    """A computed subscript of `name`, and the index whose size it must stay under."""
+
+    name: str
+    subscript: Expr
+    extent: Index
+
+
+@dataclass(frozen=True)
 class TensorOp:
     """A GEMM or, with no products, a quantizer.
 
-    `equations` are in dependency order, define every output, and never mention `k`. A use of an
+    `equations` are in dependency order, define all `results`, and never mention `k`. A use of an
     output sees its value before rounding. `written` has every equation as the spec has it, for the
     reference: unused ones too, with their sums over k, and g among their indices.
 
@@ -328,7 +368,26 @@ class TensorOp:
     batched: bool = False
     group_sizes: Tensor | None = None
     constraints: tuple[Constraint, ...] = ()
+    gathers: tuple[Gather, ...] = ()
+    scatter: Scatter | None = None
+    lookups: tuple[Lookup, ...] = ()
     written: tuple[Equation, ...] = field(default=(), compare=False, repr=False)
+
+    @property
+    def sources(self) -> tuple[Tensor, ...]:
+        """What its products and `equations` read."""
+        return (*self.inputs, *(gather.tensor for gather in self.gathers))
+
+    @property
+    def results(self) -> tuple[Tensor, ...]:
+        """What its `equations` give: the outputs, or the terms of those that are scattered."""
+        terms = self.scatter.terms if self.scatter else ()
+        return (*(tensor for tensor in self.outputs if tensor.on_grid), *terms)
+
+    @property
+    def extents(self) -> tuple[str, ...]:
+        used = {index.name for tensor in self.inputs for index in tensor.indices}
+        return tuple(name for name in EXTENTS if name in used)
 
     @property
     def family(self) -> Literal["gemm", "quantizer"]:

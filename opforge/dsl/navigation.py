@@ -160,7 +160,7 @@ def _declared(file: File, block: syntax.Node, node: syntax.Node, name: str) -> M
 
 
 def _spelled(name: syntax.Name) -> str:
-    parts = [s.name + f" // {s.block}" * (s.block > 1) for s in name.subscripts]
+    parts = [(s.name or "...") + f" // {s.block}" * (s.block > 1) for s in name.subscripts]
     return f"{name.text}[{', '.join(parts)}]" if parts else name.text
 
 

@@ -18,7 +18,7 @@ _LEVELS = (
     ("^",),
 )
 _LEVEL = {name: level for level, names in enumerate(_LEVELS) for name in names}
-_ORDER = "dmnk"
+_ORDER = "dtuvwmnk"
 
 
 def format_op(op: ir.Op) -> str:
@@ -132,10 +132,22 @@ def _optimizer(optimizer: ir.Optimizer) -> Iterator[str]:
 
 def _tensor_op(op: ir.TensorOp) -> Iterator[str]:
     for word, tensors in (("input", op.inputs), ("output", op.outputs)):
-        yield from (f"{word} {_indexed(t.name, t.axes)}: {t.dtype}" for t in tensors)
+        yield from (f"{word} {_declared(t)}: {t.dtype}" for t in tensors)
+    for gather in op.gathers:
+        rest = "".join(f", {_index(index)}" for index in gather.source.indices[1:])
+        source = f"{gather.source.name}[{format_expr(gather.row)}{rest}]"
+        yield f"gather {_declared(gather.tensor)} = {source}"
     if op.products:
         yield from _products(op)
     yield from _equations(op.equations)
+    if scatter := op.scatter:
+        names = ", ".join(tensor.name for tensor in scatter.terms)
+        head = f"scatter {names} to {scatter.rows.name} = {format_expr(scatter.row)}"
+        yield from _block(head, _equations(scatter.equations))
+
+
+def _declared(tensor: ir.Tensor) -> str:
+    return f"{tensor.name}[g + 1]" if tensor.offsets else _indexed(tensor.name, tensor.axes)
 
 
 def _products(op: ir.TensorOp) -> Iterator[str]:

@@ -59,13 +59,15 @@ class Symbol:
 
 @dataclass
 class Scope:
-    """`roles` maps a GEMM's index names to m, n, k and g; without it, each of them means d."""
+    """`roles` maps index names to m, n, k, g and extents; without it, each of them means d."""
 
     file: FileScope
     symbols: dict[str, Symbol] = field(default_factory=dict)
     axes: dict[str, Axis] = field(default_factory=dict)
     broken: set[str] = field(default_factory=set)
     roles: Mapping[str, str] | None = None
+    # For an equation with a computed row on its left, the spec's name for the index of its rows.
+    scatters: Mapping[str, str] = field(default_factory=dict)
     grouped: bool = False  # Whether a row's m also tells its g.
     no_reductions: tuple[str, str] | None = None  # The error for one, where they are refused.
 
@@ -78,6 +80,12 @@ class Scope:
 
     def indices(self, name: syntax.Name) -> tuple[Index, ...]:
         """The indices of a declaration, or of the left side of an equation."""
+        for computed in (subscript for subscript in name.subscripts if subscript.value):
+            cause = "here an index is a name, or a name `//` a whole number"
+            if self.roles is None:
+                fix = "reach other elements through a reduction, as in `sum(d: ...)`"
+                raise Problem(computed.loc, f"{cause}: kernels cannot shift or gather", fix)
+            raise Problem(computed.loc, cause, "compute subscripts where a tensor is read")
         indices = tuple(Index(self.role(s.name, s.loc), s.block) for s in name.subscripts)
         if self.roles is None and indices not in ((), (Index("d"),)):
             raise Problem(

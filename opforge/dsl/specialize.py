@@ -9,8 +9,11 @@ from opforge.dsl.dtypes import F32
 from opforge.dsl.first_update import started_from_rows
 from opforge.dsl.folding import Folder
 from opforge.dsl.ir import Equation, Expr, Formula
+from opforge.dsl.neighbours import with_neighbours
 from opforge.dsl.products import split_products
 from opforge.dsl.regions import check_regions
+from opforge.dsl.scatters import split_scatter
+from opforge.dsl.subscripts import Mover, check_lookup, lookups_in, with_gathers
 from opforge.dsl.variants import reasons_for
 
 
@@ -139,17 +142,37 @@ def _tensor_op(
     op: checked.TensorOp, variant: ir.Variant, schedule: ir.Schedule, folder: Folder
 ) -> ir.TensorOp:
     taken = {tensor.name for tensor in op.inputs} | {p.name for p in op.interface.params}
-    outputs = [tensor.name for tensor in op.outputs]
-    written = folder.equations(op.equations)
+    declared = _tensors(op.inputs, Folder(folder.values, folder.arch))  # Not all count as used.
+    shapes = {tensor.name: tensor.indices for tensor in declared}
+    mover, outputs = Mover(shapes, folder.equations(op.equations)), [t.name for t in op.outputs]
+    moved = mover.equations()
+    lookups = list(lookups_in((e.expr for e in ir.needed(moved, outputs)), mover.shapes))
+    scatter, written = split_scatter(moved, outputs, mover)
+    after = scatter.equations if scatter else ()
+    if scatter:
+        lookups.append(ir.Lookup(after[-1].name, scatter.row, scatter.rows))
+        outputs = [name for name in outputs if name not in {e.name for e in after}]
+        outputs += [tensor.name for tensor in scatter.terms]
+    lookups = list({(each.subscript, each.extent): each for each in lookups}.values())
+    for lookup in lookups:
+        check_lookup(lookup, declared)
+    gathers: tuple[ir.Gather, ...] = ()
+    if op.family == "gemm":
+        gathers, written = with_gathers(written, declared, set(taken))
     folded = tuple(replace(e, indices=_plain(e.indices)) for e in written)
     products, equations = split_products(folded, outputs, taken)
+    shapes |= {gather.tensor.name: gather.tensor.indices for gather in gathers}
+    equations = ir.needed(with_neighbours(equations, products, shapes), outputs)
     used = ir.names_in(
-        *(e.expr for e in equations), *filter(None, (p.block_scale for p in products))
+        *(e.expr for e in equations + after),
+        *filter(None, (p.block_scale for p in products)),
+        *(lookup.subscript for lookup in lookups),
     )
     used |= {name for product in products for name in (product.left, product.right)}
-    inputs = _tensors(_passed(op, used), folder)
+    gathers = tuple(gather for gather in gathers if gather.tensor.name in used)
+    inputs = _tensors(_passed(op, used | {gather.source.name for gather in gathers}), folder)
     if op.family == "quantizer":
-        if not any(tensor.indices == (ir.M, ir.N) for tensor in inputs):
+        if not any(tensor.sets_sizes for tensor in inputs):
             cause = "no output depends on a matrix"
             raise Problem(equations[-1].loc, cause, "use an input `x[m, n]`")
         check_regions(equations, outputs)
@@ -160,6 +183,7 @@ def _tensor_op(
     if (batched := ir.G in op.outputs[0].indices) and not any(t.stacked for t in inputs):
         cause = "no input tells the size of the batch"
         raise Problem(products[0].loc, cause, "give an input the batch's index, or take it off all")
+    _check_sizes(inputs, (*equations, *after))
     return ir.TensorOp(
         name=op.name,
         variant=variant,
@@ -171,9 +195,23 @@ def _tensor_op(
         fast_accumulation=bool(folder.constant(op.fast)),
         batched=batched,
         group_sizes=next((t for t in inputs if t.name == op.group_sizes), None),
+        gathers=gathers,
+        scatter=scatter,
+        lookups=tuple(lookups),
         written=written,
         schedule=schedule,
     )
+
+
+def _check_sizes(inputs: tuple[ir.Tensor, ...], equations: tuple[Equation, ...]) -> None:
+    """An index takes its size from an input that has it, and no blocks."""
+    whole = [t for t in inputs if all(index.block == 1 for index in t.indices)]
+    wanted = {"m", "n"} | {index.name for each in inputs for index in each.indices}
+    wanted |= {index.name for each in equations for index in each.indices}
+    if missing := wanted - {index.name for tensor in whole for index in tensor.indices}:
+        name = min(missing)
+        fix = f"declare an input that has it, such as a residual, or an unread `_like[{name}]`"
+        raise Problem(equations[-1].loc, f"no input tells the size of `{name}`", fix)
 
 
 def _passed(op: checked.TensorOp, used: set[str]) -> tuple[checked.Tensor, ...]:
@@ -184,7 +222,7 @@ def _passed(op: checked.TensorOp, used: set[str]) -> tuple[checked.Tensor, ...]:
 
 def _tensors(declared: tuple[checked.Tensor, ...], folder: Folder) -> tuple[ir.Tensor, ...]:
     return tuple(
-        ir.Tensor(t.name, _plain(t.indices), folder.dtype(t.type), ir.G in t.indices)
+        ir.Tensor(t.name, _plain(t.indices), folder.dtype(t.type), ir.G in t.indices, t.offsets)
         for t in declared
     )
 

@@ -26,8 +26,11 @@ class Number(Node):
 
 @dataclass(frozen=True)
 class Subscript(Node):
+    """`name // block`; or with no name, any other `value`."""
+
     name: str
     block: int
+    value: "Expr | None" = None
 
 
 @dataclass(frozen=True)
@@ -208,3 +211,5 @@ def walk(expr: Expr) -> Iterator[tuple[Expr, int]]:
             stack += [(arg, depth + 1) for arg in reversed(node.args)]
         elif isinstance(node, Reduction):
             stack.append((node.body, depth + 1))
+        elif isinstance(node, Name):
+            stack += [(s.value, depth + 1) for s in reversed(node.subscripts) if s.value]

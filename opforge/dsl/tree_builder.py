@@ -55,11 +55,7 @@ def _subscript(expr: Expr) -> Subscript:
             if not 1 <= block <= limits.INDEX_BLOCK:
                 raise Problem(at, f"a block has 1 to {limits.INDEX_BLOCK} elements", "try 128")
             return Subscript(loc, text, block)
-    raise Problem(
-        expr.loc,
-        "an index is a name, or a name `//` a whole number: kernels cannot shift or gather",
-        "reach other elements through a reduction, as in `sum(d: ...)`",
-    )
+    return Subscript(expr.loc, "", 1, expr)
 
 
 def _any_of(tests: list[Expr], loc: Loc) -> Expr:

@@ -58,8 +58,8 @@ def _without_effect(block: syntax.Block) -> Iterator[Diagnostic]:
     roots = set(_EMBEDDING_RESULTS if block.keyword == "embedding" else ())
     for statement in block.body:
         match statement:
-            case syntax.Equation(loc, syntax.Name(text=name), value):
-                uses[name] = _names(value)
+            case syntax.Equation(loc, syntax.Name(text=name) as target, value):
+                uses[name] = _names(value, *(each.value for each in target.subscripts))
                 defined.append(("equation", name, loc))
                 roots |= {name} if name.endswith("'") else set()
             case syntax.Global(loc, name, value, period):

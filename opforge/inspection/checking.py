@@ -128,7 +128,8 @@ def _plan(op: ir.Op, target: Target) -> None:
     elif op.products:
         candidates, tiles = architecture(target).candidates, split(op, None).tiles
         for aligned in (True, False):
-            if not all(any(candidates(work, op.schedule, target, aligned)) for work in tiles):
+            fits = all(any(candidates(work, op.schedule, target, aligned)) for work in tiles)
+            if not fits or any(work.distances for work in tiles):
                 legal_layouts(op, target, aligned)
 
 

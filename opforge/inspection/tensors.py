@@ -9,11 +9,13 @@ from opforge.api.gemm_planner import Planner
 from opforge.api.quantizer import QuantizerOp
 from opforge.dsl import ir
 from opforge.inspection.account import Account, Call, Candidate, sizes_from
+from opforge.lowering import rows
 from opforge.lowering.gemm import emit as gemm_emit
 from opforge.lowering.gemm import plan as gemm_plan
 from opforge.lowering.gemm.program import program as gemm_program
 from opforge.lowering.gemm.sizes import TYPICAL, Sizes, size_class
 from opforge.lowering.program import aligned_inputs
+from opforge.lowering.quantizer import emit as quantizer_emit
 from opforge.lowering.quantizer import plan as quantizer_plan
 from opforge.lowering.quantizer.stages import stages
 from opforge.lowering.tunable import size_names
@@ -50,7 +52,7 @@ def gemm(op: GemmOp, device: Device, call: Call) -> Account:
     products = sum(len(tile.products) for tile in passes.tiles)
     matrices = sizes.g if spec.batched else 1
     work = {"operations": 2 * sizes.m * sizes.n * sizes.k * products * matrices}
-    work |= _traffic(spec, sizes._asdict())
+    work |= _traffic(spec, inputs)
     work["scratch bytes"] = scratch_bytes(program, inputs)
     lines = tuple(str(plan).splitlines())
     if not device.target.has_fp8_mma and any(x.instruction == "mma.sync" for x in plan.layouts):
@@ -58,7 +60,8 @@ def gemm(op: GemmOp, device: Device, call: Call) -> Account:
             f"on {device.target.name} it converts operands to f16, and multiplies at that rate",
         )
     candidates = () if edits_of(spec) else tuple(_candidates(spec, plan, sizes, names))
-    by_name = dict(zip(names, jobs, strict=True))
+    before, after = rows.jobs(spec)
+    by_name = before | dict(zip(names, jobs, strict=True)) | after
     if (pad := gemm_emit.pad_source(device.target)) in program.modules:
         by_name = {pad.name: "copies an operand to rows that are 16-byte aligned"} | by_name
     return Account(named, by_name, lines, origin, work, _ASSUMPTION, (program,), inputs, candidates)
@@ -85,17 +88,17 @@ def quantizer(op: QuantizerOp, device: Device, call: Call) -> Account:
     plan = quantizer_plan.plan(spec, device.target, sizes["n"])
     inputs = aligned_inputs(spec, list(sizes.values()))
     program = op._on(device)._lower(inputs)
-    (source,) = program.modules
+    source, (before, after) = quantizer_emit.source(plan), rows.jobs(spec)
     reduced = [stage.reduction.name for stage in stages(spec) if stage.reduction]
     jobs = [f"reads the input and reduces {name}" for name in reduced if plan.streamed]
     held = f"reduces {_listed(reduced)}; " * bool(reduced and not plan.streamed)
-    jobs.append(f"{held}fuses {_names(spec.equations)}; writes {_names(spec.outputs)}")
+    jobs.append(f"{held}fuses {_names(spec.equations)}; writes {_names(spec.results)}")
     return Account(
         sizes,
-        {kernel.name: job for (_, kernel), job in zip(source.kernels, jobs, strict=True)},
+        before | {x.name: job for (_, x), job in zip(source.kernels, jobs, strict=True)} | after,
         (str(plan),),
         "it follows from the region and n; a quantizer is not tuned",
-        _traffic(spec, sizes),
+        _traffic(spec, inputs),
         _ASSUMPTION + f"; its kernels read the input {len(jobs)} times" * (len(jobs) > 1),
         (program,),
         inputs,

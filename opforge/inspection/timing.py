@@ -17,6 +17,7 @@ from opforge.errors import ArgumentError, DeviceError
 from opforge.inspection.subject import subject_of
 from opforge.runtime.device import Device
 from opforge.runtime.views import View, view_of
+from opforge.verify.tensors import as_groups, drawn_ints
 
 _ROUNDS = 25
 _DRAWN = 1_048_573  # A prime number of random values, repeated, so that no two rows are alike.
@@ -53,7 +54,7 @@ def one_call(op: Op[Any], sizes: Mapping[str, int]) -> Callable[[], object]:
 
 def _call(op: TensorOp, sizes: Mapping[str, int]) -> Callable[[], object]:
     spec, device, rng = op._ir, op._device, np.random.default_rng(0)
-    given = {"g": 1, **sizes}
+    given = shapes.with_extents(spec, {"g": 1, **sizes}, sizes["m"])
     views = [_filled(device, _values(spec, t, given, rng), t.shape(given)) for t in spec.inputs]
     views += [device.scratch(math.prod(t.shape(given)) * t.dtype.size) for t in spec.outputs]
     values: dict[str, Any] = {p.name: p.default for p in spec.params} | placeholders(spec)
@@ -71,7 +72,9 @@ def _values(
     op: ir.TensorOp, tensor: ir.Tensor, sizes: Mapping[str, int], rng: np.random.Generator
 ) -> np.ndarray[Any, Any]:
     if tensor == op.group_sizes:
-        return tensor.dtype.round([(sizes["m"] + at) // sizes["g"] for at in range(sizes["g"])])
+        return as_groups(tensor, [(sizes["m"] + at) // sizes["g"] for at in range(sizes["g"])])
+    if tensor.dtype.is_integer:
+        return tensor.dtype.round(drawn_ints(op, tensor, sizes, rng)).ravel()
     count = min(math.prod(tensor.shape(sizes)), _DRAWN)
     drawn = rng.standard_normal(count) if tensor.sets_sizes else rng.uniform(0.1, 0.4, count)
     return tensor.dtype.round(drawn)

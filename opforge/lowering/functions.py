@@ -15,7 +15,7 @@ from opforge.lowering.printer import EXTERN
 from opforge.lowering.targets import Target
 
 _CALLED = re.compile(
-    r"\b(of_(?:fast|rough|normal|logistic|cast|ranked)\w*|sinf|cosf|atan2f|expm1f)[(<]"
+    r"\b(of_(?:fast|rough|normal|logistic|cast|ranked|apart)\w*|sinf|cosf|atan2f|expm1f)[(<]"
 )
 _BODY = re.compile(r"^#else  // extern fn (\w+)\nOF_DEVICE float (\w+)\((.*)\) \{$", re.MULTILINE)
 

@@ -160,9 +160,17 @@ def input_names(op: ir.TensorOp) -> dict[str, str]:
     return {name: names[name] for name in tensors + [p.name for p in op.params if p.used]}
 
 
+def tensor_names(op: ir.TensorOp) -> dict[str, str]:
+    """`input_names`, and the scratch buffers of gathered rows and of terms to scatter."""
+    names = {gather.tensor.name: f"gathered{at}" for at, gather in enumerate(op.gathers)}
+    terms = op.scatter.terms if op.scatter else ()
+    return input_names(op) | names | {tensor.name: f"terms{at}" for at, tensor in enumerate(terms)}
+
+
 def aligned_inputs(op: ir.TensorOp, sizes: Sequence[int]) -> dict[str, int]:
-    """Those of a call whose arrays are aligned."""
-    named = dict(zip(shapes.size_names(op), sizes, strict=True))
+    """Those of a call whose arrays are aligned. `sizes` may stop before the extents."""
+    named = dict(zip(shapes.size_names(op), sizes, strict=False))
+    named = shapes.with_extents(op, named, named["m"])
     return named | dict.fromkeys(input_names(op).values(), 0)
 
 

@@ -1,6 +1,6 @@
 """How the values and tensors of a GEMM or a quantizer are written in C++."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from opforge.dsl import ir
@@ -8,6 +8,7 @@ from opforge.dsl.reductions import REDUCTIONS
 from opforge.lowering.integers import over
 from opforge.lowering.marks import mark
 from opforge.lowering.printer import C_KINDS, Names, c_type, cite, expression
+from opforge.lowering.staging import Element
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,11 @@ class Total:
     mean: bool
     term: str
     result: str
+
+
+def c_extent(index: ir.Index) -> str:
+    size = f"p.{index.name}"
+    return f"of_ceil_div({size}, {index.block})" if index.block > 1 else size
 
 
 def widened(tensor: ir.Tensor, element: str) -> str:
@@ -48,26 +54,46 @@ class Spelling:
         """Of a kernel's arguments. An output may also have an unrounded copy in scratch."""
         return self[tensor.name] + ("scratch" if tensor in self._scratch else "")
 
-    def address(self, tensor: ir.Tensor, clamp: bool = False) -> str:
-        """Of the element at the C variables g, m, n and k. `clamp` keeps m and n inside."""
+    def address(self, tensor: ir.Tensor, clamp: bool = False, given: Sequence[str] = ()) -> str:
+        """Of the element at the C variables g, m, n and k, or at the `given` subscripts.
+
+        `clamp` keeps m and n inside.
+        """
         offset = "g" if tensor.stacked else ""
-        for index in tensor.indices:
-            at, size = index.name, f"p.{index.name}"
+        for number, index in enumerate(tensor.indices):
+            at = index.name
             if clamp and at != "k":
-                at = f"of_min({at}, {size} - 1)"
+                at = f"of_min({at}, p.{at} - 1)"
             if index.block > 1:
-                at, size = f"of_u32({at}) / {index.block}", f"of_ceil_div({size}, {index.block})"
-            offset = f"of_i64({offset}) * {size} + {at}" if offset else at
+                at = f"of_u32({at}) / {index.block}"
+            at = given[number] if given else at
+            offset = f"of_i64({offset}) * {c_extent(index)} + {at}" if offset else at
         return f"p.{self.field(tensor)}" + f" + ({offset})" * bool(offset)
 
+    def _element(self, use: Element) -> str:
+        """It is 0 if a subscript is out of range."""
+        tensor, names = use.tensor, ("row", "column")[: len(use.at)]
+        pairs = zip(names, tensor.indices, strict=True)
+        inside = " && ".join(f"{name} < of_u64({c_extent(index)})" for name, index in pairs)
+        value = widened(tensor, f"*({self.address(tensor, given=names)})")
+        if not names:
+            return value
+        head, at = ", ".join(f"of_u64 {name}" for name in names), map(self._text, use.at)
+        return f"[&]({head}) {{ return {inside} ? {value} : 0; }}({', '.join(at)})"
+
     def expression(self, expr: ir.Expr) -> str:
+        return self._text(expr) + mark(expr.loc)
+
+    def _text(self, expr: ir.Expr) -> str:
         def leaf(node: ir.Ref | ir.Reduce) -> str:
             assert isinstance(node, ir.Ref), "each reduction has an equation of its own"
+            if isinstance(node, Element):
+                return self._element(node)
             if isinstance(node, ir.Position):
                 return f"of_i64({over(node.name, node.index.block)})"
             return f"p.{self[node.name]}" if node.name in self._params else self[node.name]
 
-        return expression(expr, leaf) + mark(expr.loc)
+        return expression(expr, leaf)
 
     def define(self, equations: Iterable[ir.Equation]) -> list[str]:
         return [

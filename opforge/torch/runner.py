@@ -13,6 +13,7 @@ from opforge.api.tensor_op import TensorOp
 from opforge.dsl import ir
 from opforge.dsl.shapes import Measure, size_names
 from opforge.errors import ArgumentError
+from opforge.lowering.rows import checked
 from opforge.runtime.arguments import no_memory, refuse_overlap
 from opforge.runtime.torch_device import TORCH_DTYPES, allocator
 
@@ -56,7 +57,7 @@ def _body(op: ir.TensorOp, gpu: int | None) -> Iterator[str]:
         yield "check_ranges(params)"
     if gpu is None:
         yield "op._refuse_values(tensors, sizes, labels)"
-    elif op.group_sizes:
+    elif op.group_sizes or checked(op):
         yield "op._raise_reported()"
     for at, tensor in zip(outputs, op.outputs, strict=True):
         sides = [f"(shape{at}[{axis}] or 1)" for axis in range(len(tensor.axes))]

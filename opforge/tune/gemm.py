@@ -11,12 +11,13 @@ from opforge.api.gemm import GemmOp
 from opforge.api.parameters import placeholders
 from opforge.dsl import ir
 from opforge.dsl.dtypes import DType
+from opforge.dsl.shapes import size_names, with_extents
 from opforge.lowering.gemm.plan import aligned_rows, legal_layouts
 from opforge.lowering.gemm.sizes import Sizes, size_class
 from opforge.lowering.tunable import narrowed
 from opforge.runtime.views import View
 from opforge.tune.trials import Array, Knobs, Shape, Trial, Trials, WrongResult
-from opforge.verify.tensors import checker
+from opforge.verify.tensors import as_groups, checker, drawn_ints
 
 # Of the weights, to keep them out of the last cache, which on AMD has 256 MiB.
 _ROTATED_BYTES, _MOST_COPIES = {"cuda": 200_000_000, "hip": 800_000_000}, 64
@@ -53,6 +54,7 @@ class _GemmTrials(Trials):
     ) -> None:
         self._op, self._device = op._ir, op._device
         self._sizes, self._parameters, self._pin = sizes, parameters, pin
+        self._named = with_extents(self._op, sizes._asdict(), sizes.m)
 
     def candidates(self) -> list[Knobs]:
         """By the cost model, with a handicap for each further schedule of one tile."""
@@ -73,11 +75,12 @@ class _GemmTrials(Trials):
         candidate, device, op = self._pin(knobs), self._device, self._op
         parameters = [self._parameters[param.name] for param in op.params if param.used]
         calls = [[view.pointer for view in views.values()] + parameters for views in self._arrays]
+        sizes = tuple(self._named[name] for name in size_names(op))
 
         def work(count: int = len(calls)) -> None:
             with device.on() as stream:
                 for values in calls[:count]:
-                    candidate._run(stream, self._sizes, *values)
+                    candidate._run(stream, sizes, *values)
 
         outputs = [self._arrays[0][tensor.name] for tensor in self._op.outputs]
         with device.on():
@@ -101,11 +104,13 @@ class _GemmTrials(Trials):
 
     def _filled(self, tensor: ir.Tensor) -> View:
         device, size, (m, _, _, g) = self._device, tensor.dtype.size, self._sizes
+        rng = np.random.default_rng(0)
         if tensor == self._op.group_sizes:
-            return device.upload(
-                tensor.dtype.round(np.random.default_rng(0).multinomial(m, [1 / g] * g))
-            )
-        count = math.prod(self._sizes.of(tensor))
+            return device.upload(as_groups(tensor, rng.multinomial(m, [1 / g] * g)))
+        if tensor.dtype.is_integer:
+            ints = drawn_ints(self._op, tensor, self._named, rng)
+            return device.upload(tensor.dtype.round(ints).ravel())
+        count = math.prod(tensor.shape(self._named))
         view = device.scratch(count * size)._replace(shape=(count,), dtype=tensor.dtype.numpy)
         seed = (self._op.inputs + self._op.outputs).index(tensor)
         drawn = device.upload(_drawn(tensor.dtype, ir.K in tensor.indices, seed)[:count])

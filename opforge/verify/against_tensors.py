@@ -13,6 +13,7 @@ from opforge.dsl import ir
 from opforge.dsl.reference.blame import spelled
 from opforge.dsl.reference.evaluator import Array
 from opforge.dsl.reference.tensors import Call
+from opforge.dsl.shapes import outside
 from opforge.errors import ArgumentError, OpforgeWarning
 from opforge.runtime.host_copy import numbers_of
 from opforge.verify.compare import compare, fault
@@ -34,7 +35,7 @@ def difference(op: TensorOp, function: Function, terms: Terms) -> str:
         if t.name in terms.inputs
     }
     fixed = {
-        index.name: size
+        index.name: size - tensor.offsets
         for tensor in spec.inputs
         if tensor.name in given
         for index, size in zip(tensor.axes, given[tensor.name].shape, strict=False)
@@ -42,6 +43,7 @@ def difference(op: TensorOp, function: Function, terms: Terms) -> str:
     } | dict(terms.sizes)
     usual = sizes_for(spec, fixed)
     small = usual | {name: x for name, x in _SMALL.items() if name in usual.keys() - fixed.keys()}
+    small = usual if outside(spec, small) else small
     try:
         return _first(op, function, terms, given, usual, small)
     except Refused as refusal:
@@ -59,10 +61,17 @@ def difference(op: TensorOp, function: Function, terms: Terms) -> str:
         return found
 
 
+def _equations(op: ir.TensorOp) -> tuple[ir.Equation, ...]:
+    return op.written + (op.scatter.equations if op.scatter else ())
+
+
 def _blocks(op: ir.TensorOp) -> dict[str, int]:
     """For each index, the least size that has no short block."""
     indices = [i for t in op.inputs for i in t.indices] + [i for e in op.written for i in e.indices]
-    return {name: math.lcm(*(i.block for i in indices if i.name == name)) for name in "mnkg"}
+    return {
+        name: math.lcm(*(i.block for i in indices if i.name == name))
+        for name in ("m", "n", "k", "g", *op.extents)
+    }
 
 
 def _first(
@@ -93,7 +102,7 @@ def _first(
                 case.allowed[t.name],
             )
             for t in sorted(
-                spec.outputs, key=lambda t: [e.name for e in spec.written].index(t.name)
+                spec.outputs, key=lambda t: [e.name for e in _equations(spec)].index(t.name)
             )
         }
         differences = (
@@ -170,7 +179,7 @@ def _there(call: Call, output: ir.Tensor, at: tuple[int, ...]) -> list[str]:
     """The inputs and equations that have one value there."""
     op, trace = call.op, call.trace()
     where = {index.name: (index.block, x) for index, x in zip(output.axes, at, strict=True)}
-    before = ir.needed(op.written, [output.name])
+    before = ir.needed(_equations(op), [output.name])
     read = ir.names_in(*(equation.expr for equation in before))
     values = [(t.name, t.axes, call.arrays[t.name]) for t in op.inputs if t.name in read]
     values += [(e.name, e.indices, trace[e.name]) for e in before if e.name in trace]

@@ -2,22 +2,25 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from opforge.api.tensor_op import TensorOp
 from opforge.dsl import ir
-from opforge.dsl.reference.bounds import errors
+from opforge.dsl.neighbours import WIDEST
 from opforge.dsl.reference.evaluator import Array
 from opforge.dsl.reference.tensors import Call
+from opforge.dsl.shapes import outside, with_extents
+from opforge.dsl.subscripts import first_outside
 from opforge.errors import ArgumentError
 from opforge.verify.compare import Comparison, Trial, compare, fault
 from opforge.verify.inputs import chosen_sizes, given_tensor
 
 # No multiple of any tile; and more than one block of each index, with a short one.
 _WITH_PRODUCTS, _WITHOUT = {"m": 150, "n": 272, "k": 656, "g": 4}, {"m": 150, "n": 328}
+_EXTENT = 61  # Fewer than m, so rows repeat; and enough that some are left out.
 # A product's error, as a share of the sum of its terms' magnitudes.
 _PRECISE, _FAST = 2.0**-11, 2.0**-9
 _FAST_FOR_EACH_K = 2.0**-18  # Tensor cores cut a running sum to 14 bits after each 32 of k.
@@ -99,7 +102,7 @@ class Case:
         """The error of each output, before it is rounded."""
         fast = self.op.fast_accumulation
         share = max(_FAST, self.call.sizes["k"] * _FAST_FOR_EACH_K) if fast else _PRECISE
-        bounds = self.call.outputs(partial(errors, product_error=share))
+        bounds = self.call.errors(share)
         allowed = {
             t.name: bounds[t.name] + _REORDERED * np.abs(self.exact[t.name]) * (t.kind == "real")
             for t in self.op.outputs
@@ -141,7 +144,13 @@ def sizes_for(op: ir.TensorOp, given: Mapping[str, int]) -> dict[str, int]:
     """Awkward ones, for those that are not `given`."""
     own = {index.name for tensor in op.inputs for index in tensor.axes}
     usual = _WITH_PRODUCTS if "k" in own else _WITHOUT
-    sizes = chosen_sizes(given, {name: size for name, size in usual.items() if name in own})
+    usual = {name: size for name, size in usual.items() if name in own}
+    sizes = chosen_sizes(given, usual | dict.fromkeys(op.extents, _EXTENT))
+    sizes = {name: size for name, size in sizes.items() if name in usual or name in given}
+    if "n" not in given:  # A neighbour needs whole blocks.
+        wider = (sizes | {"n": sizes["n"] + more} for more in range(WIDEST))
+        sizes = next((x for x in wider if not outside(op, with_extents(op, x, _EXTENT))), sizes)
+    sizes = with_extents(op, sizes, _EXTENT)
     cells = sizes["m"] * sizes["n"] * (sizes["g"] if op.outputs[0].stacked else 1)
     counts = [("a result", cells, _MOST_CELLS)]
     counts += [(t.name, math.prod(t.shape(sizes)), _MOST_INPUT) for t in op.inputs]
@@ -166,9 +175,9 @@ def random_inputs(
     def drawn(tensor: ir.Tensor) -> Any:
         shape = tensor.shape(sizes)
         if tensor == op.group_sizes:
-            return _group_sizes(sizes["m"], sizes["g"], rng)
+            return as_groups(tensor, _group_sizes(sizes["m"], sizes["g"], rng))
         if tensor.dtype.is_integer:
-            return drawn_ints(op, tensor, sizes, shape, rng)
+            return drawn_ints(op, tensor, sizes, rng)
         return (
             rng.standard_normal(shape) if is_operand(op, tensor) else rng.uniform(0.1, 0.4, shape)
         )
@@ -180,10 +189,12 @@ def drawn_ints(
     op: ir.TensorOp,
     tensor: ir.Tensor,
     sizes: Mapping[str, int],
-    shape: tuple[int, ...],
     rng: np.random.Generator,
 ) -> Array:
-    """By their use. What is compared with an index has its range, and a little beyond."""
+    """By their use. A subscript stays in range, and what is compared with an index goes beyond."""
+    if lookups := [x for x in op.lookups if tensor.name in ir.names_in(x.subscript)]:
+        return _drawn_subscripts(op, tensor, lookups, sizes, rng)
+    shape = tensor.shape(sizes)
     calls = (x for e in op.equations for x in ir.walk(e.expr) if isinstance(x, ir.Call))
     for call in calls:
         if call.kind == "bool" and tensor.name in ir.names_in(call):
@@ -191,6 +202,29 @@ def drawn_ints(
                 if isinstance(node, ir.Position):
                     return rng.integers(-1, sizes[node.name] // node.index.block + 1, shape)
     return rng.integers(0, 3, shape)
+
+
+def _drawn_subscripts(
+    op: ir.TensorOp,
+    tensor: ir.Tensor,
+    lookups: list[ir.Lookup],
+    sizes: Mapping[str, int],
+    rng: np.random.Generator,
+) -> Array:
+    """From the widest range that it finds legal, with any other int input at 0."""
+    arrays = {t.name: np.zeros(t.shape(sizes), np.int64) for t in op.inputs if t.kind == "int"}
+    most = min(-(-sizes[x.extent.name] // x.extent.block) for x in lookups)
+    shapes = {t.name: t.indices for t in op.inputs}
+    while True:
+        arrays[tensor.name] = rng.integers(0, max(most, 1), tensor.shape(sizes))
+        if most <= 1 or not any(first_outside(x, sizes, arrays, shapes) for x in lookups):
+            return arrays[tensor.name]
+        most //= 2
+
+
+def as_groups(tensor: ir.Tensor, sizes: Any) -> Array:
+    """The sizes, or their offsets if that is what it holds."""
+    return tensor.dtype.round(np.cumsum([0, *sizes]) if tensor.offsets else sizes)
 
 
 def _group_sizes(m: int, g: int, rng: np.random.Generator) -> list[int]:

@@ -60,13 +60,13 @@ def assert_valid(op: ir.Op) -> None:
     assert op.name in format_op(op)
     params = {p.name: ("real", ()) for p in op.params if p.used}
     if isinstance(op, ir.TensorOp):
-        inputs = params | {t.name: (t.kind, t.indices) for t in op.inputs}
+        inputs = params | {t.name: (t.kind, t.indices) for t in op.sources}
         for scale in filter(None, (product.block_scale for product in op.products)):
             _assert_typed(scale, inputs)
         names = {n: v for n, v in inputs.items() if all(i.name != "k" for i in v[1])}
         names |= {p.name: ("real", (ir.Index("m"), ir.Index("n"))) for p in op.products}
         names = _define(op.equations, names)
-        assert all(names[t.name] == (t.kind, t.indices) for t in op.outputs)
+        assert all(names[t.name] == (t.kind, t.indices) for t in op.results)
         return
     row = ("real", (ir.D,))
     _assert_formula(op.coef, params | {"sample_weight": ("real", ()), "bag_len": ("int", ())})

@@ -10,7 +10,7 @@ from torch import Tensor
 from opforge.api.gemm_spare_rows import clear_batch
 from opforge.dsl.dtypes import DTYPES
 from opforge.errors import ArgumentError
-from opforge.runtime.group_sizes import refuse_bad_sizes, size_faults
+from opforge.runtime.faults import faults_of, refuse_bad_sizes
 from opforge.runtime.torch_device import torch_device, torch_view
 from opforge.runtime.torch_tensors import plain
 from opforge.torch.inference_op import inference_op
@@ -222,7 +222,7 @@ def f8f8bf16_rowwise_grouped_dynamic(
     if sizes.is_cpu:
         refuse_bad_sizes("zero_start_index_M", sizes.tolist(), XQ.shape[1], shared=False)
     with device.on() as stream:
-        size_faults(device).raise_any(device)
+        faults_of(device, "sizes").raise_any(device)
         y = _scaled_by_row(True, XQ, WQ, x_scale, w_scale)
         clear_batch(device, torch_view(y), sizes.data_ptr(), sizes_dtype, stream)
     return y

@@ -193,7 +193,7 @@ class _Blame(Interpreter[_Blamed]):
 
 def _reads(expr: ir.Expr) -> Iterable[ir.Ref]:
     """At one position, which leaves out the terms of reductions."""
-    if type(expr) is ir.Ref:
+    if type(expr) is ir.Ref and not expr.at:
         yield expr
     elif isinstance(expr, ir.Call):
         for arg in expr.args:

@@ -91,7 +91,7 @@ class _Bounds(Interpreter[_Bounded]):
     def reduce(self, reduction: ir.Reduce, body: _Bounded) -> _Bounded:
         value, (terms, doubt) = self._exact.reduce(reduction, body.value), body
         if reduction.op in ("sum", "mean"):
-            error = self._exact.reduce(reduction, doubt + finite_part(_SUM * abs(terms)))
+            error = self._exact.reduce(reduction, in_a_sum(terms, doubt))
         elif reduction.op == "argmax":  # Any term that may be the largest may be named.
             grid, at = self.grid, self.grid.position(ir.Index(reduction.index))
             least = grid.reduced("max", reduction, terms - doubt)
@@ -108,6 +108,11 @@ class _Bounds(Interpreter[_Bounded]):
         whole = all((x == np.rint(x)).all() for x in (left, right))
         exact = whole and magnitude.max(initial=0) < _EXACT_SUMS
         return _Bounded(left @ right.T, magnitude * (_WHOLE if exact else self._product_error))
+
+
+def in_a_sum(terms: Array, doubt: Array) -> Array:
+    """What each term adds to the error of their sum."""
+    return doubt + finite_part(_SUM * abs(terms))
 
 
 def _around(value: Array, error: Array) -> list[Array]:

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Generic, TypeAlias, TypeVar
+from typing import Any, Generic, TypeAlias, TypeVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +12,7 @@ from opforge.dsl import ir
 from opforge.dsl.builtins import meaning
 from opforge.dsl.dtypes import DType
 from opforge.dsl.reductions import REDUCTIONS
+from opforge.dsl.subscripts import Shapes, element, values_of
 from opforge.errors import ArgumentError
 
 Array: TypeAlias = NDArray[Any]
@@ -41,6 +42,18 @@ class Grid:
     stretches: tuple[Stretch, ...] = ()
     terms: tuple[ir.Equation, ...] = ()
     origin: Mapping[str, int] = field(default_factory=dict)  # Where an index starts, if not at 0.
+    # The inputs in their own shapes, and the indices of those, for computed subscripts.
+    arrays: Mapping[str, Array] = field(default_factory=dict)
+    shapes: Shapes = field(default_factory=dict)
+
+    def subscripts(self, ref: ir.Ref) -> list[Array]:
+        positions = {name: self.position(ir.Index(name)) for name in self.indices}
+        return [values_of(each, positions, self.arrays, self.shapes) for each in ref.at]
+
+    def across(self, values: Array, columns: Array) -> Array:
+        """Each row's values in these columns."""
+        rows = self.position(ir.M) - self.origin.get("m", 0)
+        return np.asarray(element(np.broadcast_to(values, self.shape), [rows, columns]))
 
     def position(self, index: ir.Index) -> Array:
         first = self.origin.get(index.name, 0)
@@ -128,12 +141,22 @@ class Interpreter(ABC, Generic[V]):
         if isinstance(expr, ir.Position):
             return self.given("", self.grid.position(expr.index))
         if isinstance(expr, ir.Ref):
-            return self.read(expr, env)
+            return self._access(expr, env) if expr.at else self.read(expr, env)
         if isinstance(expr, ir.Call):
             return self.call(expr, [self.value(arg, env) for arg in expr.args])
         if expr.index not in self.grid.indices:
             return self.summed(expr, env)
         return self.reduce(expr, self.value(expr.body, env))
+
+    def _access(self, ref: ir.Ref, env: Mapping[str, V]) -> V:
+        at = self.grid.subscripts(ref)
+        if ref.name in self.grid.arrays:
+            return self.given(ref.name, element(self.grid.arrays[ref.name], at))
+        own: Any = self.read(ref, env)
+        columns = at[-1] * self.grid.shapes[ref.name][-1].block
+        if isinstance(own, tuple):
+            return cast(V, type(own)(*(self.grid.across(each, columns) for each in own)))
+        return cast(V, self.grid.across(own, columns))
 
     def summed(self, total: ir.Reduce, env: Mapping[str, V]) -> V:
         """A term is linear in both operands, so it is their product times its value at ones."""

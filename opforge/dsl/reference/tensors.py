@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,8 +12,10 @@ import numpy as np
 from opforge.dsl import ir
 from opforge.dsl.diagnostics import Problem
 from opforge.dsl.products import split_products
+from opforge.dsl.reference import bounds
 from opforge.dsl.reference.evaluator import Array, Grid, Sheet, Stretch, parameters
 from opforge.dsl.shapes import measure, size_names
+from opforge.dsl.subscripts import element, values_of
 from opforge.errors import ArgumentError
 
 
@@ -46,24 +49,85 @@ class Call:
         }
         sizes, _ = measure(op)(*(array.shape for array in self.arrays.values()))
         self.sizes = {"k": 0, "g": 1} | dict(zip(size_names(op), sizes, strict=True))
-        self._used = ir.needed(op.written, [tensor.name for tensor in op.outputs])
+        self._shapes = {each.name: each.indices for each in op.written + op.sources}
+        for gather in op.gathers:
+            self.arrays[gather.tensor.name] = element(
+                self.arrays[gather.source.name], [self._rows(gather.row)]
+            )
+        self._used = ir.needed(op.written, [tensor.name for tensor in op.results])
 
     def sheets(self) -> Iterator[Sheet]:
-        return (self._sheet(part, self._used) for part in self._parts())
+        yield from (self._sheet(part, self._used) for part in self._parts())
+        if self.op.scatter:
+            yield self._scattered(self._results(Sheet.values))
 
-    def outputs(
-        self, evaluate: Callable[[Sheet], Mapping[str, Array]] = Sheet.values
+    def outputs(self) -> dict[str, Array]:
+        """Each in its own shape. Rows past the last group are zeros."""
+        results = self._results(Sheet.values)
+        return self._outputs(results, self._scattered(results).values() if self.op.scatter else {})
+
+    def errors(self, product_error: float) -> dict[str, Array]:
+        """How far a right kernel may be from each of `outputs`."""
+        found, later = self._results(partial(bounds.errors, product_error=product_error)), {}
+        if self.op.scatter:
+            values = self._results(Sheet.values)
+            doubts = {
+                t.name: self._summed(bounds.in_a_sum(values[t.name], found[t.name]))
+                for t in self.op.scatter.terms
+            }
+            later = bounds.errors(self._scattered(values), doubts=doubts)
+        return self._outputs(found, later)
+
+    def _outputs(
+        self, results: Mapping[str, Array], later: Mapping[str, Array]
     ) -> dict[str, Array]:
-        """What `evaluate` gives for each, in its own shape. Rows past the last group are zeros."""
-        outputs: dict[str, Array] = {
-            t.name: np.zeros(t.shape(self.sizes), _KINDS[t.kind]) for t in self.op.outputs
+        return {
+            t.name: results[t.name]
+            if t.on_grid
+            else np.broadcast_to(later[t.name], t.shape(self.sizes)).copy()
+            for t in self.op.outputs
+        }
+
+    def _results(self, evaluate: Callable[[Sheet], Mapping[str, Array]]) -> dict[str, Array]:
+        results: dict[str, Array] = {
+            t.name: np.zeros(t.shape(self.sizes), _KINDS[t.kind]) for t in self.op.results
         }
         for part in self._parts():
             values = evaluate(self._sheet(part, self._used))
-            for tensor in self.op.outputs:
+            for tensor in self.op.results:
                 cells = _gather(tensor.indices, values[tensor.name], self._sizes(part))
-                outputs[tensor.name][part.of(tensor.axes)] = cells
-        return outputs
+                results[tensor.name][part.of(tensor.axes)] = cells
+        return results
+
+    def _rows(self, subscript: ir.Expr) -> Array:
+        """Its value for each m."""
+        m = np.arange(self.sizes["m"])
+        return np.broadcast_to(values_of(subscript, {"m": m}, self.arrays, self._shapes), m.shape)
+
+    def _summed(self, terms: Array) -> Array:
+        assert self.op.scatter
+        rows, size = self._rows(self.op.scatter.row), self.sizes[self.op.scatter.rows.name]
+        sums, inside = np.zeros((size, self.sizes["n"])), (rows >= 0) & (rows < size)
+        with np.errstate(all="ignore"):
+            np.add.at(sums, rows[inside], terms[inside])
+        return sums
+
+    def _scattered(self, results: Mapping[str, Array]) -> Sheet:
+        op, scatter = self.op, self.op.scatter
+        assert scatter
+        names, read = scatter.rows.name + "n", ir.names_in(*(e.expr for e in scatter.equations))
+        box = _box(self.sizes, names)
+        inputs = {
+            t.name: _spread(t.indices, self.arrays[t.name], box)
+            for t in op.inputs
+            if t.name in read
+        }
+        return Sheet(
+            Grid(tuple(names), tuple(self.sizes[name] for name in names)),
+            scatter.equations,
+            self._params | inputs | {t.name: self._summed(results[t.name]) for t in scatter.terms},
+            {tensor.name: tensor.dtype for tensor in op.outputs if not tensor.on_grid},
+        )
 
     def trace(self) -> dict[str, Array]:
         """Every equation's value, with the indices of its left side.
@@ -87,8 +151,8 @@ class Call:
                     t.name: _spread(
                         t.indices, self.arrays[t.name][part.of(t.axes)], _box(sizes, "mnk")
                     )
-                    for t in self.op.inputs
-                    if _has_k(t.indices)
+                    for t in self.op.sources
+                    if _has_k(t.indices) and t.on_grid
                 }
                 grid = Grid(
                     ("m", "n", "k"), (sizes["m"], sizes["n"], sizes["k"]), origin=part.origin
@@ -97,6 +161,14 @@ class Call:
             for e in shown:
                 indices = tuple(index for index in e.indices if index != ir.G)
                 traced[e.name][part.of(e.indices)] = _gather(indices, values[e.name], sizes)
+        if scatter := self.op.scatter:
+            sheet = self._scattered(traced)
+            values = sheet.values()
+            traced |= {
+                e.name: np.broadcast_to(values[e.name], sheet.grid.shape).copy()
+                for e in scatter.equations
+                if e.indices == (scatter.rows, ir.N)
+            }
         return traced
 
     def _computable(self) -> tuple[ir.Equation, ...]:
@@ -114,7 +186,8 @@ class Call:
         for g in range(self.sizes["g"]):
             rows = slice(0, self.sizes["m"])
             if sizes:
-                start, size = end, max(int(self.arrays[sizes.name][g]), 0)
+                start, given = end, int(self.arrays[sizes.name][g + sizes.offsets])
+                size = max(given - start * sizes.offsets, 0)
                 rows = slice(start, end := min(start + size, self.sizes["m"]))
             yield _Part(g, rows)
 
@@ -123,7 +196,8 @@ class Call:
 
     def _sheet(self, part: _Part, equations: tuple[ir.Equation, ...]) -> Sheet:
         op, sizes = self.op, self._sizes(part)
-        arrays = {t: self.arrays[t.name][part.of(t.axes)] for t in op.inputs}
+        arrays = {t: self.arrays[t.name][part.of(t.axes)] for t in op.sources if t.on_grid}
+        whole = {t.name: self.arrays[t.name][(part.g,) * t.stacked + (...,)] for t in op.inputs}
         box, operands = _box(sizes, "mn"), [t for t in arrays if ir.K in t.indices]
         scales = [t for t in arrays if _has_k(t.indices) and t not in operands]
         blocks = [index.block for t in scales for index in t.indices if index.name == "k"]
@@ -141,10 +215,18 @@ class Call:
             t.name: _spread(t.indices, x, box) for t, x in arrays.items() if not _has_k(t.indices)
         }
         return Sheet(
-            Grid(("m", "n"), (sizes["m"], sizes["n"]), stretches, terms, part.origin),
+            Grid(
+                ("m", "n"),
+                (sizes["m"], sizes["n"]),
+                stretches,
+                terms,
+                part.origin,
+                whole,
+                self._shapes,
+            ),
             tuple(e for e in equations if not _has_k(e.indices)),
             self._params | inputs,
-            {tensor.name: tensor.dtype for tensor in op.outputs},
+            {tensor.name: tensor.dtype for tensor in op.results},
             f"g={part.g}" * any(tensor.stacked for tensor in op.inputs),
             {"m": np.arange(part.rows.start, part.rows.stop)},
         )

@@ -10,12 +10,13 @@ from opforge.lowering.gemm.plan import Plan
 from opforge.lowering.marks import mark
 from opforge.lowering.printer import c_type, cite, comment, identifier
 from opforge.lowering.records import Field, Record
+from opforge.lowering.rows import size_fields
 from opforge.lowering.source import Kernel, Source, render
 from opforge.lowering.spelling import Spelling
+from opforge.lowering.staging import looked_up
 from opforge.lowering.targets import Target
 
 SWEEP_THREADS = 256
-_SIZES = (Field("int", "m"), Field("int", "n"), Field("int", "k"))
 
 
 def sweep_lanes(sweep: Sweep, target: Target) -> int:
@@ -59,8 +60,7 @@ def _fields(
         ),
         *(Field(f"{c_type(t.dtype)}*", spelling.field(t)) for t in writes),
         *(Field("float", spelling[param.name]) for param in op.params if param.used),
-        *_SIZES,
-        *([Field("int", "g")] if op.batched or op.group_sizes else []),
+        *size_fields(op),
     ]
 
 
@@ -74,8 +74,9 @@ def _tile_source(plan: Plan, at: int, spelling: Spelling) -> Source:
     work, tiling = layout.work, layout.tiling
     loaded, swapped = {x.tensor.name: x for x in layout.operands(spelling)}, layout.weights_first
     last = at == len(plan.layouts) - 1
-    cleared = plan.op.outputs if last and work.group_sizes else ()
-    fields = _fields(plan, spelling, work.reads + work.scales, dict.fromkeys(work.writes + cleared))
+    cleared = plan.op.results if last and work.group_sizes else ()
+    reads = (*work.reads, *work.scales, *looked_up(e.expr for e in work.equations))
+    fields = _fields(plan, spelling, reads, dict.fromkeys(work.writes + cleared))
     fields += [spare_rows.FAULT_FIELD] if cleared else []
     fields += [
         Field("int", "steps", "Blocks of k that each tile adds up."),
@@ -119,7 +120,9 @@ def _tile_source(plan: Plan, at: int, spelling: Spelling) -> Source:
 def _sweep_source(plan: Plan, spelling: Spelling) -> Source:
     name, kernels, sweeps = f"{identifier(plan.op.name)}_sweeps", {}, []
     for at, sweep in enumerate(plan.passes.sweeps):
-        fields = _fields(plan, spelling, sweep.reads, sweep.writes)
+        equations = (*sweep.body, *sweep.equations, *filter(None, [sweep.reduction]))
+        reads = (*sweep.reads, *looked_up(equation.expr for equation in equations))
+        fields = _fields(plan, spelling, reads, sweep.writes)
         kernel = Kernel(f"{name}{at}", Record(f"Arguments{at}", tuple(fields)), SWEEP_THREADS)
         kernels[f"sweep{at}"] = kernel
         reduction, lines = statements.sweep_statements(sweep, spelling)

@@ -213,6 +213,10 @@ class Layout(ABC):
     @abstractmethod
     def fragments(self) -> FragmentLayout: ...
 
+    @abstractmethod
+    def partner(self, distance: int) -> tuple[int, int] | None:
+        """If a wave holds the column n xor `distance`: what to xor `i` with, and the lane."""
+
     @property
     def staged_outputs(self) -> tuple[ir.Tensor, ...]:
         """Those that the epilogue hands to the kernel in chunks, and does not store itself."""

@@ -8,7 +8,7 @@ from opforge.dsl import ir
 from opforge.dsl.dtypes import F32, I32
 from opforge.lowering import precision
 from opforge.lowering.gemm.partials import with_partials
-from opforge.lowering.staging import cell, reduces, staged
+from opforge.lowering.staging import Partner, cell, reduces, staged
 
 M, N = ir.Index("m"), ir.Index("n")
 TILE_K = 128  # The elements of k in one block, which is what a stage holds.
@@ -40,6 +40,11 @@ class TilePass:
     def stacked(self) -> bool:
         """Whether a tile belongs to one of several matrices or groups."""
         return self.batched or self.group_sizes is not None
+
+    @cached_property
+    def distances(self) -> set[int]:
+        """Of the partners that its columns read."""
+        return {e.expr.distance for e in self.equations if isinstance(e.expr, Partner)}
 
     @cached_property
     def arithmetic(self) -> precision.Work:
@@ -114,7 +119,7 @@ def _by_partials(op: ir.TensorOp, block: int) -> Passes | None:
         return None
     equations = with_partials(staged(op), {product.name for product in op.products}, block)
     passes = _split(op, equations, block, again=True)
-    late_outputs = any(t in op.outputs for tile in passes.tiles[1:] for t in tile.writes)
+    late_outputs = any(t in op.results for tile in passes.tiles[1:] for t in tile.writes)
     return None if passes.spills or late_outputs or not passes.tiles[0].writes else passes
 
 
@@ -144,11 +149,13 @@ def _split(
         shapes[equation.name] = own if own == (M, ir.Index("n", block or 1)) else (M, N)
         if equation.expr.kind == "real":
             cells[equation.name] = shapes[equation.name]
-    direct = [t for t in op.outputs if shapes.get(t.name) == t.indices]
-    others = [t for t in op.outputs if t not in direct]
+    # A value that is made of neighbours may also be one for several columns.
+    by_tile = {e.name for e in equations if e.name in on_tile and cell(e.expr.varies) == e.indices}
+    direct = [t for t in op.results if shapes.get(t.name) == t.indices or t.name in by_tile]
+    others = [t for t in op.results if t not in direct]
     reduced = [
         ir.Tensor(e.name, cell(e.expr.varies), I32 if e.expr.kind == "int" else F32, op.batched)
-        for e in ir.needed(equations, [tensor.name for tensor in op.outputs])
+        for e in ir.needed(equations, [tensor.name for tensor in op.results])
         if reduces(e) and e.name not in on_tile
     ]
     swept = {tensor.name for tensor in reduced + others}
@@ -158,7 +165,7 @@ def _split(
         ir.Tensor(name, shape, F32, op.batched) for name, shape in cells.items() if name in read
     ]
     spilled = [t for t in handed if t not in direct]  # An f32 output is its own copy.
-    sweeps = _sweeps(remaining, [*op.inputs, *handed], reduced, others)
+    sweeps = _sweeps(remaining, [*op.sources, *handed], reduced, others)
     writes = [*direct, *spilled]
     tiles, early = _tile_passes(op, equations, [t for t in writes if not levels[t.name]])
     for level in sorted({levels[tensor.name] for tensor in writes} - {0}):
@@ -185,7 +192,7 @@ def _tile_pass(
     known: list[ir.Tensor],
     stored: list[ir.Tensor],
 ) -> TilePass:
-    inputs = {tensor.name: tensor for tensor in op.inputs}
+    inputs = {tensor.name: tensor for tensor in op.sources}
     used = _needed(equations, [t.name for t in stored], {tensor.name for tensor in known})
     scales = [product.block_scale for product in products if product.block_scale]
     blocks = [e.expr.block for e in used if isinstance(e.expr, ir.Reduce)]
@@ -194,8 +201,8 @@ def _tile_pass(
         tuple(dict.fromkeys(inputs[product.left] for product in products)),
         tuple(dict.fromkeys(inputs[product.right] for product in products)),
         used,
-        _among([*op.inputs, *known], ir.names_in(*(equation.expr for equation in used))),
-        _among(op.inputs, ir.names_in(*scales)),
+        _among([*op.sources, *known], ir.names_in(*(equation.expr for equation in used))),
+        _among(op.sources, ir.names_in(*scales)),
         tuple(stored),
         promoted=bool(scales) or not op.fast_accumulation,
         fused_block=blocks[0] if blocks else None,

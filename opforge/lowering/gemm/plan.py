@@ -115,6 +115,7 @@ def legal_layouts(
         f"the schedule of {op.name} allows no tiling that fits the registers and the "
         f"{target.smem_limit} bytes of shared memory of {target.name}"
         + "".join(f", and it requires: {reason}" for reason in reasons)
+        + ", and that holds each column's neighbour" * any(x.distances for x in passes.tiles)
         + "; allow smaller tiles or fewer stages"
     )
 
@@ -123,10 +124,11 @@ def legal_layouts(
 def _candidates(
     work: TilePass, schedule: ir.Schedule, target: Target, aligned: bool
 ) -> tuple[Layout, ...]:
-    return tuple(architecture(target).candidates(work, schedule, target, aligned))
+    layouts = architecture(target).candidates(work, schedule, target, aligned)
+    return tuple(x for x in layouts if all(map(x.partner, work.distances)))
 
 
 def aligned_rows(op: ir.TensorOp, n: int) -> bool:
     """Whether each row of every [m, n] output is a multiple of 16 bytes."""
-    sizes = [tensor.dtype.size for tensor in op.outputs if is_real_matrix(tensor)]
+    sizes = [tensor.dtype.size for tensor in op.results if is_real_matrix(tensor)]
     return n * min(sizes, default=4) % 16 == 0

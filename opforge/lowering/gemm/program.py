@@ -1,4 +1,4 @@
-"""A GEMM's plan to a program. Its inputs are m, n, k and g, `input_names`, and `fault`."""
+"""A GEMM's plan to a program. Its inputs are its sizes, `input_names`, and records of faults."""
 
 from bisect import bisect_left
 from collections.abc import Collection, Iterator, Mapping
@@ -19,7 +19,9 @@ from opforge.lowering.program import (
     elements,
     extent,
     input_names,
+    tensor_names,
 )
+from opforge.lowering.rows import launch_after, launch_before
 from opforge.lowering.source import Source
 from opforge.lowering.targets import Target
 
@@ -30,14 +32,14 @@ def is_aligned(op: ir.TensorOp, target: Target) -> str:
     """Whether every row of the [m, n] tensors that are reached in vectors starts at 16 bytes."""
     names = input_names(op)
     tensors = op.inputs + op.outputs if architecture(target).vector_inputs else op.outputs
-    size = min((t.dtype.size for t in op.outputs if is_real_matrix(t)), default=4)
+    size = min((t.dtype.size for t in op.results if is_real_matrix(t)), default=4)
     pointers = [names[tensor.name] for tensor in tensors if tensor.indices == (M, N)]
     return all_aligned([*pointers, str(times("n", size))])
 
 
 def program(plan: Plan, inputs: Mapping[str, Any], aligned: bool) -> Program:
     """For the calls that are planned like this one, which `is_aligned` or not."""
-    op, target, spelling, names = plan.op, plan.target, plan.spelling, input_names(plan.op)
+    op, target, spelling, names = plan.op, plan.target, plan.spelling, tensor_names(plan.op)
     build = Builder(op.variant.of(op.name), str(plan))
     build.guard(*_size_guards(op.schedule, Sizes(*(inputs[name] for name in Sizes._fields))))
     build.guard(is_aligned(op, target) if aligned else f"not ({is_aligned(op, target)})")
@@ -46,16 +48,17 @@ def program(plan: Plan, inputs: Mapping[str, Any], aligned: bool) -> Program:
             raise ArgumentError(f"k is {inputs['k']}; the most on {target.name} is {most_k}")
         build.guard(f"k <= {most_k}")
     build.let("pitch", "max(16, k + -k % 16)")
-    arguments: Arguments = {spelling.field(t): names[t.name] for t in op.inputs + op.outputs}
+    arguments: Arguments = {spelling.field(t): names[t.name] for t in op.sources + op.results}
     arguments |= {spelling[p.name]: names[p.name] for p in op.params if p.used}
     for tensor in plan.passes.scratch:
         field = spelling.field(tensor)
         arguments[field] = build.scratch(field, times(4, elements(tensor.axes)))
     if op.group_sizes:  # The last tile kernel zeroes the rows of no group, if it runs.
-        for tensor in op.outputs:
+        for tensor in op.results:
             nbytes = times(tensor.dtype.size, elements(tensor.axes))
             build.fill(names[tensor.name], nbytes, "not (n and g)" * bool(plan.layouts))
     arguments |= _padded(build, plan, inputs)
+    launch_before(build, op, target)
     sources = emit.sources(plan)
     tiles, roles, partials = zip(plan.layouts, sources, strict=False), iter(sources[-1].kernels), []
     for step in plan.passes.order:
@@ -65,6 +68,7 @@ def program(plan: Plan, inputs: Mapping[str, Any], aligned: bool) -> Program:
             partials.append(_tiles(build, plan, *next(tiles), arguments))
     if any(partials):  # The passes use them in turn.
         build.scratch("partials", f"max(0, {', '.join(filter(None, partials))})")
+    launch_after(build, op, target)
     return build.build()
 
 

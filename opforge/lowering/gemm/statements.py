@@ -10,6 +10,7 @@ from opforge.lowering.gemm.passes import N, Sweep
 from opforge.lowering.precision import shortened
 from opforge.lowering.printer import C_KINDS, Intrinsic
 from opforge.lowering.spelling import Spelling, Total
+from opforge.lowering.staging import Partner, reduces
 
 
 @dataclass(frozen=True)
@@ -56,33 +57,49 @@ def sweep_statements(sweep: Sweep, spelling: Spelling) -> tuple[Reduction | None
 
 @dataclass(frozen=True)
 class Epilogue:
-    """Loops over a thread's elements `i` of slab `s`: one for each reduction, then the stores."""
+    """Loops over a thread's elements `i` of slab `s`, of which the last stores the outputs.
+
+    Each of the `steps` before it is a reduction, or lines that keep a value for its partners.
+    """
 
     kept: tuple[tuple[str, str], ...]  # The type and name of values that outlive their loop.
-    reductions: tuple[Reduction, ...]
+    steps: tuple[Reduction | tuple[str, ...], ...]
     lines: tuple[str, ...]
     intrinsics: frozenset[str]  # That it calls.
+
+    @property
+    def reductions(self) -> list[Reduction]:
+        return [step for step in self.steps if isinstance(step, Reduction)]
 
 
 def epilogue(layout: Layout, spelling: Spelling) -> Epilogue:
     work, row = layout.work, layout.fragments.row
     fused = shortened(layout.equations, work.writes)
-    reductions = [e for e in fused if isinstance(e.expr, ir.Reduce)]
-    roots = [ir.names_in(e.expr) for e in reductions] + [{t.name for t in work.writes}]
-    left = tuple(equation for equation in fused if equation not in reductions)
+    waiting = [e for e in fused if isinstance(e.expr, ir.Reduce | Partner)]
+    roots = [ir.names_in(e.expr) for e in waiting] + [{t.name for t in work.writes}]
+    left = tuple(equation for equation in fused if equation not in waiting)
     loops = []
     for names in roots:
         loops.append(ir.needed(left, names))
         left = tuple(equation for equation in left if equation not in loops[-1])
     uses = [_used(equations, names) for equations, names in zip(loops, roots, strict=True)]
+    shared = ir.names_in(*(e.expr for e in waiting if isinstance(e.expr, Partner)))
+    kinds = {tensor.name: C_KINDS[tensor.kind] for tensor in work.reads}
+
+    def result(equation: ir.Equation) -> str:
+        if not isinstance(equation.expr, Partner):
+            return f"{spelling[equation.name]}of[{row}][i / SPAN]"
+        (name,), place = ir.names_in(equation.expr), layout.partner(equation.expr.distance)
+        assert place
+        value = f"{spelling[name]}kept[i{f' ^ {place[0]}' * bool(place[0])}]"
+        return f"of_shuffle_xor({value}, {place[1]})" if place[1] else value
 
     kept: list[ir.Equation] = []
     bodies = []
     for at, (equations, used) in enumerate(zip(loops, uses, strict=True)):
         sources = {p.name: f"sums.{spelling[p.name]}[s][i]" for p in work.products}
         sources |= {t.name: layout.read(t, spelling) for t in work.reads}
-        sources |= {e.name: f"{spelling[e.name]}of[{row}][i / SPAN]" for e in reductions[:at]}
-        kinds = {tensor.name: C_KINDS[tensor.kind] for tensor in work.reads}
+        sources |= {e.name: result(e) for e in waiting[:at]}
         lines = [
             f"const {kinds.get(name, 'float')} {spelling[name]} = {text};"
             for name, text in sources.items()
@@ -93,7 +110,7 @@ def epilogue(layout: Layout, spelling: Spelling) -> Epilogue:
             for e in kept
             if e.name in used
         ]
-        keep = [e for e in equations if any(e.name in later for later in uses[at + 1 :])]
+        keep = [e for e in equations if any(e.name in later for later in (shared, *uses[at + 1 :]))]
         lines += spelling.define(equations)
         lines += [f"{spelling[e.name]}kept[i] = {spelling[e.name]};" for e in keep]
         kept += keep
@@ -101,7 +118,11 @@ def epilogue(layout: Layout, spelling: Spelling) -> Epilogue:
     stores = [_store(tensor, layout, spelling) for tensor in work.writes]
     return Epilogue(
         tuple((C_KINDS[equation.expr.kind], spelling[equation.name]) for equation in kept),
-        tuple(_reduction(e, lines, spelling) for e, lines in zip(reductions, bodies, strict=False)),
+        tuple(
+            _reduction(e, lines, spelling) if reduces(e) else tuple(lines)
+            for e, lines, loop in zip(waiting, bodies, loops, strict=False)
+            if loop or reduces(e)
+        ),
         (*bodies[-1], *stores),
         frozenset(x.function for e in fused for x in ir.walk(e.expr) if isinstance(x, Intrinsic)),
     )
@@ -111,7 +132,11 @@ def _store(tensor: ir.Tensor, layout: Layout, spelling: Spelling) -> str:
     if tensor in layout.staged_outputs:
         place = f"chunk.{spelling.field(tensor)}[i % {layout.fragments.chunk}]"
         return f"{place} = {spelling[tensor.name]};"
-    first = "" if N in tensor.indices else f" && {layout.fragments.leads_block}"
+    width = tensor.indices[-1].block
+    leads = (
+        layout.fragments.leads_block if width == layout.work.fused_block else f"n % {width} == 0"
+    )
+    first = "" if N in tensor.indices else f" && {leads}"
     inside = f"m < corner.end && n < p.n{first}"
     if layout.predicated:
         return spelling.store(tensor, only_if=inside)

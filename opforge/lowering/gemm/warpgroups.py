@@ -99,6 +99,12 @@ class WarpgroupLayout(Layout):
             return replace(_TRANSPOSED, block_waves=self.tiling.waves)
         return _UPRIGHT
 
+    def partner(self, distance: int) -> tuple[int, int] | None:
+        if self.tiling.swapped:
+            return (distance // 8 * 2, distance % 8 * 4) if distance < 16 else None
+        held = self.tiling.tile_n % (1 << distance.bit_length()) == 0
+        return (distance // 8 * 4 + distance % 2, distance % 8 // 2) if held else None
+
     def scale_grain(self, tensor: ir.Tensor) -> tuple[int, int]:
         """How many rows and columns of any tile share one value of a block scale."""
         tiling = self.tiling

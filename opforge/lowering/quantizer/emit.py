@@ -8,6 +8,7 @@ from opforge.lowering.printer import C_KINDS, c_type, comment, identifier
 from opforge.lowering.quantizer.plan import Plan, extents
 from opforge.lowering.quantizer.stages import Stage, ranks, stages
 from opforge.lowering.records import Field, Record
+from opforge.lowering.rows import size_fields
 from opforge.lowering.source import Kernel, Source, render
 from opforge.lowering.spelling import Spelling, Total
 
@@ -34,10 +35,9 @@ def source(plan: Plan) -> Source:
     op, spelling = plan.op, spelling_of(plan.op)
     fields = [
         *(Field(f"const {c_type(t.dtype)}*", spelling[t.name]) for t in op.inputs),
-        *(Field(f"{c_type(t.dtype)}*", spelling[t.name]) for t in op.outputs),
+        *(Field(f"{c_type(t.dtype)}*", spelling[t.name]) for t in op.results),
         *(Field("float", spelling[param.name]) for param in op.params if param.used),
-        Field("int", "m"),
-        Field("int", "n"),
+        *size_fields(op),
         Field("of_i64", "regions"),
     ]
     if plan.streamed:
@@ -49,7 +49,7 @@ def source(plan: Plan) -> Source:
     steps = [_statements(stage, spelling) for stage in stages(op)]
     widths = inner_blocks(op.equations)
     by_block = {
-        t: x for t in op.outputs for x in widths if {ir.M, ir.Index("n", x)} == {*t.indices}
+        t: x for t in op.results for x in widths if {ir.M, ir.Index("n", x)} == {*t.indices}
     }
     steps[-1].element.extend(
         f"if (i == 0 && n % {width} == 0) {spelling.store(t)}" for t, width in by_block.items()
@@ -75,9 +75,9 @@ def source(plan: Plan) -> Source:
         ranks=ranks(op),
         kinds=C_KINDS,
         matrices=list(dict.fromkeys(tensor for step in steps for tensor in step.matrices)),
-        matrix_outputs=[tensor for tensor in op.outputs if tensor.indices == _MATRIX],
+        matrix_outputs=[tensor for tensor in op.results if tensor.indices == _MATRIX],
         region_stores=[
-            spelling.store(t) for t in op.outputs if t.indices != _MATRIX and t not in by_block
+            spelling.store(t) for t in op.results if t.indices != _MATRIX and t not in by_block
         ],
     )
 

@@ -63,6 +63,7 @@ def plan(
     )
     columns += -columns % widest  # No block shares its threads with another row.
     piece = sum(max(4, vec * t.dtype.size) for t in op.inputs if t.indices == (ir.M, ir.N))
+    piece = piece or max(4, 2 * vec)  # Gathered rows are not held.
     usual, most = (max(1, limit // piece) for limit in (_USUAL_BYTES, _MOST_BYTES))
     high, wide = extents(op)
     if high is None or (vectors := high * (wide or columns or vec) // vec) > _MOST_THREADS * most:

@@ -6,10 +6,11 @@ from typing import Any
 
 from opforge.dsl import ir
 from opforge.dsl.regions import held_region, inner_blocks
-from opforge.lowering.program import Builder, Program, all_aligned, elements, input_names
+from opforge.lowering.program import Builder, Program, all_aligned, elements, tensor_names
 from opforge.lowering.quantizer import emit
 from opforge.lowering.quantizer.plan import VECTOR, extents, plan
 from opforge.lowering.quantizer.stages import ranks
+from opforge.lowering.rows import launch_after, launch_before
 from opforge.lowering.targets import Target
 
 _BLOCKS_PER_PROCESSOR = 4  # Of a streamed kernel: few enough to be resident together.
@@ -18,8 +19,10 @@ _MOST_COLUMNS = 2**31
 
 def program(op: ir.TensorOp, target: Target, inputs: Mapping[str, Any]) -> Program:
     """For the calls that are planned like the one with these sizes and addresses."""
-    names, spelling, (high, wide) = input_names(op), emit.spelling_of(op), extents(op)
-    in_vectors = [names[t.name] for t in op.inputs + op.outputs if t.indices[-1:] == (ir.N,)]
+    names, spelling, (high, wide) = tensor_names(op), emit.spelling_of(op), extents(op)
+    in_vectors = [
+        names[t.name] for t in op.inputs + op.outputs if t.on_grid and t.indices[-1:] == (ir.N,)
+    ]
     n, aligned = inputs["n"], not any(inputs[name] % 16 for name in in_vectors)
     chosen = plan(op, target, n, aligned)
     build = Builder(op.variant.of(op.name), str(chosen))
@@ -50,6 +53,8 @@ def program(op: ir.TensorOp, target: Target, inputs: Mapping[str, Any]) -> Progr
         )
         grid = "regions * parts"
     arguments = {spelling[name]: known for name, known in names.items()}
+    launch_before(build, op, target)
     for role, _ in source.kernels:
         build.launch(source, role, [grid], arguments, "regions")
+    launch_after(build, op, target)
     return build.build()

@@ -51,7 +51,7 @@ def stages(op: ir.TensorOp) -> tuple[Stage, ...]:
 
     found = []
     for reduction in (*outer, None):
-        roots = ir.names_in(reduction.expr) if reduction else {t.name for t in op.outputs}
+        roots = ir.names_in(reduction.expr) if reduction else {t.name for t in op.results}
         reads, used = needs(roots, known)
         loaded = tuple(t for t in reads if uniform(t.indices))
         computed = tuple(e for e in used if uniform(e.expr.varies))

@@ -152,6 +152,11 @@ class MfmaLayout(Layout):
         run = f"[&](int n) {{ return {load}; }}(of_min(n - i % RUN, p.n - RUN))"
         return f"of_element({run}, i % RUN)"
 
+    def partner(self, distance: int) -> tuple[int, int] | None:
+        run, held = self.run, self.columns % (1 << distance.bit_length()) == 0
+        place = distance // (4 * run) * run + distance % run, distance // run % 4 * 16
+        return place if held else None
+
     def scale_counts(self, tensor: ir.Tensor) -> tuple[int, int]:
         wide = math.gcd(block_along(tensor, "n") or 0, self.columns)
         rows = self.slabs if (block_along(tensor, "m") or 0) % (16 * self.slabs) else 1
@@ -283,6 +288,7 @@ def _abreast(work: TilePass, tiling: MfmaTiling) -> int | None:
     for across in (8, 4, 2, 1):
         down, columns = tiling.waves // across, tiling.tile_n // across
         even = down and not (tiling.tile_m % (16 * down) or tiling.tile_n % (16 * across))
+        even = even and not any(columns % (1 << d.bit_length()) for d in work.distances)
         if even and not (
             block % 16 or tiling.tile_n % block or (columns % block and block % columns)
         ):
