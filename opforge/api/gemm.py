@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from opforge.api.gemm_planner import Planner
-from opforge.api.tensor_op import TensorOp
+from opforge.api.tensor_op import Strided, TensorOp
 from opforge.api.tuned import spell
 from opforge.dsl import ir
 from opforge.lowering.gemm.plan import plan
@@ -36,8 +36,8 @@ class GemmOp(TensorOp):
             origin += "; but no bundle has it and compiling is off, so the call would raise"
         return f"{self._planner.plan(sizes)}\n{origin}"
 
-    def _lower(self, inputs: Mapping[str, Any]) -> Program:
-        return self._planner.program(inputs)
+    def _lower(self, inputs: Mapping[str, Any], strided: Strided = ()) -> Program:
+        return self._planner.program(inputs, strided)
 
     def _programs(self, op: ir.TensorOp, target: Target) -> tuple[Program, ...]:
         return (program(plan(op, target), aligned_inputs(op, TYPICAL), aligned=True),)

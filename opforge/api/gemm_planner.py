@@ -30,15 +30,17 @@ class Planner:
         }
         self._plan = lru_cache(maxsize=4096)(self._choose)
 
-    def plan(self, sizes: Sizes, aligned: bool = True) -> Plan:
+    def plan(self, sizes: Sizes, aligned: bool = True, strided: tuple[str, ...] = ()) -> Plan:
         aligned = aligned and aligned_rows(self._op, sizes.n)
-        return self._plan(size_class(self._op.schedule, sizes), aligned)
+        return self._plan(size_class(self._op.schedule, sizes), aligned, strided)
 
-    def program(self, inputs: Mapping[str, Any]) -> Program:
+    def program(self, inputs: Mapping[str, Any], strided: tuple[str, ...] = ()) -> Program:
         """For a call with these sizes and addresses."""
-        aligned = bool(evaluate(is_aligned(self._op, self._device.target), inputs))
+        aligned = bool(
+            evaluate(is_aligned(self._op.with_strides(strided), self._device.target), inputs)
+        )
         sizes = Sizes(*(inputs[name] for name in Sizes._fields))
-        chosen, limit = self.plan(sizes, aligned), self._device.target.smem_limit
+        chosen, limit = self.plan(sizes, aligned, strided), self._device.target.smem_limit
         knobs = tuple(tuple(layout.knob_values(limit).items()) for layout in chosen.layouts)
         return replace(program(chosen, inputs, aligned), knobs=knobs)
 
@@ -50,8 +52,14 @@ class Planner:
             return self._tuned.describe(entry, self._op, self._device)
         return "there is no tuning entry, so the cost model chose"
 
-    def _choose(self, sizes: Sizes, aligned: bool) -> Plan:
+    def _choose(self, sizes: Sizes, aligned: bool, strided: tuple[str, ...]) -> Plan:
         op = self._op
         if entry := self._entries.get(sizes):
             op = self._tuned.apply(entry, op, self._device)
-        return plan(op, self._device.target, sizes, aligned=aligned, portable=self._portable)
+        return plan(
+            op.with_strides(strided),
+            self._device.target,
+            sizes,
+            aligned=aligned,
+            portable=self._portable,
+        )

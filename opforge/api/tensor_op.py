@@ -14,17 +14,21 @@ from opforge.dsl import ir, shapes
 from opforge.dsl.reference import tensors as reference
 from opforge.dsl.subscripts import first_outside
 from opforge.errors import ArgumentError
-from opforge.lowering.program import Program, aligned_inputs, input_names
+from opforge.lowering.in_place import updatable
+from opforge.lowering.program import Program, aligned_inputs, call_inputs
 from opforge.lowering.rows import checked
-from opforge.runtime.arguments import Arguments, real_number
+from opforge.runtime.arguments import Arguments, real_number, strides_of
 from opforge.runtime.bound import Dispatcher
 from opforge.runtime.calls import Call
 from opforge.runtime.device import Device
+from opforge.runtime.edits import edits_of
 from opforge.runtime.faults import Faults, faults_of, refuse_bad_offsets, refuse_bad_sizes
 from opforge.runtime.host_copy import numbers_of
-from opforge.runtime.programs import program_for
+from opforge.runtime.programs import is_bundled, program_for, usable
 from opforge.runtime.scratch import Borrowed, Scratch
 from opforge.runtime.views import view_of
+
+Strided = tuple[str, ...]  # The inputs and outputs of a call that are views, in their order.
 
 
 @dataclass(frozen=True, repr=False)
@@ -43,7 +47,7 @@ class TensorOp(Op[ir.TensorOp]):
         arrays, parameters = self._bind(inputs, named)
         given: tuple[Any, ...] = self._outputs(out)
         with self._device.on(stream, (*arrays, *given)) as handle:
-            arguments, results = Arguments(self._device, handle), list[Any]()
+            arguments, results = Arguments(self._device, handle, strided=True), list[Any]()
             views = [
                 arguments.input(tensor.name, array, (tensor.dtype,), None)
                 for tensor, array in zip(op.inputs, arrays, strict=True)
@@ -53,10 +57,16 @@ class TensorOp(Op[ir.TensorOp]):
                 self._refuse_values(arrays, sizes)
             for tensor, array, shape in zip(op.outputs, given, outputs, strict=True):
                 label = "out" if len(given) == 1 else f"out[{len(results)}] ({tensor.name})"
-                view, result = arguments.output(label, array, tensor.dtype, shape)
+                updates = () if array is None else self._updates[tensor.name]
+                view, result = arguments.output(label, array, tensor.dtype, shape, updates)
                 views.append(view)
                 results.append(result)
-            self._run(handle, sizes, *[view.pointer for view in views], *parameters)
+            values, strided = [*[view.pointer for view in views], *parameters], list[str]()
+            for tensor, view in zip(op.inputs + op.outputs, views, strict=True):
+                if view.strides:
+                    values += strides_of(view)
+                    strided.append(tensor.name)
+            self._run(handle, sizes, *values, strided=tuple(strided))
             if arguments.finish():
                 self._raise_reported()
         return results[0] if len(results) == 1 else tuple(results)
@@ -107,26 +117,55 @@ class TensorOp(Op[ir.TensorOp]):
         return shapes.measure(self._ir)
 
     @cached_property
-    def _dispatcher(self) -> Dispatcher:
-        arguments = (*shapes.size_names(self._ir), *input_names(self._ir).values())
-        constants = {name: faults.pointer for name, faults in self._faults.items()}
-        return Dispatcher(self._device, arguments, self._program, constants)
+    def _dispatchers(self) -> dict[Strided, Dispatcher]:
+        return {}
 
-    def _program(self, inputs: Mapping[str, Any]) -> Program:
-        return program_for(self._device, Call(self._ir), partial(self._lower, inputs), inputs)
+    def _dispatcher(self, strided: Strided = ()) -> Dispatcher:
+        if (found := self._dispatchers.get(strided)) is None:
+            if strided and edits_of(self._ir):
+                raise ArgumentError(f"{strided[0]} is a view, which edited source cannot take")
+            constants = {name: faults.pointer for name, faults in self._faults.items()}
+            arguments, find = (
+                call_inputs(self._ir.with_strides(strided)),
+                partial(self._program, strided),
+            )
+            made = Dispatcher(self._device, arguments, find, constants)
+            found = self._dispatchers.setdefault(strided, made)
+        return found
+
+    def _takes_views(self, strided: Strided) -> bool:
+        """Edited source takes none, and a bundle only those that it has recorded."""
+        if edits_of(self._ir):
+            return False
+        return not is_bundled(self._device) or bool(
+            usable(self._device, Call(self._ir.with_strides(strided)))
+        )
+
+    def _program(self, strided: Strided, inputs: Mapping[str, Any]) -> Program:
+        call, lower = Call(self._ir.with_strides(strided)), partial(self._lower, inputs, strided)
+        return program_for(self._device, call, lower, inputs)
+
+    @cached_property
+    def _updates(self) -> dict[str, set[str]]:
+        """For each output, the inputs whose array it may be."""
+        pairs = updatable(self._ir)
+        return {t.name: {x for name, x in pairs if name == t.name} for t in self._ir.outputs}
 
     def _inputs_at(self, sizes: Sequence[int]) -> dict[str, int]:
         return aligned_inputs(self._ir, sizes)
 
-    def _run(self, stream: int, sizes: tuple[int, ...], *values: float) -> None:
-        """`values` are each tensor's address, and then each parameter that is used."""
+    def _run(
+        self, stream: int, sizes: tuple[int, ...], *values: float, strided: Strided = ()
+    ) -> None:
+        """`values` are each tensor's address, each parameter that is used, and any strides."""
         if self._faults:
             self._raise_reported()
-        self._device.submit(self._dispatcher.commands(stream, self._scratch.take, sizes, *values))
+        dispatcher = self._dispatcher(strided)
+        self._device.submit(dispatcher.commands(stream, self._scratch.take, sizes, *values))
 
     @abstractmethod
-    def _lower(self, inputs: Mapping[str, Any]) -> Program:
-        """The program for a call with these sizes and addresses."""
+    def _lower(self, inputs: Mapping[str, Any], strided: Strided = ()) -> Program:
+        """The program for a call with these sizes, addresses and strides."""
 
     @cached_property
     def _faults(self) -> dict[str, Faults]:

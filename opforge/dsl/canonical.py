@@ -51,6 +51,7 @@ def _embedding(op: ir.Embedding) -> Iterator[str]:
 def _tensor_op(op: ir.TensorOp) -> Iterator[str]:
     for word, tensors in (("input", op.inputs), ("output", op.outputs)):
         yield from (f"{word} {t.name}{_indices(t.axes)} {t.dtype.name}" for t in tensors)
+    yield from (f"strided {t.name}" for t in op.inputs + op.outputs if t.strided)
     yield from (f"gather {x.tensor.name} {x.source.name} {_expr(x.row)}" for x in op.gathers)
     yield from (f"check {_expr(x.subscript)} {_indices([x.extent])}" for x in op.lookups)
     if op.scatter:

@@ -6,8 +6,8 @@ builtin. Indices carry the names of their roles whatever the spec calls them: `d
 `m`, `n` and `k` in a GEMM, and `m` and `n` in a quantizer.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal, TypeAlias
 
@@ -273,6 +273,7 @@ class Tensor:
     dtype: DType
     stacked: bool = False  # Whether g comes before its indices.
     offsets: bool = False  # Whether it has one entry more than there are groups.
+    strided: bool = False  # Whether a call gives the stride of each axis but the last.
 
     @property
     def axes(self) -> tuple[Index, ...]:
@@ -388,6 +389,19 @@ class TensorOp:
     def extents(self) -> tuple[str, ...]:
         used = {index.name for tensor in self.inputs for index in tensor.indices}
         return tuple(name for name in EXTENTS if name in used)
+
+    def with_strides(self, names: Collection[str]) -> "TensorOp":
+        """For calls in which these inputs and outputs are views."""
+
+        def marked(tensor: Tensor) -> Tensor:
+            return replace(tensor, strided=tensor.name in names)
+
+        return replace(
+            self,
+            inputs=tuple(map(marked, self.inputs)),
+            outputs=tuple(map(marked, self.outputs)),
+            gathers=tuple(replace(each, source=marked(each.source)) for each in self.gathers),
+        )
 
     @property
     def family(self) -> Literal["gemm", "quantizer"]:

@@ -6,7 +6,7 @@ inputs, earlier values and scratch buffers, and calls of `runtime.expressions.FU
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from opforge.dsl import ir, shapes
 from opforge.lowering.printer import Names
@@ -160,6 +160,18 @@ def input_names(op: ir.TensorOp) -> dict[str, str]:
     return {name: names[name] for name in tensors + [p.name for p in op.params if p.used]}
 
 
+def stride_names(tensor: ir.Tensor, address: str) -> list[str]:
+    """What programs and kernels call its strides, in elements. The last is that of its rows."""
+    return [f"{address}stride{at}" for at in range(len(tensor.axes) - 1) if tensor.strided]
+
+
+def call_inputs(op: ir.TensorOp) -> list[str]:
+    """All that a call gives its program, in order."""
+    names = input_names(op)
+    strides = (x for t in op.inputs + op.outputs for x in stride_names(t, names[t.name]))
+    return [*shapes.size_names(op), *names.values(), *strides]
+
+
 def tensor_names(op: ir.TensorOp) -> dict[str, str]:
     """`input_names`, and the scratch buffers of gathered rows and of terms to scatter."""
     names = {gather.tensor.name: f"gathered{at}" for at, gather in enumerate(op.gathers)}
@@ -172,6 +184,11 @@ def aligned_inputs(op: ir.TensorOp, sizes: Sequence[int]) -> dict[str, int]:
     named = dict(zip(shapes.size_names(op), sizes, strict=False))
     named = shapes.with_extents(op, named, named["m"])
     return named | dict.fromkeys(input_names(op).values(), 0)
+
+
+def holds(guard: str, inputs: Mapping[str, Any]) -> bool:
+    """Of one that calls no function."""
+    return bool(eval(guard, {"__builtins__": {}}, inputs))
 
 
 def all_aligned(pointers: Sequence[str]) -> str:

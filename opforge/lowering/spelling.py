@@ -8,6 +8,8 @@ from opforge.dsl.reductions import REDUCTIONS
 from opforge.lowering.integers import over
 from opforge.lowering.marks import mark
 from opforge.lowering.printer import C_KINDS, Names, c_type, cite, expression
+from opforge.lowering.program import stride_names
+from opforge.lowering.records import Field
 from opforge.lowering.staging import Element
 
 
@@ -54,20 +56,39 @@ class Spelling:
         """Of a kernel's arguments. An output may also have an unrounded copy in scratch."""
         return self[tensor.name] + ("scratch" if tensor in self._scratch else "")
 
+    def pointers(self, reads: Iterable[ir.Tensor], writes: Iterable[ir.Tensor]) -> list[Field]:
+        """The arguments that `address` needs for these."""
+        written = list(writes)
+        read = [tensor for tensor in dict.fromkeys(reads) if tensor not in written]
+        return [
+            *(Field(f"const {c_type(t.dtype)}*", self.field(t)) for t in read),
+            *(Field(f"{c_type(t.dtype)}*", self.field(t)) for t in written),
+            *(Field("of_i64", x) for t in read + written for x in stride_names(t, self.field(t))),
+        ]
+
+    def row_stride(self, matrix: ir.Tensor) -> str:
+        """Of an [m, n] tensor, as a name in both programs and a kernel's arguments."""
+        return ("n", *stride_names(matrix, self.field(matrix)))[-1]
+
     def address(self, tensor: ir.Tensor, clamp: bool = False, given: Sequence[str] = ()) -> str:
         """Of the element at the C variables g, m, n and k, or at the `given` subscripts.
 
         `clamp` keeps m and n inside.
         """
-        offset = "g" if tensor.stacked else ""
+        places = ["g"] * tensor.stacked
         for number, index in enumerate(tensor.indices):
             at = index.name
             if clamp and at != "k":
                 at = f"of_min({at}, p.{at} - 1)"
             if index.block > 1:
                 at = f"of_u32({at}) / {index.block}"
-            at = given[number] if given else at
-            offset = f"of_i64({offset}) * {c_extent(index)} + {at}" if offset else at
+            places.append(given[number] if given else at)
+        offset = places[0] if places else ""
+        for at, index in zip(places[1:], tensor.axes[1:], strict=True):
+            offset = f"of_i64({offset}) * {c_extent(index)} + {at}"
+        if strides := stride_names(tensor, self.field(tensor)):
+            terms = (f"of_i64({at}) * p.{x}" for at, x in zip(places, strides, strict=False))
+            offset = " + ".join([*terms, places[-1]])
         return f"p.{self.field(tensor)}" + f" + ({offset})" * bool(offset)
 
     def _element(self, use: Element) -> str:

@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ import numpy as np
 from opforge.dsl.dtypes import F32, FNUZ_OF, OCP_OF, DType
 from opforge.errors import ArgumentError
 from opforge.runtime.device import Array, Device
-from opforge.runtime.views import View, note_write, view_of
+from opforge.runtime.views import View, note_write, overlap, row_strides, view_of
 
 Shape = tuple[int | None, ...] | None  # None takes any size, or any shape.
 
@@ -56,11 +56,44 @@ def refuse_overlap(
             raise ArgumentError(f"{name} shares memory with {other}; pass a separate array")
 
 
+def refuse_sharing(
+    name: str, view: View, others: Iterable[tuple[str, View]], updates: Container[str] = ()
+) -> None:
+    """The same for views. An output may be the very array of an input that it `updates`."""
+    for other, seen in others:
+        if overlap(view, seen):
+            same = (view.pointer, view.shape, strides_of(view)) == (
+                seen.pointer,
+                seen.shape,
+                strides_of(seen),
+            )
+            if not (same and other in updates):
+                raise ArgumentError(f"{name} shares memory with {other}; pass a separate array")
+
+
+def strides_of(view: View, written: bool = False) -> tuple[int, ...]:
+    """Its `row_strides`."""
+    size = view.dtype.itemsize
+    if not view.strides or any(stride % size for stride in view.strides):
+        return ()
+    return row_strides(view.shape, [stride // size for stride in view.strides], written)
+
+
+def refuse_strides(name: str, written: bool) -> ArgumentError:
+    kinds = (
+        "a transposed, reversed or broadcast view" if written else "a transposed or reversed view"
+    )
+    return ArgumentError(
+        f"{name} has the strides of {kinds}; pass an array whose last axis is contiguous"
+    )
+
+
 class Arguments:
     """The arrays of one call. Use it inside `device.on(...)`, which gives `stream`."""
 
-    def __init__(self, device: Device, stream: int) -> None:
-        self.device, self.stream = device, stream
+    def __init__(self, device: Device, stream: int, strided: bool = False) -> None:
+        """With `strided`, an array's rows and matrices may lie apart."""
+        self.device, self.stream, self._strided = device, stream, strided
         self.from_host = False  # Whether any input came in host memory.
         self._returns: list[tuple[View, View]] = []
         self._seen: list[tuple[str, View]] = []
@@ -75,7 +108,12 @@ class Arguments:
         return view if self.device.gpu is None else self.device.upload(view.host_array())
 
     def output(
-        self, name: str, array: Any, dtype: DType, shape: tuple[int, ...]
+        self,
+        name: str,
+        array: Any,
+        dtype: DType,
+        shape: tuple[int, ...],
+        updates: Container[str] = (),
     ) -> tuple[View, Array]:
         """Where the kernel writes, and what the caller gets once `finish` has run.
 
@@ -88,8 +126,9 @@ class Arguments:
         if given:
             if view.read_only:
                 raise ArgumentError(f"{name} is read-only; pass a plain array that may be written")
-            others = [(other, seen.pointer, seen.nbytes) for other, seen in self._seen]
-            refuse_overlap(name, view.pointer, view.nbytes, others)
+            if view.strides and not strides_of(view, written=True):
+                raise refuse_strides(name, written=True)
+            refuse_sharing(name, view, self._seen, updates)
             self._seen.append((name, view))
             note_write(array)
         if view.gpu == self.device.gpu:
@@ -128,7 +167,9 @@ class Arguments:
         ):
             expected = str(shape).replace("None", "any")
             raise ArgumentError(f"{name} has shape {view.shape}; expected {expected}")
-        if not view.contiguous:
+        if self._strided and not (view.contiguous or strides_of(view)):
+            raise refuse_strides(name, written=False)
+        if not (view.contiguous or self._strided):
             raise ArgumentError(
                 f"{name} has the strides of a sliced, transposed or broadcast view; pass a "
                 "C-contiguous array"

@@ -17,10 +17,10 @@ def host_copy(name: str, array: Any, stream: Any = None) -> np.ndarray[Any, Any]
         return np.array(array, order="C")
     if is_tensor(array):
         array = array.detach().contiguous()
-    if not (view := view_of(name, array)).contiguous:
-        raise ArgumentError(f"{name} has the strides of a view; pass a C-contiguous array")
-    if view.gpu is None:
+    if (view := view_of(name, array)).gpu is None:
         return view.host_array().copy()
+    if not view.contiguous:
+        raise ArgumentError(f"{name} has the strides of a view; pass a C-contiguous array")
     device = choose_device(emulate=False)
     with device.on(stream, [array]) as handle:
         return device.download(view_of(name, array, handle))

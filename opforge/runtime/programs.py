@@ -64,6 +64,11 @@ def expect(device: Device, lowers: Sequence[Lower]) -> None:
         device.load(*(module for lower in lowers for module in lower().modules))
 
 
+def is_bundled(device: Device) -> bool:
+    """Whether its programs are meant to come from bundles as they stand."""
+    return _in_use(device) != bundles.InUse() and not is_recording(device)
+
+
 def is_recording(device: Device) -> bool:
     return device.takes_bundles and bundles.recording() is not None
 

@@ -22,13 +22,16 @@ _BYTE = np.dtype(np.uint8)
 
 def torch_view(tensor: torch.Tensor) -> View:
     """Of a tensor with one of `TORCH_DTYPES`. Unlike DLPack, this orders no streams."""
+    dense = tensor.is_contiguous()
     return View(
         tensor.data_ptr(),
         tuple(tensor.shape),
         _NUMPY_DTYPES[tensor.dtype],
-        tensor.is_contiguous(),
+        dense,
         tensor.get_device() if tensor.is_cuda else None,
         tensor,
+        False,
+        () if dense else tuple(stride * tensor.itemsize for stride in tensor.stride()),
     )
 
 

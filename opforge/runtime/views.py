@@ -3,12 +3,15 @@
 import ctypes
 import math
 import sys
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
 
 from opforge.errors import ArgumentError
+
+_MOST_WORK: Any = 1000  # In the search for an element that two views share.
 
 
 class View(NamedTuple):
@@ -19,6 +22,7 @@ class View(NamedTuple):
     gpu: int | None  # None for host memory.
     owner: Any  # Keeps the memory alive.
     read_only: bool = False
+    strides: tuple[int, ...] = ()  # In bytes, unless it is contiguous.
 
     @property
     def nbytes(self) -> int:
@@ -28,8 +32,57 @@ class View(NamedTuple):
         """The same memory as a NumPy array, valid while this view lives."""
         if not self.nbytes:
             return np.empty(self.shape, self.dtype)
+        if self.strides:
+            return np.asarray(_Foreign(self)).view(self.dtype)
         memory = (ctypes.c_char * self.nbytes).from_address(self.pointer)
         return np.frombuffer(memoryview(memory), self.dtype).reshape(self.shape)
+
+
+class _Foreign:
+    """Shows a view's memory to NumPy, which reads none of it to tell an overlap."""
+
+    def __init__(self, view: View) -> None:
+        self.__array_interface__ = {
+            "version": 3,
+            "data": (view.pointer, False),
+            "shape": view.shape,
+            "strides": view.strides or None,
+            "typestr": f"|V{view.dtype.itemsize}",
+        }
+
+
+def overlap(one: View, other: View) -> bool:
+    """Whether they share an element. Slices of one matrix's columns do not."""
+    if not (one.nbytes and other.nbytes):
+        return False
+    if not (one.strides or other.strides):
+        return (
+            one.pointer < other.pointer + other.nbytes and other.pointer < one.pointer + one.nbytes
+        )
+    try:
+        return bool(
+            np.shares_memory(np.asarray(_Foreign(one)), np.asarray(_Foreign(other)), _MOST_WORK)
+        )
+    except np.exceptions.TooHardError:
+        return True
+
+
+def row_strides(shape: Sequence[int], strides: Sequence[int], written: bool) -> tuple[int, ...]:
+    """Those of all axes but the last, in elements. None at all, if kernels cannot take it."""
+    if len(shape) < 2 or (shape[-1] > 1 and strides[-1] != 1):
+        return ()
+    found, span = list[int](), shape[-1]
+    for size, stride in zip(shape[-2::-1], strides[-2::-1], strict=True):
+        found.insert(0, stride if size > 1 else span)
+        span = size * found[0]
+    if min(found) < 0 or found[-1] >= 2**31:
+        return ()
+    span = shape[-1]
+    for stride, size in sorted(zip(found, shape, strict=False)) if written else ():
+        if size > 1 and stride < span:  # Two elements could share their memory.
+            return ()
+        span += (size - 1) * stride
+    return tuple(found)
 
 
 class _DLTensor(ctypes.Structure):
@@ -86,11 +139,13 @@ def view_of(name: str, array: Any, stream: int = 0) -> View:
         return array
     if isinstance(array, np.ndarray):
         dense, fixed = array.flags.c_contiguous, not array.flags.writeable
-        return View(array.ctypes.data, array.shape, array.dtype, dense, None, array, fixed)
+        strides = () if dense else array.strides
+        return View(array.ctypes.data, array.shape, array.dtype, dense, None, array, fixed, strides)
     if type(array).__module__ == "cupy":
-        memory = array.data
+        memory, dense = array.data, array.flags.c_contiguous
+        strides = () if dense else array.strides
         return View(
-            memory.ptr, array.shape, array.dtype, array.flags.c_contiguous, memory.device_id, array
+            memory.ptr, array.shape, array.dtype, dense, memory.device_id, array, False, strides
         )
     if not hasattr(array, "__dlpack__"):
         raise ArgumentError(
@@ -152,4 +207,7 @@ def _from_dlpack(name: str, array: Any, stream: int) -> View:
             dense *= shape[axis]
     pointer = (tensor.data or 0) + tensor.byte_offset
     gpu = tensor.device_id if on_gpu else None
-    return View(pointer, shape, np.dtype(dtype), contiguous, gpu, (array, capsule), fixed)
+    strides = (
+        () if contiguous else tuple(x * tensor.bits // 8 for x in tensor.strides[: tensor.ndim])
+    )
+    return View(pointer, shape, np.dtype(dtype), contiguous, gpu, (array, capsule), fixed, strides)

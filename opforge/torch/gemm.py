@@ -24,22 +24,44 @@ def function(op: TensorOp) -> Callable[..., Any]:
     """A `GemmOp` or `QuantizerOp` as a function on torch tensors, for inference.
 
     It takes the op's inputs and parameters, runs on the tensors' device, and gives a new tensor or
-    a tuple of them. Its attribute `op` is the custom op, which takes all arguments by position.
+    a tuple of them. `out` is the tensor to fill, or a tuple with one or None for each output; it is
+    `out_` if the spec has that name. Its attribute `op` is the custom op that fills none, which
+    takes all arguments by position.
     """
     if not isinstance(op, TensorOp):
         raise ArgumentError(
             f"op is a {type(op).__name__}; expected a GemmOp or a QuantizerOp, such as "
             'opforge.load("std.gemm").op()'
         )
-    registered, title, spec = _registered(op), op.name, op._expected
+    (registered, filling), title, spec = _registered(op), op.name, op._expected
     inputs = tuple(tensor.name for tensor in spec.inputs)
     defaults, unused = dict(op.parameters), tuple(p.name for p in spec.params if not p.used)
     names = (*inputs, *defaults)
     usage = f"call it with ({', '.join([*inputs, *(f'{name}=...' for name in defaults)])})"
 
+    keyword, outputs = "out", [tensor.name for tensor in spec.outputs]
+    while keyword in names + unused:
+        keyword += "_"
+
+    def filled(values: list[Any], out: Any) -> Any:
+        given = tuple(out) if isinstance(out, tuple | list) else (out,)
+        if len(given) != len(outputs):
+            wanted = f"expected one for each of {', '.join(outputs)}"
+            raise ArgumentError(f"{keyword} has {len(given)} tensor(s); {wanted}")
+        for tensor in given:
+            if tensor is not None and not isinstance(tensor, torch.Tensor):
+                raise ArgumentError(f"{keyword} has a {type(tensor).__name__}; expected a tensor")
+            if tensor is not None and tensor.requires_grad and torch.is_grad_enabled():
+                raise ArgumentError(f"{keyword} requires a gradient, which {title} does not have")
+        fresh = filling(*values, *given)
+        if len(given) == 1:
+            return fresh if given[0] is None else given[0]
+        return tuple([new if old is None else old for old, new in zip(given, fresh, strict=True)])
+
     def call(*tensors: torch.Tensor, **named: Any) -> Any:
         if len(tensors) > len(inputs):
             raise ArgumentError(f"{title} takes {len(inputs)} inputs, not {len(tensors)}; {usage}")
+        out = named.pop(keyword, None)
         rest = names[len(tensors) :]
         for name in named:
             if name in names and name not in rest:
@@ -53,7 +75,7 @@ def function(op: TensorOp) -> Callable[..., Any]:
             if isinstance(value, torch.Tensor) == (name in defaults):
                 wanted = "a real number" if name in defaults else "a tensor"
                 raise ArgumentError(f"{name} is a {type(value).__name__}; expected {wanted}")
-        return registered(*values)
+        return registered(*values) if out is None else filled(values, out)
 
     call.__name__, call.__doc__ = title, f"{spec.variant.of(title)}: {usage}."
     vars(call)["op"] = registered.default
@@ -61,6 +83,7 @@ def function(op: TensorOp) -> Callable[..., Any]:
 
 
 def _registered(op: TensorOp) -> Any:
+    """The custom op, and one that also takes outputs to fill, and gives empty tensors for those."""
     name, spec, params = f"{op.name}_{_digest(op)}", op._expected, tuple(op.parameters)
     run, count = TensorCall(op), len(spec.inputs)
 
@@ -69,12 +92,25 @@ def _registered(op: TensorOp) -> Any:
         results = run(*arguments[:count], params=values)
         return results[0] if len(results) == 1 else tuple(results)
 
+    def fill(*arguments: Any) -> Any:
+        values = {p: real_number(p, v) for p, v in zip(params, arguments[count:], strict=False)}
+        given = arguments[count + len(params) :]
+        results = run(*arguments[:count], params=values, out=given)
+        fresh = [
+            x if old is None else x.new_empty(0) for old, x in zip(given, results, strict=True)
+        ]
+        return fresh[0] if len(fresh) == 1 else tuple(fresh)
+
     # With an underscore, no name is a keyword of Python or of schemas.
     takes = [f"Tensor {tensor.name}_" for tensor in spec.inputs] + [f"float {p}_" for p in params]
+    fills = [f"Tensor(a{at}!)? out{at}" for at in range(len(spec.outputs))]
     gives = ", ".join(["Tensor"] * len(spec.outputs))
     with _REGISTERING:
         if name not in _REGISTERED:
-            _REGISTERED[name] = inference_op(f"{name}({', '.join(takes)}) -> ({gives})")(body)
+            _REGISTERED[name] = (
+                inference_op(f"{name}({', '.join(takes)}) -> ({gives})")(body),
+                inference_op(f"{name}_out({', '.join(takes + fills)}) -> ({gives})")(fill),
+            )
     return _REGISTERED[name]
 
 

@@ -1,15 +1,15 @@
 """Runs a GEMM or a quantizer on torch tensors, real or fake: the inside of a custom op."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
 
 from opforge.api.spec import load
-from opforge.api.tensor_op import TensorOp
+from opforge.api.tensor_op import Strided, TensorOp
 from opforge.dsl import ir
 from opforge.dsl.dtypes import DTYPES, DType
 from opforge.dsl.shapes import Measure, measure
@@ -17,7 +17,7 @@ from opforge.errors import ArgumentError, DeviceError
 from opforge.runtime.arguments import no_memory, refuse_other_fp8
 from opforge.runtime.torch_device import TORCH_DTYPES, torch_device
 from opforge.runtime.torch_tensors import plain
-from opforge.torch.runner import Run, fitting, runner
+from opforge.torch.runner import Outs, Run, fitting, runner, strides_of
 
 _OURS = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
 FLOATS = ("bf16", "f16", "f32")
@@ -39,11 +39,12 @@ def has_values(tensor: torch.Tensor) -> bool:
 
 
 class _Placed(NamedTuple):
-    """What calls on one device need. Fake and meta tensors have nothing to `run`."""
+    """What calls on one device need. Fake and meta tensors have no `runs`."""
 
     signature: ir.TensorOp
     measure: Measure
-    run: Run | None
+    runs: Callable[[Strided], Run] | None = None
+    takes: Callable[[Strided], bool] | None = None  # Whether it has kernels for those views.
 
 
 class TensorCall:
@@ -59,31 +60,39 @@ class TensorCall:
         self,
         *tensors: torch.Tensor,
         params: Mapping[str, float] | None = None,
-        out: torch.Tensor | None = None,
+        out: torch.Tensor | Outs = None,
     ) -> list[torch.Tensor]:
-        """`out` takes the place of the only output. `params` has all of them, in order."""
+        """`out` is the only output's tensor, or one or None for each. `params` has all of them."""
         given = params or self._defaults
-        return self._latest(tensors, given, out) or self._prepared(tensors, given, out)
+        outs = (out,) if out is not None and isinstance(out, torch.Tensor) else out
+        return self._latest(tensors, given, outs) or self._prepared(tensors, given, outs)
 
     def _prepared(
-        self, tensors: Sequence[torch.Tensor], params: Mapping[str, float], out: torch.Tensor | None
+        self, tensors: Sequence[torch.Tensor], params: Mapping[str, float], out: Outs
     ) -> list[torch.Tensor]:
         """For tensors that the last call's function does not take as they are."""
         where = tensors[0].device
-        signature, measure, run = self._placed(where, type(tensors[0]) is FakeTensor)
+        signature, measure, runs, takes = self._placed(where, type(tensors[0]) is FakeTensor)
         self._check(signature, tensors)
         _, shapes = measure(*(tensor.shape for tensor in tensors))
-        if run is None:
-            dtypes = [TORCH_DTYPES[tensor.dtype] for tensor in signature.outputs]
-            if out is not None:
-                return [fitting(out, shapes[0], dtypes[0], where)]
-            pairs = zip(shapes, dtypes, strict=True)
-            return [torch.empty(shape, dtype=dtype, device=where) for shape, dtype in pairs]
-        self._latest = run
+        dtypes = [TORCH_DTYPES[tensor.dtype] for tensor in signature.outputs]
+        outs = list(zip(out or [None] * len(shapes), shapes, dtypes, strict=True))
+        given = [x if x is None else fitting(x, shape, dtype, where) for x, shape, dtype in outs]
+        if runs is None or takes is None:
+            return [
+                torch.empty(shape, dtype=dtype, device=where) if x is None else x
+                for x, shape, dtype in outs
+            ]
+        arrays = [plain(t.name, x) for t, x in zip(signature.inputs, tensors, strict=True)]
+        pairs = zip(signature.inputs + signature.outputs, arrays + given, strict=True)
+        strided = tuple(t.name for t, x in pairs if x is not None and strides_of(x, written=False))
+        if strided and not takes(strided):
+            strided = tuple(t.name for t in signature.outputs if t.name in strided)
         arrays = [
-            plain(wanted.name, tensor).contiguous().view(TORCH_DTYPES[wanted.dtype])
-            for tensor, wanted in zip(tensors, signature.inputs, strict=True)
+            (x if t.name in strided else x.contiguous()).view(TORCH_DTYPES[t.dtype])
+            for t, x in zip(signature.inputs, arrays, strict=True)
         ]
+        self._latest = run = runs(strided)
         with torch.cuda.device(where.index if where.type == "cuda" else -1):
             if results := run(arrays, params, out):
                 return results
@@ -99,10 +108,11 @@ class TensorCall:
             )
         if fake or where.type == "meta":
             signature = replace(self._op, _emulate=emulate)._expected
-            return _Placed(signature, measure(signature, self._labels, limit=False), None)
+            return _Placed(signature, measure(signature, self._labels, limit=False))
         op = self._op._placed(torch_device(where, self._op._target))
         checked = measure(op._ir, self._labels)
-        return _Placed(op._ir, checked, runner(op, where, checked, self._labels))
+        runs = cache(partial(runner, op, where, checked, self._labels))
+        return _Placed(op._ir, checked, runs, op._takes_views)
 
     def _check(self, op: ir.TensorOp, tensors: Sequence[torch.Tensor]) -> None:
         names, where = [self._labels.get(t.name, t.name) for t in op.inputs], tensors[0].device

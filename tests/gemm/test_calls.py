@@ -54,8 +54,9 @@ def test_parameters_and_overlap_are_checked():
         op(A, W, r)
     with pytest.raises(ArgumentError, match="alpha is a str"):
         op(A, W, r, alpha="1")
+    longer = np.zeros((10, 24), np.float32)
     with pytest.raises(ArgumentError, match="out shares memory with r"):
-        op(A, W, r, alpha=1, out=r)
+        op(A, W, longer[1:], alpha=1, out=longer[:9])
 
 
 def test_misaligned_pointers(where):
@@ -135,14 +136,15 @@ def test_torch_tensors_in_a_torch_graph():
 
 def test_a_repeated_call_is_checked_like_the_first():
     op = gemm(f"input r[m, n]: f32\n{PLAIN} + r[m, n]")
-    r, y = np.ones((2, 9, 24), np.float32)
+    r, y = both = np.ones((2, 9, 24), np.float32)
     op(A, W, r, out=y)
     fresh = np.empty_like(y)
     assert op(A, W, 2 * r, out=fresh) is fresh
     np.testing.assert_array_equal(fresh, product(A, W) + 2)
     fresh.flags.writeable = False
     odd = np.zeros(y.nbytes + 1, np.uint8)[1:].view(np.float32).reshape(y.shape)
-    for out, message in [(r, "shares memory"), (fresh, "read-only"), (odd, "not aligned")]:
+    across = both.reshape(18, 24)[1:10]
+    for out, message in [(across, "shares memory"), (fresh, "read-only"), (odd, "not aligned")]:
         with pytest.raises(ArgumentError, match=message):
             op(A, W, r, out=out)
     with pytest.raises(ArgumentError, match="r has the strides"):

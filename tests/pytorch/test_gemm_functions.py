@@ -124,7 +124,7 @@ def test_forward_mode_is_refused(gemm):
     [
         ((A, W, SA), {}, "needs sw"),
         ((A, W, SA, SW, SW), {}, "takes 4 inputs"),
-        ((A, W, SA, SW), {"out": A}, "no input or parameter out"),
+        ((A, W, SA, SW), {"stream": A}, "no input or parameter stream"),
         ((A, W, SA, SW), {"sa": SA}, "sa both by position and by name"),
         ((A.to(E5M2), W, SA, SW), {}, "a has dtype torch.float8_e5m2"),
         ((A.view(torch.float8_e4m3fnuz), W, SA, SW), {}, "convert_fp8"),

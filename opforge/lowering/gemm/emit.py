@@ -8,7 +8,7 @@ from opforge.lowering.gemm import spare_rows, statements
 from opforge.lowering.gemm.passes import Sweep
 from opforge.lowering.gemm.plan import Plan
 from opforge.lowering.marks import mark
-from opforge.lowering.printer import c_type, cite, comment, identifier
+from opforge.lowering.printer import cite, comment, identifier
 from opforge.lowering.records import Field, Record
 from opforge.lowering.rows import size_fields
 from opforge.lowering.source import Kernel, Source, render
@@ -39,11 +39,14 @@ def tiles_name(op: ir.TensorOp) -> str:
 
 
 @cache
-def pad_source(target: Target) -> Source:
-    pointers = (Field("const of_u8*", "from"), Field("of_u8*", "to"))
-    sizes = (Field("of_i64", "rows"), Field("int", "k"), Field("int", "pitch", "A multiple of 16."))
-    kernel = Kernel("pad_operand", Record("Arguments", pointers + sizes), SWEEP_THREADS)
-    return render("gemm/pad.j2", "pad_operand", target, {"pad": kernel})
+def pad_source(target: Target, strided: bool = False) -> Source:
+    fields = [Field("const of_u8*", "from"), Field("of_u8*", "to"), Field("of_i64", "rows")]
+    fields += [Field("int", "k"), Field("int", "pitch", "A multiple of 16.")]
+    if strided:
+        fields += [Field("of_i64", "matrix_stride"), Field("of_i64", "row_stride")]
+        fields += [Field("int", "height", "The rows of one matrix.")]
+    kernel = Kernel("pad_operand", Record("Arguments", tuple(fields)), SWEEP_THREADS)
+    return render("gemm/pad.j2", "pad_operand", target, {"pad": kernel}, strided=strided)
 
 
 def _fields(
@@ -51,14 +54,8 @@ def _fields(
 ) -> list[Field]:
     op = plan.op
     reads = [*reads, op.group_sizes] if op.group_sizes else reads
-    writes = list(writes)
     return [
-        *(
-            Field(f"const {c_type(t.dtype)}*", spelling.field(t))
-            for t in dict.fromkeys(reads)
-            if t not in writes
-        ),
-        *(Field(f"{c_type(t.dtype)}*", spelling.field(t)) for t in writes),
+        *spelling.pointers(reads, writes),
         *(Field("float", spelling[param.name]) for param in op.params if param.used),
         *size_fields(op),
     ]
@@ -77,6 +74,11 @@ def _tile_source(plan: Plan, at: int, spelling: Spelling) -> Source:
     cleared = plan.op.results if last and work.group_sizes else ()
     reads = (*work.reads, *work.scales, *looked_up(e.expr for e in work.equations))
     fields = _fields(plan, spelling, reads, dict.fromkeys(work.writes + cleared))
+    fields += [
+        Field("int", f"{x.name}rows", "From one matrix to the next.")
+        for x in loaded.values()
+        if x.tensor.strided and x.tensor.stacked
+    ]
     fields += [spare_rows.FAULT_FIELD] if cleared else []
     fields += [
         Field("int", "steps", "Blocks of k that each tile adds up."),
@@ -111,7 +113,7 @@ def _tile_source(plan: Plan, at: int, spelling: Spelling) -> Source:
         operands=list(loaded.values()),
         products=products,
         formats=[pair[::-1] if swapped else pair for pair in dict.fromkeys(formats)],
-        cleared={spelling.field(tensor): spare_rows.columns(tensor) for tensor in cleared},
+        cleared={tensor: spare_rows.columns(tensor) for tensor in cleared},
         size_fault=spare_rows.SIZE_FAULT,
         epilogue=statements.epilogue(layout, spelling),
     )

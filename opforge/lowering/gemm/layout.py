@@ -74,6 +74,11 @@ class Operand:
     offset: int  # In bytes.
     sharers: int  # The blocks of a cluster that each load a part for all.
 
+    @property
+    def matrix_rows(self) -> str:
+        """In C++, from one matrix of a stack to the next."""
+        return f"p.{self.name}rows" if self.tensor.strided else f"p.{self.axis}"
+
 
 class Grid(NamedTuple):
     blocks: str

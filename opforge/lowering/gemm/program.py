@@ -5,12 +5,14 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from opforge.dsl import ir
+from opforge.dsl.shapes import LARGEST_SIZE
 from opforge.errors import ArgumentError
 from opforge.lowering.gemm import emit
 from opforge.lowering.gemm.layout import Arguments, Layout
 from opforge.lowering.gemm.passes import M, N, Sweep, is_real_matrix
 from opforge.lowering.gemm.plan import Plan, architecture
 from opforge.lowering.gemm.sizes import Sizes, bucket, key_of
+from opforge.lowering.gemm.spare_rows import clear_output
 from opforge.lowering.integers import grouped, plus, times
 from opforge.lowering.program import (
     Builder,
@@ -18,7 +20,9 @@ from opforge.lowering.program import (
     all_aligned,
     elements,
     extent,
+    holds,
     input_names,
+    stride_names,
     tensor_names,
 )
 from opforge.lowering.rows import launch_after, launch_before
@@ -26,6 +30,7 @@ from opforge.lowering.source import Source
 from opforge.lowering.targets import Target
 
 _MOST_GRID_ROWS = 65535
+_MOST_PITCH = 2**23  # A tile's 256 rows are addressed in 31 bits.
 
 
 def is_aligned(op: ir.TensorOp, target: Target) -> str:
@@ -33,8 +38,9 @@ def is_aligned(op: ir.TensorOp, target: Target) -> str:
     names = input_names(op)
     tensors = op.inputs + op.outputs if architecture(target).vector_inputs else op.outputs
     size = min((t.dtype.size for t in op.results if is_real_matrix(t)), default=4)
-    pointers = [names[tensor.name] for tensor in tensors if tensor.indices == (M, N)]
-    return all_aligned([*pointers, str(times("n", size))])
+    matrices = {names[tensor.name]: tensor for tensor in tensors if tensor.indices == (M, N)}
+    strides = [x for name, tensor in matrices.items() for x in stride_names(tensor, name)]
+    return all_aligned([*matrices, *(str(times(count, size)) for count in ("n", *strides))])
 
 
 def program(plan: Plan, inputs: Mapping[str, Any], aligned: bool) -> Program:
@@ -55,8 +61,9 @@ def program(plan: Plan, inputs: Mapping[str, Any], aligned: bool) -> Program:
         arguments[field] = build.scratch(field, times(4, elements(tensor.axes)))
     if op.group_sizes:  # The last tile kernel zeroes the rows of no group, if it runs.
         for tensor in op.results:
-            nbytes = times(tensor.dtype.size, elements(tensor.axes))
-            build.fill(names[tensor.name], nbytes, "not (n and g)" * bool(plan.layouts))
+            clear_output(
+                build, tensor, names[tensor.name], target, "not (n and g)" * bool(plan.layouts)
+            )
     arguments |= _padded(build, plan, inputs)
     launch_before(build, op, target)
     sources = emit.sources(plan)
@@ -84,22 +91,36 @@ def _size_guards(schedule: ir.Schedule, sizes: Sizes) -> Iterator[str]:
 
 
 def _padded(build: Builder, plan: Plan, inputs: Mapping[str, Any]) -> Arguments:
-    """Operands whose rows do not start at multiples of 16 bytes are copied to rows that do."""
-    names, copies = input_names(plan.op), Arguments()
+    """Operands whose rows do not start at multiples of 16 bytes are copied to rows that do.
+
+    So is a view that is not some of the rows of one larger matrix, which is all that TMA sees.
+    """
+    names, given = input_names(plan.op), Arguments()
     operands: Collection[str] = {name for p in plan.op.products for name in (p.left, p.right)}
     for tensor in (tensor for tensor in plan.op.inputs if tensor.name in operands):
-        name, rows = names[tensor.name], elements(tensor.axes[:-1])
-        fits = f"k and {all_aligned([name, 'k'])}"
-        if inputs["k"] and not (inputs[name] | inputs["k"]) % 16:
+        name, rows, height = names[tensor.name], elements(tensor.axes[:-1]), tensor.indices[0].name
+        strides, field = stride_names(tensor, name), plan.spelling[tensor.name]
+        fits = f"k and {all_aligned([name, 'k', *strides])}"
+        if strides:
+            fits += f" and k <= {strides[-1]} <= {_MOST_PITCH}"
+        if strides[1:]:
+            between = f"{strides[0]} // {strides[1]}"
+            fits += f" and not {strides[0]} % {strides[1]} and {height} <= {between}"
+            fits += f" and (g or 1) * ({between}) <= {LARGEST_SIZE}"
+        if holds(fits, inputs):
             build.guard(fits)
+            given |= {f"{field}pitch": strides[-1]} if strides else {}
+            given |= {f"{field}rows": f"({between})"} if strides[1:] else {}
             continue
         build.guard(f"not ({fits})")
         copy = build.scratch(f"{name}padded", f"{rows} * pitch if m and n and g else 0")
         blocks = f"min(ceil({rows} * pitch, {16 * emit.SWEEP_THREADS}), {1 << 16})"
-        given: Arguments = {"from": name, "to": copy, "rows": rows}
-        build.launch(emit.pad_source(plan.target), "pad", [blocks], given, "m and n and g")
-        copies[plan.spelling[tensor.name]] = copy
-    return copies
+        own: Arguments = {"from": name, "to": copy, "rows": rows, "height": height}
+        own |= dict(zip(("row_stride", "matrix_stride"), (*strides[::-1], "0"), strict=False))
+        source = emit.pad_source(plan.target, tensor.strided)
+        build.launch(source, "pad", [blocks], own, "m and n and g")
+        given |= {field: copy, f"{field}pitch": "pitch", f"{field}rows": height}
+    return given
 
 
 def _tiles(build: Builder, plan: Plan, layout: Layout, source: Source, tensors: Arguments) -> str:

@@ -2,8 +2,9 @@
 
 from opforge.dsl import ir
 from opforge.dsl.dtypes import DType
+from opforge.lowering.integers import times
 from opforge.lowering.printer import c_type
-from opforge.lowering.program import Program, one_launch
+from opforge.lowering.program import Builder, Program, elements, one_launch, stride_names
 from opforge.lowering.records import Field, Record
 from opforge.lowering.source import Kernel, render
 from opforge.lowering.targets import Target
@@ -27,6 +28,25 @@ def columns(output: ir.Tensor) -> str | int:
     """How many values it has for each row, in C++."""
     *_, last = output.indices
     return 1 if last == ir.M else f"of_ceil_div(p.n, {last.block})" if last.block > 1 else "p.n"
+
+
+def clear_output(
+    build: Builder, output: ir.Tensor, address: str, target: Target, when: str
+) -> None:
+    size = output.dtype.size
+    if not (strides := stride_names(output, address)):
+        return build.fill(address, times(size, elements(output.axes)), when)
+    fields = [Field("of_u8*", "matrix"), Field("of_i64", "pitch"), Field("of_i64", "width")]
+    kernel = Kernel("clear_view", Record("Arguments", (*fields, Field("int", "m"))), _THREADS)
+    source = render(
+        "gemm/clear_view.j2", kernel.name, target, {"view": kernel}, size_fault=SIZE_FAULT
+    )
+    given = {
+        "matrix": address,
+        "pitch": times(size, strides[0]),
+        "width": times(size, elements(output.axes[1:])),
+    }
+    return build.launch(source, "view", [f"min(m, {_MOST_BLOCKS})"], given, f"m and {when or 1}")
 
 
 def clear_batch(sizes: DType, target: Target) -> Program:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from opforge.dsl import ir
 from opforge.dsl.regions import inner_blocks
-from opforge.lowering.printer import C_KINDS, c_type, comment, identifier
+from opforge.lowering.printer import C_KINDS, comment, identifier
 from opforge.lowering.quantizer.plan import Plan, extents
 from opforge.lowering.quantizer.stages import Stage, ranks, stages
 from opforge.lowering.records import Field, Record
@@ -34,8 +34,7 @@ def spelling_of(op: ir.TensorOp) -> Spelling:
 def source(plan: Plan) -> Source:
     op, spelling = plan.op, spelling_of(plan.op)
     fields = [
-        *(Field(f"const {c_type(t.dtype)}*", spelling[t.name]) for t in op.inputs),
-        *(Field(f"{c_type(t.dtype)}*", spelling[t.name]) for t in op.results),
+        *spelling.pointers(op.inputs, op.results),
         *(Field("float", spelling[param.name]) for param in op.params if param.used),
         *size_fields(op),
         Field("of_i64", "regions"),

@@ -6,7 +6,14 @@ from typing import Any
 
 from opforge.dsl import ir
 from opforge.dsl.regions import held_region, inner_blocks
-from opforge.lowering.program import Builder, Program, all_aligned, elements, tensor_names
+from opforge.lowering.program import (
+    Builder,
+    Program,
+    all_aligned,
+    elements,
+    stride_names,
+    tensor_names,
+)
 from opforge.lowering.quantizer import emit
 from opforge.lowering.quantizer.plan import VECTOR, extents, plan
 from opforge.lowering.quantizer.stages import ranks
@@ -20,10 +27,12 @@ _MOST_COLUMNS = 2**31
 def program(op: ir.TensorOp, target: Target, inputs: Mapping[str, Any]) -> Program:
     """For the calls that are planned like the one with these sizes and addresses."""
     names, spelling, (high, wide) = tensor_names(op), emit.spelling_of(op), extents(op)
-    in_vectors = [
-        names[t.name] for t in op.inputs + op.outputs if t.on_grid and t.indices[-1:] == (ir.N,)
-    ]
-    n, aligned = inputs["n"], not any(inputs[name] % 16 for name in in_vectors)
+    along_n = [t for t in op.inputs + op.outputs if t.on_grid and t.indices[-1:] == (ir.N,)]
+    addresses = [names[tensor.name] for tensor in along_n]
+    strides = [x for tensor in along_n for x in stride_names(tensor, names[tensor.name])]
+    in_vectors = addresses + [f"{stride} * {16 // VECTOR}" for stride in strides]
+    n = inputs["n"]
+    aligned = not any([inputs[x] % 16 for x in addresses] + [inputs[x] % VECTOR for x in strides])
     chosen = plan(op, target, n, aligned)
     build = Builder(op.variant.of(op.name), str(chosen))
     build.guard(all_aligned(in_vectors) if aligned else f"not ({all_aligned(in_vectors)})")

@@ -239,6 +239,7 @@ class MfmaLayout(Layout):
         return [
             *(Field("const of_u8*", operand.name) for operand in self.operands(spelling)),
             Field("int", "pitch", "The bytes of every operand's rows, a multiple of 16."),
+            *(Field("int", f"{x.name}pitch") for x in self.operands(spelling) if x.tensor.strided),
             Field("int", "share", "Tiles in a row that go to one XCD."),
             *common,
         ]

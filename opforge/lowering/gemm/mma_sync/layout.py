@@ -68,4 +68,5 @@ class MmaSyncLayout(WarpgroupLayout):
     def grid(
         self, build: Builder, spelling: Spelling, target: Target, tiles: str, common: Arguments
     ) -> Grid:
-        return Grid(tiles, {f"{operand.name}pitch": "pitch" for operand in self.operands(spelling)})
+        pitches = (f"{operand.name}pitch" for operand in self.operands(spelling))
+        return Grid(tiles, {name: common.get(name, "pitch") for name in pitches})

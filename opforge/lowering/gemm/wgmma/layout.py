@@ -223,7 +223,8 @@ class WgmmaLayout(WarpgroupLayout):
         """They leave through shared memory and TMA, widest first."""
         if not self.aligned or self.tiling.swapped:
             return ()
-        whole = filter(is_real_matrix, self.work.writes)
+        # TMA sees a batch as one matrix, which a view of a batch need not be.
+        whole = [t for t in self.work.writes if is_real_matrix(t) and not (t.strided and t.stacked)]
         return tuple(sorted(whole, key=lambda t: -t.dtype.size)[:_MOST_STAGED_OUTPUTS])
 
     @cached_property
@@ -377,6 +378,9 @@ class WgmmaLayout(WarpgroupLayout):
         for operand in self.operands(spelling):
             # Filling rows past the end is slow, and they reach no output.
             rows, part = elements(operand.tensor.axes[:-1]), operand.rows // operand.sharers
+            pitch = tensors.get(f"{operand.name}pitch", "pitch")
+            if operand.tensor.strided and operand.tensor.stacked:
+                rows = f"(g - 1) * {tensors[f'{operand.name}rows']} + {operand.axis}"
             heights: Arguments = {"map": part}
             if self.trimmed:
                 heights["endmap"] = f"{operand.axis} % {part} or {part}"
@@ -385,14 +389,13 @@ class WgmmaLayout(WarpgroupLayout):
             # A streaming kernel itself asks for 256 bytes of each row.
             fetch = 128 if self.tiling.streaming and operand.axis == "n" else 256
             for kind, high in heights.items():
-                described = f"1, {rows}, pitch, pitch, {high}, {row_bytes}, {fetch}"
+                described = f"1, {rows}, pitch, {pitch}, {high}, {row_bytes}, {fetch}"
                 given[operand.name + kind] = f"tensor_map({tensors[operand.name]}, {described})"
             stage.append(f"{heights['map']} * {operand.sharers * row_bytes}")
         for tensor in self.staged_outputs:
             field, size = spelling.field(tensor), tensor.dtype.size
             for width in self.piece_widths:
-                described = (
-                    f"{size}, {elements(tensor.axes[:-1])}, n, {times('n', size)}, 16, {width}, 256"
-                )
+                pitch = times(spelling.row_stride(tensor), size)
+                described = f"{size}, {elements(tensor.axes[:-1])}, n, {pitch}, 16, {width}, 256"
                 given[f"{field}map{width}"] = f"tensor_map({tensors[field]}, {described})"
         return given | {"stage_bytes": " + ".join(stage)}
