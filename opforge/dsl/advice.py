@@ -60,6 +60,7 @@ _FUNCTIONS = _table(
         "var variance": "mean(d: x[d]^2) - mean(d: x[d])^2",
         "logsumexp": "log(sum(d: exp(x[d])))",
         "softmax": "exp(x[d]) / sum(d: exp(x[d]))",
+        "gather take": "x[token[m], n]",
         "any": "max(d: if C then 1 else 0) > 0",
         "all": "min(d: if C then 1 else 0) > 0",
     }
@@ -70,7 +71,7 @@ _LACKING = _table(
         "argsort sort topk median": "way to sort elements",
         "cumsum cumprod cummax scan": "scans",
         "prod product": "product over an index",
-        "gather scatter take roll transpose reshape concat": "way to move elements",
+        "roll transpose reshape concat": "way to move elements",
         "asinh acosh arcsinh arccosh sinc erfinv gamma lgamma ldexp frexp": "such function",
     }
 )

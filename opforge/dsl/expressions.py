@@ -324,8 +324,13 @@ def _name(name: syntax.Name, context: Context) -> Expr | None:
 
 def _is_access(name: syntax.Name, context: Context) -> bool:
     scope = context.scope
-    known = scope.roles is not None and name.text in scope.symbols
-    return known and any(subscript.value for subscript in name.subscripts)
+    if scope.roles is None or name.text not in scope.symbols:
+        return False
+    pairs = zip(name.subscripts, scope.symbols[name.text].indices, strict=False)
+    other_index = any(
+        i.name in ir.EXTENTS and scope.roles.get(s.name) in ("m", "n") for s, i in pairs
+    )
+    return other_index or any(subscript.value for subscript in name.subscripts)
 
 
 def _is_index(text: str, scope: Scope) -> bool:

@@ -3,17 +3,14 @@
 A kernel holds such a value in registers, so the other column must lie in the same aligned block.
 """
 
-import math
 from collections.abc import Mapping
-from fractions import Fraction
 
 import numpy as np
 
 from opforge.dsl import ir, nodes
 from opforge.dsl.diagnostics import Problem
-from opforge.dsl.subscripts import Mover, Shapes, is_own, values_of
+from opforge.dsl.subscripts import WIDEST, Mover, Shapes, is_own, pattern, values_of
 
-WIDEST = 128
 _MOST_DISTANCES = 4
 _FORM = "swap pairs with `n + 1 - 2 * (n % 2)`, or halves of 64 with `n + 32 - 64 * (n // 32 % 2)`"
 
@@ -77,40 +74,11 @@ class _Neighbours(Mover):
 
 def distances(column: ir.Expr, most: int = _MOST_DISTANCES) -> list[int]:
     """The values of `column` xor n, which tell a kernel where that column lies."""
-    slope, period = _pattern(column)
+    slope, period = pattern(column)
     if slope == 1 and WIDEST % period == 0:
         n = np.arange(WIDEST)
         found = sorted(set((values_of(column, {"n": n}, {}, {}) ^ n).tolist()))
-        if found[0] >= 0 and found[-1] < WIDEST and len(found) <= most:
+        if found[0] >= 0 and found[-1] < WIDEST and len({*found} - {0}) <= most:
             return found
     cause = f"a neighbour is a fixed partner of its column, in an aligned block of up to {WIDEST}"
     raise Problem(column.loc, cause, _FORM)
-
-
-def _pattern(expr: ir.Expr) -> tuple[Fraction | None, int]:
-    """A slope and a period, such that it rises by their product over each period; or no slope."""
-    if isinstance(expr, ir.Const):
-        return Fraction(0), 1
-    if isinstance(expr, ir.Position) and expr.name == "n":
-        return Fraction(1, expr.index.block), expr.index.block
-    if not isinstance(expr, ir.Call):
-        return None, 1
-    found = [_pattern(arg) for arg in expr.args]
-    slopes, period = [x for x, _ in found if x is not None], math.lcm(*(x for _, x in found))
-    if len(slopes) < len(found):
-        return None, 1
-    match expr.function, expr.args:
-        case "+", _:
-            return slopes[0] + slopes[1], period
-        case "-", _:
-            return slopes[0] - slopes[1], period
-        case "negate", _:
-            return -slopes[0], period
-        case ("*", (ir.Const(value=int(by)), _)) | ("*", (_, ir.Const(value=int(by)))):
-            return (slopes[0] + slopes[1]) * by, period
-        case "//" | "%", (_, ir.Const(value=int(by))):
-            slope = slopes[0] / by
-            return slope * (expr.function == "//"), period * (slope * period).denominator
-        case "if", _ if not slopes[0] and slopes[1] == slopes[2]:
-            return slopes[1], period
-    return None if any(slopes) else Fraction(0), period

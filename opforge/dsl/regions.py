@@ -33,22 +33,23 @@ def reductions(expr: ir.Expr) -> Iterator[ir.Reduce]:
 
 def held_region(equations: tuple[ir.Equation, ...]) -> Region:
     """The indices that tell apart what a quantizer holds at once. With none, it is the matrix."""
-    return max(_regions(equations), key=lambda region: _width(region) or math.inf, default=())
+    return max(_regions(equations), key=lambda region: block_of(region) or math.inf, default=())
 
 
 def inner_blocks(equations: tuple[ir.Equation, ...]) -> list[int]:
     """The widths of the blocks of a row that are reduced within that."""
     held = held_region(equations)
-    return sorted({_width(region) for region in _regions(equations) if region != held})
+    return sorted({block_of(region) for region in _regions(equations) if region != held})
 
 
 def _regions(equations: tuple[ir.Equation, ...]) -> list[Region]:
     return [flatten(node)[0] for equation in equations for node in reductions(equation.expr)]
 
 
-def _width(region: Region) -> int:
-    """Of a block of one row, and else 0."""
-    return region[1].block if len(region) == 2 and region[0] == M else 0
+def block_of(indices: Region) -> int:
+    """The width, if these tell apart the blocks of each row, in either order; and else 0."""
+    others = [index for index in indices if index != M]
+    return others[0].block if M in indices and others else 0
 
 
 def check_regions(equations: tuple[ir.Equation, ...], outputs: list[str]) -> None:
@@ -60,7 +61,7 @@ def check_regions(equations: tuple[ir.Equation, ...], outputs: list[str]) -> Non
     held = held_region(equations)
     wide = next((index.block for index in held if index.name == "n"), 0)
     for node in (node for node in found if flatten(node)[0] != held):
-        if (width := _width(flatten(node)[0])) not in _INNER_BLOCKS or wide % width:
+        if (width := block_of(flatten(node)[0])) not in _INNER_BLOCKS or wide % width:
             line = next(other.loc.line for other in found if flatten(other)[0] == held)
             cause = f"this covers other elements than the reduction on line {line}"
             fix = (
@@ -68,8 +69,12 @@ def check_regions(equations: tuple[ir.Equation, ...], outputs: list[str]) -> Non
                 f"is a power of two up to {_INNER_BLOCKS[-1]}"
             )
             raise Problem(node.loc, cause, fix)
-    shapes = [{M, N}, set(held), *map(set, _regions(equations))]
+    shapes = [{M, N}, set(held)]
     for equation in equations:
-        if equation.name in outputs and set(equation.indices) not in shapes:
-            cause = "an output has a value for each element, or for each result of a reduction"
+        if equation.name in outputs and not (
+            set(equation.indices) in shapes or block_of(equation.indices)
+        ):
+            cause = (
+                "an output has a value for each element, block of a row, or result of a reduction"
+            )
             raise Problem(equation.loc, cause, "give it the indices of one of these")

@@ -81,10 +81,23 @@ def _nodes(body: Body) -> Iterator[syntax.Expr]:
     return (node for each in body.all(syntax.Equation) for node, _ in syntax.walk(each.value))
 
 
+def _repeating(body: Body) -> list[syntax.Name]:
+    """Uses such as `a[m // 8, k]`, of an input whose rows have an index that no equation has."""
+    uses = [node for node in _nodes(body) if isinstance(node, syntax.Name) and node.subscripts]
+    plain = {subscript.name for use in uses for subscript in use.subscripts}
+    inputs = (target for statement in body.all(syntax.Input) for target in statement.targets)
+    firsts = {target.text: first for target in inputs for first in target.subscripts[:1]}
+    further = {
+        name for name, first in firsts.items() if first.name not in plain and first.block == 1
+    }
+    return [use for use in uses if use.text in further and use.subscripts[0].block > 1]
+
+
 def _looked_up(body: Body) -> set[str]:
     """The names that are read through a computed subscript, and all that those read."""
     names = (node for node in _nodes(body) if isinstance(node, syntax.Name))
     found = {name.text for name in names if any(each.value for each in name.subscripts)}
+    found |= {name.text for name in _repeating(body)}
     definitions = {each.target.text: each.value for each in body.all(syntax.Equation)}
     waiting = list(found)
     while waiting:
@@ -175,6 +188,7 @@ def _product_names(
             sum(pair[1] == name for pair in pairs),
         ),
     )
+    computed |= {use.subscripts[0].name for use in _repeating(body)}
     if not computed:
         return (*[name for name in names if name != k][:2], k)
     # An operand's rows are known by how it is read. An output ends in n, and computed rows are m.
@@ -182,6 +196,7 @@ def _product_names(
     looked_up, lefts = _looked_up(body), [each.target for each in body.all(syntax.Equation)]
     tables = {x.subscripts[0].name for x in lefts if x.text in looked_up and len(x.subscripts) == 2}
     sides = [name for name in dict.fromkeys([*names, *sorted(computed)]) if name in rows.get(k, ())]
+    sides = [name for name in sides if name not in (leading, k)]
     if len(sides) > 2:  # An equation such as `rows[t, k]` is itself gathered from.
         sides = [name for name in sides if name in computed or name not in tables]
     sides.sort(key=lambda name: (name in columns, name not in computed))

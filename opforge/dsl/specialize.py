@@ -13,7 +13,7 @@ from opforge.dsl.neighbours import with_neighbours
 from opforge.dsl.products import split_products
 from opforge.dsl.regions import check_regions
 from opforge.dsl.scatters import split_scatter
-from opforge.dsl.subscripts import Mover, check_lookup, lookups_in, with_gathers
+from opforge.dsl.subscripts import Mover, check_lookup, guarded, lookups_in, with_gathers
 from opforge.dsl.variants import reasons_for
 
 
@@ -144,7 +144,10 @@ def _tensor_op(
     taken = {tensor.name for tensor in op.inputs} | {p.name for p in op.interface.params}
     declared = _tensors(op.inputs, Folder(folder.values, folder.arch))  # Not all count as used.
     shapes = {tensor.name: tensor.indices for tensor in declared}
-    mover, outputs = Mover(shapes, folder.equations(op.equations)), [t.name for t in op.outputs]
+    mover, outputs = (
+        Mover(shapes, guarded(folder.equations(op.equations), declared)),
+        [t.name for t in op.outputs],
+    )
     moved = mover.equations()
     lookups = list(lookups_in((e.expr for e in ir.needed(moved, outputs)), mover.shapes))
     scatter, written = split_scatter(moved, outputs, mover)

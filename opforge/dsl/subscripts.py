@@ -1,7 +1,10 @@
 """Computed subscripts: what they may read, their values, and which rows they gather."""
 
-from collections.abc import Iterable, Iterator, Mapping
+import math
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -14,6 +17,8 @@ from opforge.dsl.ir import Equation, Expr, Index, Position, Ref
 from opforge.dsl.printing import format_expr
 
 Shapes = Mapping[str, tuple[Index, ...]]
+
+WIDEST = 128  # Of the block of columns that a neighbour lies in.
 
 
 class Mover:
@@ -31,7 +36,7 @@ class Mover:
         done = []
         for equation in self._equations:
             self._loc, expr = equation.loc, equation.expr
-            if any(isinstance(node, Ref) and node.at for node in ir.walk(expr)):
+            if _computes(expr):
                 nodes.measure(expr := self.visit(expr), equation.loc)
             self.shapes[equation.name] = tuple(i for i in equation.indices if i != ir.G)
             self.definitions[equation.name] = expr
@@ -99,6 +104,68 @@ class Mover:
             raise nodes.too_large(self._loc)
 
 
+def guarded(equations: tuple[Equation, ...], inputs: Collection[ir.Tensor]) -> tuple[Equation, ...]:
+    """Keeps a subscript in range where its branch is not taken, if that needs no more to tell."""
+    if not any(_computes(equation.expr) for equation in equations):
+        return equations
+    mover = Mover({tensor.name: tensor.indices for tensor in inputs}, equations)
+    mover.equations()
+    readable = _readable(inputs)
+
+    def as_guard(condition: Expr) -> tuple[Expr, ...]:
+        with suppress(Problem):
+            written_out = mover.subscript(condition)
+            refs = (node for node in ir.walk(written_out) if isinstance(node, Ref))
+            if all(
+                ref.name in (("m", "n") if isinstance(ref, Position) else readable) for ref in refs
+            ):
+                return (written_out,)
+        return ()
+
+    def safe(ref: Ref, subscript: Expr, index: Index, guards: tuple[Expr, ...]) -> Expr:
+        axes, loc = {each.name for each in subscript.varies}, subscript.loc
+        otherwise: Expr = nodes.const(0, loc)
+        if neighbour := (axes, index) == ({"n"}, ir.N) and ref.name in mover.reduced:
+            block = math.gcd(*(each.block for each in subscript.varies))
+            first = nodes.position(Index("n", block), loc)
+            otherwise = nodes.call("*", loc, first, nodes.const(block, loc))
+        for guard in guards if not is_own(subscript, index) else ():
+            slope, period = pattern(guard)
+            periodic = slope == 0 and WIDEST % period == 0
+            if {each.name for each in guard.varies} == axes and (periodic or not neighbour):
+                subscript = nodes.call("if", loc, guard, subscript, otherwise)
+        return subscript
+
+    def visit(expr: Expr, guards: tuple[Expr, ...]) -> Expr:
+        if not _computes(expr):
+            return expr
+        if isinstance(expr, ir.Call) and expr.function == "if":
+            condition, taken = visit(expr.args[0], guards), as_guard(expr.args[0])
+            other = tuple(nodes.call("not", expr.loc, guard) for guard in taken)
+            then, rest = visit(expr.args[1], guards + taken), visit(expr.args[2], guards + other)
+            return nodes.with_args(expr, (condition, then, rest))
+        if isinstance(expr, ir.Reduce):
+            guards = tuple(x for x in guards if all(i.name != expr.index for i in x.varies))
+        found = nodes.mapped(expr, lambda each: visit(each, guards))
+        if not isinstance(found, Ref):
+            return found
+        pairs = zip(found.at, mover.shapes[found.name], strict=True)
+        return nodes.subscripted(found, (safe(found, *pair, guards) for pair in pairs))
+
+    done = tuple(replace(equation, expr=visit(equation.expr, ())) for equation in equations)
+    for equation in done:
+        nodes.measure(equation.expr, equation.loc)
+    return done
+
+
+def _computes(expr: Expr) -> bool:
+    return any(isinstance(node, Ref) and node.at for node in ir.walk(expr))
+
+
+def _readable(inputs: Iterable[ir.Tensor]) -> set[str]:
+    return {tensor.name for tensor in inputs if tensor.dtype.is_integer and not tensor.stacked}
+
+
 def is_own(subscript: Expr, index: Index) -> bool:
     return isinstance(subscript, Position) and subscript.index == index
 
@@ -113,7 +180,7 @@ def lookups_in(exprs: Iterable[Expr], shapes: Shapes) -> Iterator[ir.Lookup]:
 
 def check_lookup(lookup: ir.Lookup, inputs: Iterable[ir.Tensor]) -> None:
     """Its range can be checked before, or beside, the kernels that use it."""
-    readable = {t.name for t in inputs if t.dtype.is_integer and not t.stacked}
+    readable = _readable(inputs)
     for ref in (node for node in ir.walk(lookup.subscript) if isinstance(node, Ref)):
         if ref.name not in (("m", "n") if isinstance(ref, Position) else readable):
             cause = "a subscript reads only m, n, and int inputs that have no batch or group"
@@ -208,3 +275,32 @@ def first_outside(
 def reads_inputs(lookup: ir.Lookup) -> bool:
     """If not, the sizes alone tell whether it is in range."""
     return bool(ir.names_in(lookup.subscript))
+
+
+def pattern(expr: ir.Expr) -> tuple[Fraction | None, int]:
+    """A slope and a period, such that it rises by their product over each period; or no slope."""
+    if isinstance(expr, ir.Const):
+        return Fraction(0), 1
+    if isinstance(expr, ir.Position) and expr.name == "n":
+        return Fraction(1, expr.index.block), expr.index.block
+    if not isinstance(expr, ir.Call):
+        return None, 1
+    found = [pattern(arg) for arg in expr.args]
+    slopes, period = [x for x, _ in found if x is not None], math.lcm(*(x for _, x in found))
+    if len(slopes) < len(found):
+        return None, 1
+    match expr.function, expr.args:
+        case "+", _:
+            return slopes[0] + slopes[1], period
+        case "-", _:
+            return slopes[0] - slopes[1], period
+        case "negate", _:
+            return -slopes[0], period
+        case ("*", (ir.Const(value=int(by)), _)) | ("*", (_, ir.Const(value=int(by)))):
+            return (slopes[0] + slopes[1]) * by, period
+        case "//" | "%", (_, ir.Const(value=int(by))):
+            slope = slopes[0] / by
+            return slope * (expr.function == "//"), period * (slope * period).denominator
+        case "if", _ if not slopes[0] and slopes[1] == slopes[2]:
+            return slopes[1], period
+    return None if any(slopes) else Fraction(0), period

@@ -9,11 +9,10 @@ import numpy as np
 
 from opforge.api.tensor_op import TensorOp
 from opforge.dsl import ir
-from opforge.dsl.neighbours import WIDEST
 from opforge.dsl.reference.evaluator import Array
 from opforge.dsl.reference.tensors import Call
 from opforge.dsl.shapes import outside, with_extents
-from opforge.dsl.subscripts import first_outside
+from opforge.dsl.subscripts import WIDEST, first_outside
 from opforge.errors import ArgumentError
 from opforge.verify.compare import Comparison, Trial, compare, fault
 from opforge.verify.inputs import chosen_sizes, given_tensor

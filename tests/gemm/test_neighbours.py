@@ -17,7 +17,8 @@ input place[m]: i32
 output y[m, n]: f32
 top[m, n // 64] = max(n: abs(z[m, n]))
 v[m, n] = z[m, n] * top[m, n // 64]
-y[m, n] = v[m, n] + turn[place[m], n % 32] * v[m, n + 32 - 64 * (n // 32 % 2)]"""
+other[m, n] = if n % 64 < 32 then v[m, n + 32] else v[m, n - 32]
+y[m, n] = v[m, n] + turn[place[m], n % 32] * other[m, n]"""
 NORMED = """quantizer normed {
   input x[m, n], gain[n]: f32
   output y[m, n]: f32

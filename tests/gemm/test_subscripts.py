@@ -41,7 +41,7 @@ LOOKUPS = """quantizer lookups {
   word[m] = id[order[m]]
   z[m, n] = scaled[word[m], n] * turn[place[m], n % 16 // 2]
   top[m] = max(n: z[m, n])
-  q[m, n] = z[m, n] + table[word[m], max(n - 1, 0)]
+  q[m, n] = z[m, n] + (if n > 0 then table[word[m], n - 1] else table[word[m], n])
 }"""
 
 
@@ -166,16 +166,35 @@ def test_an_epilogue_gathers_a_residual_and_picks_a_column(where):
     input token[m], label[m]: i32
     output picked[m]: f32
     z[m, n] = sum(k: a[m, k] * w[n, k]) + r[token[m], n]
-    picked[m] = z[m, label[m]]"""
+    picked[m] = if label[m] == -100 then 0 else z[m, label[m]]"""
     rng, a, w = np.random.default_rng(0), whole(0, (20, 32)), whole(1, (150, 32), E4M3)
     r, (token, label) = (
         whole(2, (6, 150), np.float32),
         rng.integers(0, (6, 150), (20, 2), np.int32).T.copy(),
     )
-    z = product(a, w) + r[token]
-    np.testing.assert_array_equal(
-        call(gemm(body, **where), a, w, r, token, label), z[range(20), label]
-    )
+    want = (product(a, w) + r[token])[range(20), label]
+    want[3], label[3] = 0, -100
+    np.testing.assert_array_equal(call(gemm(body, **where), a, w, r, token, label), want)
+
+
+def test_rows_repeat_and_columns_pair_up(emulate):
+    repeated = """gemm g {
+      input a[t, k], w[n, k]: e4m3
+      input route[m]: f32
+      output y[m, n]: f32
+      y[m, n] = route[m] * sum(k: a[m // 4, k] * w[n, k])
+    }"""
+    op, a, w = loads(repeated, emulate=emulate).op(), whole(0, (3, 32)), whole(1, (16, 32))
+    y = call(op, a, w, np.ones(10, np.float32))
+    np.testing.assert_array_equal(y, product(a, w)[np.arange(10) // 4])
+    with pytest.raises(ArgumentError, match="is 3 at m = 12"):
+        call(op, a, w, np.ones(13, np.float32))
+    paired = """quantizer q {
+      input x[m, n]: f32
+      output y[m, n // 2]: f32
+      y[m, n // 2] = x[m, n // 2 * 2] * x[m, n // 2 * 2 + 1]
+    }"""
+    np.testing.assert_array_equal(loads(paired, emulate=emulate).op()(y), y[:, ::2] * y[:, 1::2])
 
 
 @pytest.mark.parametrize("text", [UP, DOWN, COMBINE, LOOKUPS], ids=range(4))
@@ -199,13 +218,14 @@ def test_the_tools(cli, tmp_path):
         (UP, "a[token[m], k]", "a[token[m] + sizes[g], k]", "no batch or group"),
         (UP, "sa[token[m]]", "sa[token[m] + n]", "not both"),
         (UP, "sa[t]", "sa[t + 1]", "a declaration has only"),
+        (UP, "sizes[g]", "sizes[m]", "two operands"),
         (COMBINE, ", _like[t]", "", "no input tells the size of `t`"),
         (COMBINE, "y[token[m], n]", "y[token[m], n // 2]", "only whole rows"),
         (DOWN, "+ mixed[t, n]", "+ max(n: mixed[t, n])", "after a scatter"),
         (DOWN, "+ mixed[t, n]", "+ sum(t: mixed[t, n])", "nothing can reduce over it"),
         (LOOKUPS, "id[order[m]]", "argmax(n: table[id[m], n])", "depend on a reduction"),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_mistakes(text, old, new, words):
     assert old in text

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from opforge.dsl import ir
-from opforge.dsl.regions import inner_blocks
+from opforge.dsl.regions import block_of, held_region, inner_blocks
 from opforge.lowering.printer import C_KINDS, comment, identifier
 from opforge.lowering.quantizer.plan import Plan, extents
 from opforge.lowering.quantizer.stages import Stage, ranks, stages
@@ -46,13 +46,12 @@ def source(plan: Plan) -> Source:
             Field("int", "parts", "The blocks that share a region."),
         ]
     steps = [_statements(stage, spelling) for stage in stages(op)]
-    widths = inner_blocks(op.equations)
-    by_block = {
-        t: x for t in op.results for x in widths if {ir.M, ir.Index("n", x)} == {*t.indices}
-    }
-    steps[-1].element.extend(
-        f"if (i == 0 && n % {width} == 0) {spelling.store(t)}" for t, width in by_block.items()
-    )
+    widths, whole = inner_blocks(op.equations), [set(_MATRIX), set(held_region(op.equations))]
+    by_block = [tensor for tensor in op.results if set(tensor.indices) not in whole]
+    for tensor in by_block:
+        width = block_of(tensor.indices)
+        first = "i == 0 && " * (width % plan.vec == 0) + f"n % {width} == 0"
+        steps[-1].element.append(f"if ({first}) {spelling.store(tensor)}")
     name, record = identifier(op.name), Record("Arguments", tuple(fields))
     roles = [f"reduce{at}" for at in range(len(steps) - 1) if plan.streamed] + ["store"]
     kernels = {
