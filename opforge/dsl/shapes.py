@@ -102,8 +102,11 @@ def _body(op: ir.TensorOp, limit: bool) -> Iterator[str]:
     if limit:
         total = " + ".join(("m", "n", "k", *op.extents))
         yield f"if ({total} + 1) * (g + 1) > {LARGEST_SIZE}: refuse_large({sizes})"
-        if not all(map(reads_inputs, op.lookups)):
-            yield f"refuse_outside({sizes})"
+        if fixed := [lookup for lookup in op.lookups if not reads_inputs(lookup)]:
+            # Its answer is remembered, so it is told only the sizes that matter.
+            told = {index.name for x in fixed for index in (x.extent, *x.subscript.varies)}
+            given = (name if name in told else f"{name} and 1" for name in size_names(op))
+            yield f"refuse_outside({', '.join(given)})"
     yield f"return ({sizes}), ({''.join(f'{_shape(tensor)}, ' for tensor in op.outputs)})"
 
 

@@ -96,11 +96,14 @@ class Spelling:
         tensor, names = use.tensor, ("row", "column")[: len(use.at)]
         pairs = zip(names, tensor.indices, strict=True)
         inside = " && ".join(f"{name} < of_u64({c_extent(index)})" for name, index in pairs)
-        value = widened(tensor, f"*({self.address(tensor, given=names)})")
+        value = self.element_at(use, names)
         if not names:
             return value
         head, at = ", ".join(f"of_u64 {name}" for name in names), map(self._text, use.at)
         return f"[&]({head}) {{ return {inside} ? {value} : 0; }}({', '.join(at)})"
+
+    def element_at(self, use: Element, subscripts: Sequence[str]) -> str:
+        return widened(use.tensor, f"*({self.address(use.tensor, given=subscripts)})")
 
     def expression(self, expr: ir.Expr) -> str:
         return self._text(expr) + mark(expr.loc)

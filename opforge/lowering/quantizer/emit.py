@@ -1,9 +1,11 @@
 """A quantizer's plan to source."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from opforge.dsl import ir
 from opforge.dsl.regions import block_of, held_region, inner_blocks
+from opforge.dsl.subscripts import is_own
 from opforge.lowering.printer import C_KINDS, comment, identifier
 from opforge.lowering.quantizer.plan import Plan, extents
 from opforge.lowering.quantizer.stages import Stage, ranks, stages
@@ -11,6 +13,7 @@ from opforge.lowering.records import Field, Record
 from opforge.lowering.rows import size_fields
 from opforge.lowering.source import Kernel, Source, render
 from opforge.lowering.spelling import Spelling, Total
+from opforge.lowering.staging import Element
 
 _MATRIX = (ir.M, ir.N)
 
@@ -27,8 +30,22 @@ class Statements:
     blocks: "list[tuple[int, Statements]]"  # With the width of each.
 
 
+class _InVectors(Spelling):
+    def element_at(self, use: Element, subscripts: Sequence[str]) -> str:
+        """Each element of a gathered row names its vector's load. The compiler keeps one."""
+        if (
+            use.at[1:]
+            and is_own(use.at[1], ir.N)
+            and use.tensor.indices[1] == ir.N
+            and use.at[0].varies <= {ir.M}
+        ):
+            address = self.address(use.tensor, given=(subscripts[0], "place.n"))
+            return f"of_element(of_load<VEC>({address}), i)"
+        return super().element_at(use, subscripts)
+
+
 def spelling_of(op: ir.TensorOp) -> Spelling:
-    return Spelling(op, [equation.name for equation in op.equations])
+    return _InVectors(op, [equation.name for equation in op.equations])
 
 
 def source(plan: Plan) -> Source:

@@ -27,7 +27,8 @@ _MOST_COLUMNS = 2**31
 def program(op: ir.TensorOp, target: Target, inputs: Mapping[str, Any]) -> Program:
     """For the calls that are planned like the one with these sizes and addresses."""
     names, spelling, (high, wide) = tensor_names(op), emit.spelling_of(op), extents(op)
-    along_n = [t for t in op.inputs + op.outputs if t.on_grid and t.indices[-1:] == (ir.N,)]
+    tensors = [*op.inputs, *(tensor for tensor in op.outputs if tensor.on_grid)]
+    along_n = [t for t in tensors if t.indices[-1:] == (ir.N,)]
     addresses = [names[tensor.name] for tensor in along_n]
     strides = [x for tensor in along_n for x in stride_names(tensor, names[tensor.name])]
     in_vectors = addresses + [f"{stride} * {16 // VECTOR}" for stride in strides]
