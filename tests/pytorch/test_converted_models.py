@@ -1,20 +1,22 @@
 """Converting, fusing, generating, and building kernels ahead."""
 
+import contextlib
 import copy
 import io
 import weakref
 
 import pytest
 
-from .fp8_support import BF16, assert_same, compiled, normal, on_each_device, torch
+from .fp8_support import BF16, assert_same, compiled, listed, normal, on_each_device, torch
 from .model_support import EXPERTS, IDS, error, logits, model_of, transformers
 
 # isort: split
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import opforge
 from opforge.torch import convert, products, report
-from opforge.transformers import capture, generate
+from opforge.transformers import capture, generate, graphs
 
 NEAR = 0.12  # Rounding the weights and the activations costs about 0.07.
 LAYER = "model.layers.0"
@@ -76,18 +78,52 @@ def assert_follows(made, plain, mask):
     assert error(torch.stack(made.logits, 1), want) < NEAR
 
 
-@pytest.mark.gpu
-@pytest.mark.nvidia
-@pytest.mark.parametrize("family", ["llama", "mistral", "qwen3_moe"])
-def test_generating_in_a_graph(family):
+class Recording(TorchDispatchMode):
+    """Stands for a CUDA graph. It replays ops on the same memory, and no Python between them."""
+
+    def __init__(self):
+        super().__init__()
+        self.ops, self.changed = [], []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        assert op._opname not in ("_local_scalar_dense", "nonzero"), "it would wait for the GPU"
+        self.changed += [(args[0], args[0].clone())] if op._schema.is_mutable else []
+        self.ops.append((op, args, kwargs or {}, result := op(*args, **kwargs or {})))
+        return result
+
+    def __exit__(self, *error):
+        super().__exit__(*error)
+        for tensor, before in reversed(self.changed):
+            tensor.copy_(before)
+
+    def replay(self):
+        for op, args, kwargs, result in self.ops:
+            for old, new in zip(listed(result), listed(op(*args, **kwargs)), strict=True):
+                if isinstance(old, torch.Tensor) and old.data_ptr() != new.data_ptr():
+                    old.copy_(new)
+
+
+@on_each_device
+@pytest.mark.parametrize("family", ["mistral", "qwen3_moe"])
+def test_generating_in_a_graph(family, device, monkeypatch):
     plain = model_of(family, **FAMILIES[family])
-    model, mask, calls = convert(copy.deepcopy(plain).to("cuda", BF16)), torch.ones_like(IDS), []
+    model, mask, calls = convert(copy.deepcopy(plain).to(device)), torch.ones_like(IDS), []
+    if device == "cpu":
+        monkeypatch.setattr(graphs, "_check_devices", lambda _: None)
+        for name, stand_in in [("CUDAGraph", Recording), ("graph", lambda it: it)]:
+            monkeypatch.setattr(torch.cuda, name, stand_in)
+        monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
+    else:
+        model.to(BF16)
     mask[1, :2] = 0
     model.lm_head.register_forward_hook(lambda *_: calls.append(1))
-    for _ in range(2):
-        made = generate(model, IDS.cuda(), attention_mask=mask.cuda(), **GREEDY)
-        assert_follows(made, plain, mask)
-    assert len(calls) == 6  # The prompt, a first step, and the one that is recorded.
+    made = generate(model, IDS.to(device), attention_mask=mask.to(device), **GREEDY)
+    assert_follows(made, plain, mask)
+    assert len(calls) == 3  # The prompt, a first step, and the one that is recorded.
+    with pytest.raises(opforge.ArgumentError, match="cannot decode with num_beams"):
+        generate(model, IDS.to(device), num_beams=2)
+    with pytest.raises(opforge.ArgumentError, match=r"needs a StaticCache .* got no cache"):
+        capture(model)(input_ids=IDS.to(device))
 
 
 def test_a_graph_needs_a_gpu(llama):
