@@ -2,9 +2,9 @@
 
     python examples/chat_fp8.py [TEXT] [--model NAME_OR_FOLDER] [--ask QUESTION] [--device cpu]
 
-It needs the `examples` extra, and downloads the model from Hugging Face. The default text is
-Abraham Lincoln's Gettysburg Address (1863), which is in the public domain. On a CPU the generated
-kernels run on the emulator, which takes minutes.
+It needs the `examples` extra, and downloads the model from Hugging Face. The default text is a page
+of opforge's manual, which the model cannot have learnt by heart. On a CPU the generated kernels run
+on the emulator, which takes several minutes.
 """
 
 import argparse
@@ -19,11 +19,20 @@ import opforge
 from opforge.torch import convert, report
 
 
-def describe(when: str, model: Any, tokens: torch.Tensor) -> None:
+def losses(when: str, model: Any, tokens: torch.Tensor) -> torch.Tensor:
     logits = model(tokens[None]).logits[0, :-1]
-    perplexity = torch.nn.functional.cross_entropy(logits.float(), tokens[1:]).exp()
+    each = torch.nn.functional.cross_entropy(logits.float(), tokens[1:], reduction="none")
     megabytes = model.get_memory_footprint() / 1e6
-    print(f"{when}: perplexity {perplexity:.3f} on {len(tokens)} tokens, {megabytes:.0f} MB")
+    print(f"{when}: perplexity {each.mean().exp():.3f}, {megabytes:.0f} MB", flush=True)
+    return each
+
+
+def compare(model: Any, tokens: torch.Tensor) -> None:
+    before = losses("before", model, tokens)
+    print(report(convert(model)), flush=True)
+    rise = losses("after", model, tokens) - before
+    doubt = rise.std(correction=0) / len(rise) ** 0.5
+    print(f"{rise.mean().expm1():+.1%} on {len(tokens)} tokens; standard error {doubt:.1%}")
 
 
 def answer(model: Any, tokenizer: Any, question: str, most: int) -> None:
@@ -42,11 +51,13 @@ def answer(model: Any, tokenizer: Any, question: str, most: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     add = parser.add_argument
-    add("text", nargs="?", type=Path, default=Path(__file__).parent / "gettysburg.txt")
+    add(
+        "text", nargs="?", type=Path, default=Path(__file__).parents[1] / "docs" / "architecture.md"
+    )
     add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    add("--tokens", type=int, default=512, help="the most of the text that are read")
+    add("--tokens", type=int, default=1024, help="the most of the text that are read")
     add("--ask", default="What is the capital of France?", metavar="QUESTION")
-    add("--answer", type=int, default=40, metavar="TOKENS", help="the most that are generated")
+    add("--answer", type=int, default=16, metavar="TOKENS", help="the most that are generated")
     add("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     options = parser.parse_args()
     try:
@@ -59,9 +70,7 @@ def main() -> None:
         if len(ids) < 2:
             raise ValueError(f"a perplexity needs two tokens, and {len(ids)} were read")
         with torch.no_grad():
-            describe("before", model, tokens := torch.tensor(ids, device=options.device))
-            print(report(convert(model)))
-            describe("after", model, tokens)
+            compare(model, torch.tensor(ids, device=options.device))
         if options.answer > 0:
             answer(model, tokenizer, options.ask, options.answer)
     except (OSError, ValueError, opforge.OpforgeError) as error:

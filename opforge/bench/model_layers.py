@@ -58,15 +58,14 @@ class Layers:
         for name, module in list(layers.named_modules()):
             if isinstance(module, nn.Linear):
                 layers.set_submodule(name, make(module))
-        if compiled:
-            torch.compiler.reset()
-            for layer in layers:
-                layer.compile(dynamic=False)
+        for layer in layers if compiled else ():
+            layer.compile(dynamic=False)
         return replace(self, layers=layers)
 
 
 def peers(compiled: bool) -> dict[str, Callable[[Layers], Layers]]:
     """Each makes its layers from plain ones. FBGEMM's operators leave nothing to compile."""
+    torch.compiler.reset()  # Or many shapes would pass its limit, and run uncompiled.
     makers: dict[str, Any] = {"bf16": lambda linear: linear, "torch-fp8": _TorchFP8}
     found: dict[str, Callable[[Layers], Layers]] = {
         name + ", compiled" * compiled: partial(Layers.with_linears, make=make, compiled=compiled)

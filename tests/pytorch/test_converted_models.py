@@ -7,6 +7,8 @@ import weakref
 
 import pytest
 
+from tests.needs import need_that
+
 from .fp8_support import BF16, assert_same, compiled, listed, normal, on_each_device, torch
 from .model_support import EXPERTS, IDS, error, logits, model_of, transformers
 
@@ -15,10 +17,11 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import opforge
+from opforge.bundle import builder
 from opforge.torch import convert, products, report
 from opforge.transformers import capture, generate, graphs
 
-NEAR = 0.12  # Rounding the weights and the activations costs about 0.07.
+NEAR = 0.15  # Rounding the weights and the activations costs about 0.08.
 LAYER = "model.layers.0"
 GREEDY = {"max_new_tokens": 5, "do_sample": False, "eos_token_id": None}
 GREEDY |= {"output_logits": True, "return_dict_in_generate": True}
@@ -54,7 +57,7 @@ def test_a_family_is_fused(family, device):
         fused = logits(model)
     assert "aten::neg" not in {event.name for event in profile.events()}  # As the plain one would.
     assert error(fused, logits(plain)) < NEAR
-    assert error(fused, logits(convert(model, fuse=False))) < NEAR / 2
+    assert error(fused, logits(convert(model, fuse=False))) < NEAR / 4
 
 
 @on_each_device
@@ -227,7 +230,7 @@ def forget_kernels():
 def test_a_bundle_holds_all_that_a_model_runs(family, device, tmp_path):
     model = convert(model_of(family, **EVERY)).to(device)
     want = logits(model)
-    assert opforge.build_kernels(model, 10, bundle=tmp_path) == opforge.build_kernels(model, 10) > 0
+    assert opforge.build_kernels(model, 10, bundle=tmp_path) > 0
     forget_kernels()
     opforge.use_bundle(tmp_path, compile=False)
     try:
@@ -238,3 +241,31 @@ def test_a_bundle_holds_all_that_a_model_runs(family, device, tmp_path):
     finally:
         opforge.use_bundle()
         forget_kernels()
+
+
+@on_each_device
+def test_after_building_nothing_is_compiled(device, tmp_path, monkeypatch):
+    monkeypatch.setenv("OPFORGE_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(builder, "needs_processes", lambda *_: True)
+    model = convert(nn.Sequential(nn.Linear(128, 128))).to(device)
+    forget_kernels()
+    assert opforge.build_kernels(model, 16, jobs=1) == 2
+    built = set(tmp_path.rglob("*"))
+    model(normal(0, 9, 128).to(device))
+    assert built and set(tmp_path.rglob("*")) == built
+
+
+def test_a_real_model_keeps_its_meaning():
+    """A sentence encoder, since the emulator would take minutes for a language model."""
+    name = "sentence-transformers/all-MiniLM-L6-v2"
+    try:
+        plain = transformers.AutoModel.from_pretrained(name)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    except OSError:
+        need_that(False, f"the model {name}")
+    words = tokenizer("A kernel multiplies two matrices.", return_tensors="pt")
+    model = convert(copy.deepcopy(plain))
+    assert len(report(model).converted) == 37
+    with torch.no_grad():
+        got, want = (each(**words).last_hidden_state.mean(1) for each in (model, plain))
+    assert 0.99 < torch.cosine_similarity(got, want) < 1

@@ -262,6 +262,9 @@ def _attention_of(layer: _Layer) -> _Half:
         _set_class(block, _subclass(_Attention, block.__class__))
     packed, head = [_pack(linears, name) for name in _PACKED], block.head_dim
     first_half = (torch.arange(head, device=linears[0].weight.device) < head // 2).float()
+    for tensor in (*packed, first_half):
+        if tensor is not None:  # Or a compiled graph would copy it on each replay.
+            torch._dynamo.mark_static_address(tensor, guard=False)
     counts = [linear.out_features // head for linear in linears[:2]]
     inner = [(block, name, block._modules[name]) for name in (*_QKV, *by_head)]
     modules = ((None, "input_layernorm", norm), (None, "self_attn", block), *inner)
@@ -322,7 +325,10 @@ def _tensors(linears: Sequence[FP8Linear], names: Sequence[str]) -> Iterator[Any
 
 
 def _pack(linears: Sequence[FP8Linear], name: str) -> Tensor | None:
-    """One tensor, of which each layer's becomes a view. If they are such views, none moves."""
+    """One tensor, of which each layer's becomes a view. If they are such views, none moves.
+
+    All are detached, since `torch.compile` loses track of the sizes of a view's base.
+    """
     parts = [linear._buffers[name] for linear in linears]
     if (first := parts[0]) is None:
         return None
@@ -332,8 +338,8 @@ def _pack(linears: Sequence[FP8Linear], name: str) -> Tensor | None:
         for one, other in pairwise(parts)
     )
     if adjacent and all(part.is_contiguous() for part in parts):
-        return first.as_strided((sum(map(len, parts)), *first.shape[1:]), first.stride())
+        return first.as_strided((sum(map(len, parts)), *first.shape[1:]), first.stride()).detach()
     whole = torch.cat([part.contiguous().view(torch.uint8) for part in parts]).view(first.dtype)
     for linear, part in zip(linears, whole.split(list(map(len, parts))), strict=True):
-        linear._buffers.update({name: part})
-    return whole
+        linear._buffers.update({name: part.detach()})
+    return whole.detach()
