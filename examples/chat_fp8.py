@@ -3,7 +3,7 @@
     python examples/chat_fp8.py [TEXT] [--model NAME_OR_FOLDER] [--ask QUESTION] [--device cpu]
 
 It needs the `examples` extra, and downloads the model from Hugging Face. The default text is a page
-of opforge's manual, which the model cannot have learnt by heart. On a CPU the generated kernels run
+of opforge's manual, which the model cannot have seen. On a CPU the generated kernels run
 on the emulator, which takes several minutes.
 """
 

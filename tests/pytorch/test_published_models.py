@@ -67,6 +67,20 @@ def test_a_mixture_of_experts_loads_and_is_saved_as_it_came(family, layout, devi
     assert_saved_as_it_came(model, tmp_path)
 
 
+@pytest.mark.parametrize("layout", ["block", "static"])
+def test_each_method_may_use_the_names_of_the_other(layout, tmp_path):
+    def rename(tensors):
+        for key in list(tensors):
+            tensors[key.removesuffix("_inv")] = tensors.pop(key)
+
+    reference = publish(tmp_path, layout, model_of(), edit=rename)
+    blocks = compressed("block", "group", True)
+    blocks["config_groups"]["group_0"]["weights"]["block_structure"] = [128, 128]
+    older = {"quant_method": "fp8", "activation_scheme": "static"}
+    configure(tmp_path, blocks if layout == "block" else older)
+    assert error(logits(load(tmp_path)), logits(reference)) < NEAR
+
+
 def test_ignored_modules_biases_and_a_base_model(tmp_path):
     reference = publish(tmp_path, "channel", model_of("qwen2"), ignored=["o_proj"])
     model = load(tmp_path, attn_implementation="eager", use_cache=False)
