@@ -58,6 +58,7 @@ def _normed(
     spec: str, inputs: list[Tensor], eps: float, given: Tensor | None, bound: float | None
 ) -> list[Tensor]:
     run = quantizer(spec, "hidden_states", inputs[0].dtype, static=given is not None)
+    inputs = [each.contiguous() for each in inputs]  # As in `quantize`.
     if given is None:
         return run(*inputs, params={"eps": eps, "bound": bound or NO_BOUND})
     return run(*inputs, given, params={"eps": eps})
@@ -105,7 +106,10 @@ def fp8_norm_qkv(
     if one_position := bool(cos.numel() == head):
         inputs += [cos.flatten(), sin.flatten(), first_half]
     else:
-        inputs += [*(t.expand(batch, length, head).flatten(0, 1) for t in (cos, sin)), first_half]
+        inputs += [
+            *(t.expand(batch, length, head).contiguous().flatten(0, 1) for t in (cos, sin)),
+            first_half,
+        ]
     rotate = _rotary(int(heads), dtype, q_gain is not None, one_position)
     if q_gain is None or k_gain is None:
         rotated = rotate(*inputs)

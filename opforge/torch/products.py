@@ -78,6 +78,7 @@ def quantize(
     x: Tensor, blocks: bool, given: Tensor | None, bound: float | None
 ) -> Sequence[Tensor]:
     """FP8 values and their scales: those that are `given`, or else of each row or 1 x 128 block."""
+    x = x.contiguous()  # A view has kernels of its own, which `build_kernels` cannot foresee.
     if given is not None:
         static = quantizer("std.quantize_static", "input", x.dtype, scales=_A_SCALES[given.dim()])
         return static(x, given)

@@ -251,7 +251,7 @@ def test_after_building_nothing_is_compiled(device, tmp_path, monkeypatch):
     forget_kernels()
     assert opforge.build_kernels(model, 16, jobs=1) == 2
     built = set(tmp_path.rglob("*"))
-    model(normal(0, 9, 128).to(device))
+    model(normal(0, 9, 256).to(device)[:, :128])
     assert built and set(tmp_path.rglob("*")) == built
 
 
