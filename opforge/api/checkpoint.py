@@ -21,7 +21,7 @@ from opforge.runtime.tensor_file import Contents, Unreadable
 from opforge.runtime.views import View
 
 FORMAT_VERSION = 1
-_VERSION_KEY = "opforge_checkpoint"
+_VERSION_KEY, EXPORT_KEY = "opforge_checkpoint", "opforge_export"
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class _Metadata:
 
 def save(path: Any, engine: Engine, parameters: Mapping[str, float]) -> None:
     op, memory, tensors = engine.plan.op, engine.memory, _tensors(engine)
-    with _naming("save", path, f"; the tables take {_bytes(tensors):,} bytes") as checked:
+    with naming("save", path, f"; the tables take {_bytes(tensors):,} bytes") as checked:
         engine.settle(changing=op.cache != op.table)  # Go on from what the file holds.
         saved = _Metadata(
             op.variant.of(op.name),
@@ -59,7 +59,7 @@ def save(path: Any, engine: Engine, parameters: Mapping[str, float]) -> None:
 def load(path: Any, engine: Engine, begin: Callable[[], None]) -> dict[str, float]:
     """Gives the saved parameters. Nothing changes before `begin` is called."""
     memory, tensors = engine.memory, _tensors(engine)
-    with _naming("load", path) as checked, checked.open("rb") as file:
+    with naming("load", path) as checked, checked.open("rb") as file:
         found = tensor_file.contents(file)
         saved = _metadata(found)
         tensor_file.check_sum(file, found, tensors)
@@ -69,7 +69,7 @@ def load(path: Any, engine: Engine, begin: Callable[[], None]) -> dict[str, floa
                 f"its seed is {saved.seed}, and this group's CUDA graphs would keep {engine.seed}; "
                 "load before recording them, or give the group that seed"
             )
-        with _naming("load", path, "; some tables have changed, so load again"):
+        with naming("load", path, "; some tables have changed, so load again"):
             engine.settle(changing=True)
             begin()
             for name, stored in found.tensors.items():
@@ -82,7 +82,7 @@ def load(path: Any, engine: Engine, begin: Callable[[], None]) -> dict[str, floa
 
 
 @contextmanager
-def _naming(action: str, path: Any, more: str = "") -> Iterator[Path]:
+def naming(action: str, path: Any, more: str = "") -> Iterator[Path]:
     if not isinstance(path, str | os.PathLike):
         raise ArgumentError(f"path is a {type(path).__name__}; expected a file's path")
     checked = local_path(path, CheckpointError)
@@ -96,6 +96,8 @@ def _naming(action: str, path: Any, more: str = "") -> Iterator[Path]:
 
 def _metadata(found: Contents) -> _Metadata:
     version = found.metadata.get(_VERSION_KEY)
+    if EXPORT_KEY in found.metadata:
+        raise Unreadable("it was exported for serving, and training cannot go on from it")
     if version is None:
         raise Unreadable("opforge did not save it; pass its arrays to `write` instead")
     if version != str(FORMAT_VERSION):

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opforge.api import batches, checkpoint
+from opforge.api.export import export
 from opforge.api.host_rows import HostRows
 from opforge.api.parameters import checked_parameters
 from opforge.dsl.dtypes import F32, DType
@@ -337,6 +338,22 @@ class TableGroup:
         with self._lock, self._turn(stream):
             self._parameters = checkpoint.load(path, self._engine, begin)
             self._half_loaded = False
+
+    def export(
+        self,
+        path: str | os.PathLike[str],
+        format: str | Mapping[int, str] = "f16",
+        *,
+        exponent_bias: int = 7,
+        stream: Any = None,
+    ) -> None:
+        """Writes rows for serving, as lookups see them, in f16, fp8, int8 or int4. Waits.
+
+        A dict gives the format of each table to write. `exponent_bias` is that of fp8.
+        """
+        with self._lock, self._turn(stream):
+            self._need_whole()
+            export(path, self._engine, self._parameters, format, exponent_bias)
 
     @property
     def parameters(self) -> Mapping[str, float]:

@@ -29,8 +29,10 @@ _CODES = {
     dtypes.I16.numpy: "I16",
     dtypes.I32.numpy: "I32",
     dtypes.I64.numpy: "I64",
+    np.dtype("u1"): "U8",
 }
 _DTYPES = {code: dtype for dtype, code in _CODES.items()}
+_BYTE = np.dtype("u1")
 
 
 class Unreadable(Exception):
@@ -49,13 +51,29 @@ class Stored:
 
 
 @dataclass(frozen=True)
+class Computed:
+    """A tensor of bytes that is made while it is written."""
+
+    shape: tuple[int, ...]
+    pieces: Iterable[np.ndarray[Any, Any]]
+    dtype: np.dtype[Any] = _BYTE
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape)
+
+
+@dataclass(frozen=True)
 class Contents:
     metadata: Mapping[str, str]
     tensors: Mapping[str, Stored]  # In the order of their bytes.
 
 
 def write(
-    file: BinaryIO, device: Device, tensors: Mapping[str, View], metadata: Mapping[str, str]
+    file: BinaryIO,
+    device: Device,
+    tensors: Mapping[str, View | Computed],
+    metadata: Mapping[str, str],
 ) -> None:
     """Adds `order` and `crc32` to the metadata.
 
@@ -77,14 +95,17 @@ def write(
     checksum = _checksum_of(metadata)
     file.write(header(checksum))
     for _, view in ordered:
-        for at in range(0, view.nbytes, _PIECE_BYTES):
-            size = min(_PIECE_BYTES, view.nbytes - at)
-            piece = view._replace(pointer=view.pointer + at, shape=(size,), dtype=np.dtype("u1"))
-            data = device.download(piece).data
-            checksum = zlib.crc32(data, checksum)
-            file.write(data)
+        for piece in view.pieces if isinstance(view, Computed) else _downloaded(device, view):
+            checksum = zlib.crc32(piece.data, checksum)
+            file.write(piece.data)
     file.seek(0)
     file.write(header(checksum))
+
+
+def _downloaded(device: Device, view: View) -> Iterator[np.ndarray[Any, Any]]:
+    for at in range(0, view.nbytes, _PIECE_BYTES):
+        size = min(_PIECE_BYTES, view.nbytes - at)
+        yield device.download(view._replace(pointer=view.pointer + at, shape=(size,), dtype=_BYTE))
 
 
 def contents(file: BinaryIO) -> Contents:
@@ -141,7 +162,7 @@ def read_into(file: BinaryIO, stored: Stored, device: Device, target: View) -> N
         device.wait()
 
 
-def _widest_first(tensors: Mapping[str, View | Stored]) -> tuple[str, ...]:
+def _widest_first(tensors: Mapping[str, View | Stored | Computed]) -> tuple[str, ...]:
     """So that each is aligned for a reader that maps the file."""
     return tuple(sorted(tensors, key=lambda name: -tensors[name].dtype.itemsize))
 

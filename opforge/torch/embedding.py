@@ -1,6 +1,7 @@
 """Any embedding spec as an `nn.Module`."""
 
 import numbers
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -176,6 +177,20 @@ class EmbeddingTables(TableModule):
                 f"{self._op.name} has no `update`; give `parameters()` to a PyTorch optimizer"
             )
         return TableOptimizer(self)
+
+    def export(
+        self,
+        path: str | os.PathLike[str],
+        format: str | Mapping[int, str] = "f16",
+        *,
+        exponent_bias: int = 7,
+    ) -> None:
+        """Writes rows for serving, as `TableGroup.export` does. Waits."""
+        if self._values.is_meta:
+            raise ArgumentError("the tables are on the meta device, so they have no rows to export")
+        with self._tables.lock:
+            numbers, stored = self.hyperparameters, self._stored()
+            self._tables.export(stored, path, numbers, format, exponent_bias)
 
     def check(self) -> None:
         """Waits, and raises `BatchError` if a kernel has skipped a lookup."""

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from opforge.api.batches import io_shape, sizes_of
 from opforge.api.embedding import EmbeddingOp, Table
+from opforge.api.export import export
 from opforge.api.table_group import TableGroup
 from opforge.dsl import ir
 from opforge.errors import ArgumentError, DeviceError
@@ -323,6 +324,13 @@ class Tables:
                 weighted = any(key[0] for key, one in self._groups.items() if one is self.current)
                 group = self.group(stored, weighted)
                 group.prefetch(*_views(lookups, self._where)[:2], batch_sizes=lookups.batch_sizes)
+
+    def export(self, stored: Sequence[Tensor], path: Any, *arguments: Any) -> None:
+        weighted = any(key[0] for key, one in self._groups.items() if one is self.current)
+        group = self.group(stored, weighted)
+        group._memory.step, group._memory.values = map(torch_view, stored[:2])
+        with group._turn(current_stream(self._where)):
+            export(path, group._engine, *arguments)
 
     def cache_stats(self, reset: bool) -> CacheStats:
         with self.lock:
