@@ -31,7 +31,7 @@ def inputs_of(op: ir.Op) -> dict[str, ArrayType]:
     if not isinstance(op, ir.Embedding):
         return _types(op.inputs)
     types = {"ids": ArrayType(("ids",), I64.numpy), "offsets": ArrayType(("bags + 1",), I64.numpy)}
-    if "sample_weight" in ir.inputs_of(op.coef):
+    if op.weighted:
         types["sample_weights"] = ArrayType(("ids",), F32.numpy)
     return types
 

@@ -86,7 +86,8 @@ def training_step(
         raise ArgumentError(f"grad has shape {given.shape}; expected {output.shape}")
     (joined := np.empty(output.shape))[order] = given
     grads = embedding.split_features(op, joined, [part.shape for part in parts])
-    sums = embedding.row_gradients(op, tables, batch, grads, parameters)
+    at = embedding.Moment(states, stored.step, totals)
+    sums = embedding.row_gradients(op, tables, batch, grads, parameters, at=at)
     gradients = [None if t in stored.frozen else SparseGradient(*x) for t, x in enumerate(sums)]
     if op.optimizer:
         tables, states, totals = embedding.update(
@@ -115,7 +116,7 @@ def _batch(
     ids, offsets = _vector("ids", ids, I64, stream), _vector("offsets", offsets, I64, stream)
     features, by_rank = len(stored.features), None
     if sample_weights is not None:
-        if "sample_weight" not in ir.inputs_of(op.coef):
+        if not op.weighted:
             raise ArgumentError("sample_weights is given, but this variant's coef does not read it")
         sample_weights = _vector("sample_weights", sample_weights, F32, stream)
         if sample_weights.shape != ids.shape:

@@ -394,6 +394,7 @@ class TableGroup:
         )
         layout, inputs = lay_out(self._plan, [size]), programs.constants(self._plan)
         inputs |= {"id_count": ids, "span_count": layout.span_count, "bag_count": layout.bag_count}
+        inputs["class_blocks"] = layout.class_blocks
         kept = self._engine.workspace.kept_bytes(ids, layout.bag_count)
         return scratch_bytes(programs.training_scratch(self._plan), inputs) + sum(kept)
 

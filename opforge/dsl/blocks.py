@@ -220,7 +220,9 @@ class Body:
             for node, _ in syntax.walk(expr)
             if isinstance(node, syntax.Name) and node.text in names
         }
-        scope = replace(self.scope, symbols=symbols | given, no_reductions=_NO_RULE_REDUCTION)
+        scope = replace(
+            self.scope, symbols=symbols | given, no_reductions=_NO_RULE_REDUCTION, built_in={}
+        )
         return self.value(expr, kind, context=Context(scope if axes else replace(scope, axes={})))
 
     def value(
@@ -377,8 +379,11 @@ class Body:
             for node in ir.walk(root):
                 if isinstance(node, ir.Reduce) and not reductions:
                     return self.report.add(node.loc, f"{what} cannot depend on a reduction", fix)
+                if isinstance(node, ir.Position) and not reductions:
+                    return self.report.add(node.loc, f"{what} cannot depend on an index", fix)
                 if type(node) is ir.Ref and node.name not in helpers and not allowed(node.name):
-                    return self.report.add(node.loc, f"{what} cannot depend on `{node.name}`", fix)
+                    name = node.name.removeprefix("@")
+                    return self.report.add(node.loc, f"{what} cannot depend on `{name}`", fix)
         return None
 
 

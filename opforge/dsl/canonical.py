@@ -35,6 +35,8 @@ def _embedding(op: ir.Embedding) -> Iterator[str]:
     yield from (f"table {_storage(op.table)}", f"cache {_storage(op.cache)}")
     yield f"output {op.output.name}" + " pooled" * op.pooled
     yield f"coef {_formula(op.coef)}"
+    if op.pooling:
+        yield f"pooling {_formula(op.pooling)}"
     if op.upstream:
         yield f"upstream {_formula(op.upstream)}"
     if op.unscales:

@@ -2,15 +2,14 @@
 
 from dataclasses import replace
 
-from opforge.dsl import advice, checked, syntax
+from opforge.dsl import advice, checked, ir, nodes, syntax
 from opforge.dsl.blocks import Body
 from opforge.dsl.check_optimizer import BUILT_IN_INPUTS
 from opforge.dsl.diagnostics import Report, closest, place
-from opforge.dsl.ir import D, Equation, Loc
+from opforge.dsl.ir import D, Equation, J, Loc
 from opforge.dsl.scopes import Symbol
 
-_LINEAR = "pooling is a weighted sum of rows, so that backward follows from it"
-_USE_COEF = "weight lookups with `coef`; apply the rest to the output, or in an optimizer's `read`"
+_USE_OUTPUT = "give the output an equation in place of `coef`, as in `y[d] = max(j: w[j, d])`"
 _LIKE_TABLE = "like_table"
 _TARGETS = {
     "coef": Symbol("weight of a lookup", "real"),
@@ -22,9 +21,16 @@ _TARGETS = {
 def check_embedding(body: Body) -> checked.Embedding | None:
     if not body.within_limits():
         return None
-    scope = body.scope
-    scope.no_reductions = (f"an embedding cannot hold a reduction: {_LINEAR}", _USE_COEF)
-    scope.symbols["sample_weight"] = Symbol("input", "real")
+    scope, pooling, targets = body.scope, _output_name(body), dict(_TARGETS)
+    if pooling:
+        columns = (s.name for table in body.all(syntax.Table) for s in table.target.subscripts)
+        scope.column = next(columns, "d")
+        scope.built_in = {"dim": (ir.Ref("int", nodes.NOWHERE, body.block.loc, ir.DIM),)}
+        del targets["coef"]
+        targets[pooling] = Symbol("output", "real", (D,))
+    else:
+        scope.no_reductions = ("only the equation of the output can hold a reduction", _USE_OUTPUT)
+    scope.symbols["sample_weight"] = Symbol("input", "real", (J,) if pooling else ())
     scope.symbols["bag_len"] = Symbol("input", "int")
     scope.symbols["dy"] = Symbol("gradient", "real", (D,))
     params, axes = body.params((*BUILT_IN_INPUTS, *_TARGETS)), body.axes()
@@ -32,24 +38,42 @@ def check_embedding(body: Body) -> checked.Embedding | None:
         fix = f"rename the variant, and use it in `{axis.name} = ...`"
         body.report.add(axis.loc, f"`{axis.name}` is set by an equation", fix)
     optimizer = _optimizer(body)
-    own = {equation.target.text for equation in body.all(syntax.Equation)} | set(scope.symbols)
+    own = _defined(body) | set(scope.symbols)
     for axis in optimizer.interface.axes if optimizer else ():
         if axis.name not in own:
             scope.axes.setdefault(axis.name, axis)
     statement = body.one(syntax.Table)
     table, output = _table(body, statement), _output(body)
     cache = _cache(body, statement.cached) if statement and statement.cached else None
-    equations = body.equations(_TARGETS, "only `dy'` has one here: drop the prime")
-    _check_uses(body, equations, {param.name for param in params})
+    equations = body.equations(targets, "only `dy'` has one here: drop the prime")
+    name = statement.target.text if statement else "w"
+    _check_uses(body, equations, {param.name for param in params}, pooling, name)
     interface, fast_math = body.interface(params, axes), body.fast_math()
     if optimizer:
         _check_clashes(interface, optimizer, body.report, alone=False)
         interface = _join(interface, optimizer.interface)
     if not body.ok or table is None:
         return None
+    parts = table, cache, output, equations, optimizer
     return checked.Embedding(
-        body.block.name, interface, table, cache, output, equations, optimizer, fast_math=fast_math
+        body.block.name, interface, *parts, fast_math=fast_math, pooling=pooling, rows=name
     )
+
+
+def _output_name(body: Body) -> str | None:
+    """If it has an equation. Unless `output` names it, it is a `y` that nothing else uses."""
+    named = [target.text for output in body.all(syntax.Output) for target in output.targets]
+    name = named[0] if named else "y" if "y" not in _mentioned(body) else None
+    return name if name in _defined(body) - set(_TARGETS) else None
+
+
+def _defined(body: Body) -> set[str]:
+    return {equation.target.text for equation in body.all(syntax.Equation)}
+
+
+def _mentioned(body: Body) -> set[str]:
+    found = (node for each in body.all(syntax.Equation) for node, _ in syntax.walk(each.value))
+    return {node.text for node in found if isinstance(node, syntax.Name)}
 
 
 def on_standard_tables(
@@ -100,8 +124,11 @@ def _table(body: Body, table: syntax.Table | None) -> checked.Storage | None:
         body.scope.broken.add("w")
         return None
     name = table.target.text
-    refusal = (f"`{name}` cannot be used here: {_LINEAR}", _USE_COEF)
-    body.declare(name, table.loc, Symbol("table", None, refusal=refusal))
+    refusal = (f"only the equation of the output can read `{name}`", _USE_OUTPUT)
+    rows = Symbol("row of a lookup", "real", (J, D))
+    body.declare(
+        name, table.loc, rows if body.scope.column else Symbol("table", None, refusal=refusal)
+    )
     with body.report.catching():
         if not body.scope.indices(table.target):
             body.report.add(table.loc, "a table's row has elements", f"write `{name}[d]`")
@@ -133,9 +160,8 @@ def _output(body: Body) -> checked.TypeUse | None:
     for target in output.targets[:1]:
         with body.report.catching():
             body.scope.indices(target)
-        for equation in body.all(syntax.Equation):
-            if equation.target.text == target.text:
-                body.report.add(equation.loc, f"the output has no equation: {_LINEAR}", _USE_COEF)
+        if target.text in _TARGETS and target.text in _defined(body):
+            body.report.add(target.loc, f"`{target.text}` cannot name the output", "write `y[d]`")
     return body.type_use(
         output.dtype,
         lambda dtype: not dtype.is_integer and not dtype.is_fp8,
@@ -144,7 +170,9 @@ def _output(body: Body) -> checked.TypeUse | None:
     )
 
 
-def _check_uses(body: Body, equations: tuple[Equation, ...], params: set[str]) -> None:
+def _check_uses(
+    body: Body, equations: tuple[Equation, ...], params: set[str], pooling: str | None, table: str
+) -> None:
     allowed = {
         "coef": (
             {"sample_weight", "bag_len", *params},
@@ -153,20 +181,21 @@ def _check_uses(body: Body, equations: tuple[Equation, ...], params: set[str]) -
         "dy'": ({"dy", *params}, "`dy[d]` and parameters"),
         "pooled": (set(), "`true`, `false` and variants"),
     }
-    mentioned = {
-        node.text
-        for equation in body.all(syntax.Equation)
-        for node, _ in syntax.walk(equation.value)
-        if isinstance(node, syntax.Name)
-    }
+    if pooling:
+        inputs, words = allowed.pop("coef")
+        allowed[pooling] = {table, ir.DIM, *inputs}, f"`{table}`, `dim`, {words}"
+    mentioned = _mentioned(body)
     for equation in equations:
         if equation.name in allowed:
             names, words = allowed[equation.name]
             what, fix = f"`{equation.name}`", f"use only {words}"
-            body.restrict(equation.expr, equations, names.__contains__, what, fix)
+            body.restrict(
+                equation.expr, equations, names.__contains__, what, fix, equation.name == pooling
+            )
         elif equation.name not in mentioned and body.ok:
             match = closest(equation.name, allowed)
-            fix = f"did you mean `{match}`?" if match else "use it in `coef`, `pooled` or `dy'`"
+            uses = f"use it in `{pooling or 'coef'}`, `pooled` or `dy'`"
+            fix = f"did you mean `{match}`?" if match else uses
             body.report.add(equation.loc, f"`{equation.name}` has no effect", fix)
 
 

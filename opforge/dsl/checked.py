@@ -132,7 +132,10 @@ class Optimizer:
 
 @dataclass(frozen=True)
 class Embedding:
-    """`interface` includes the optimizer's. `equations` may define `coef`, `pooled` and `dy'`."""
+    """`interface` includes the optimizer's. `equations` may define `pooled` and `dy'`.
+
+    They may also define `coef`, or else the output, whose name is `pooling`.
+    """
 
     name: str
     interface: Interface
@@ -144,6 +147,8 @@ class Embedding:
     schedules: tuple[Schedule, ...] = ()
     family: Literal["embedding"] = "embedding"
     fast_math: Expr | None = None
+    pooling: str | None = None
+    rows: str = "w"  # What its equations call the table.
 
 
 @dataclass(frozen=True)

@@ -189,7 +189,7 @@ class Typer:
         """The left side is judged first, since the right may be the words of a comment."""
         match expr.args:
             case (syntax.Name(_, name, ()), syntax.Number(_, int(block))) if (
-                block > 1 and _is_index(name, context.scope) and block <= limits.INDEX_BLOCK
+                block > 1 and _is_index(name, context) and block <= limits.INDEX_BLOCK
             ):
                 return _position(syntax.Subscript(expr.args[0].loc, name, block), context)
         args = []
@@ -304,8 +304,10 @@ def _name(name: syntax.Name, context: Context) -> Expr | None:
         return nodes.const(CONSTANTS.get(text, text == "true"), name.loc)
     if _is_broken(name, scope):
         return None
-    if _is_index(text, scope) and not name.subscripts:
+    if _is_index(text, context) and not name.subscripts:
         return _position(syntax.Subscript(name.loc, text, 1), context)
+    if text not in scope.symbols and text in scope.built_in:
+        return _built_in(name, context)
     if text not in scope.symbols:
         raise Problem(name.loc, f"unknown name `{text}`", _fix_for_unknown(text, context))
     symbol = scope.symbols[text]
@@ -333,10 +335,24 @@ def _is_access(name: syntax.Name, context: Context) -> bool:
     return other_index or any(subscript.value for subscript in name.subscripts)
 
 
-def _is_index(text: str, scope: Scope) -> bool:
+def _built_in(name: syntax.Name, context: Context) -> Expr:
+    scope, indices = context.scope, context.scope.indices(name)
+    forms = {ir.ordered(form.varies): form for form in scope.built_in[name.text]}
+    if indices not in forms:
+        known = " or ".join(f"`{scope.spell(name.text, each)}`" for each in forms)
+        cause = f"there is no `{scope.spell(name.text, indices)}`"
+        raise Problem(name.loc, cause, f"write {known}")
+    for subscript, index in zip(name.subscripts, indices, strict=True):
+        _check_bound(subscript, index, context)
+    return replace(forms[indices], loc=name.loc)
+
+
+def _is_index(text: str, context: Context) -> bool:
     """A spec's other names come first."""
+    scope = context.scope
+    indices = scope.roles or [bound.name for bound in context.bound.values()]
     others = (scope.symbols, scope.axes, scope.file.constants, scope.broken, scope.file.broken)
-    return text in (scope.roles or ()) and not any(text in names for names in others)
+    return text in indices and not any(text in names for names in others)
 
 
 def _position(written: syntax.Subscript, context: Context) -> Expr:
@@ -370,12 +386,12 @@ def _fix_for_unknown(text: str, context: Context) -> str:
     if text in scope.file.functions or text in FUNCTIONS:
         return f"call it: `{text}(...)`"
     if any(text == bound.name for bound in context.bound.values()):
-        return f"an index is not a value: it only goes in brackets, as in `x[{text}]`"
+        return f"it is an index here, and takes none itself: write `{text}`"
     for axis in scope.axes.values():
         if text in axis.values:
             return f"it is a value of a variant: write `{axis.name} == {text}`"
     usable = [name for name, symbol in scope.symbols.items() if not symbol.refusal]
-    known = [*context.arguments, *usable, *scope.axes, *scope.file.constants]
+    known = [*context.arguments, *usable, *scope.built_in, *scope.axes, *scope.file.constants]
     return advice.for_name(text, known, [*CONSTANTS, "true", "false"])
 
 

@@ -2,11 +2,11 @@
 
 Nothing here depends on a variant: `if` on variants is folded, plain `fn`s are inlined, constants
 are folded, unused equations are dropped, and every int that meets a real is wrapped in the `real`
-builtin. Indices carry the names of their roles whatever the spec calls them: `d` in an embedding,
-`m`, `n` and `k` in a GEMM, and `m` and `n` in a quantizer.
+builtin. Indices carry the names of their roles whatever the spec calls them: `j` and `d` in an
+embedding, `m`, `n` and `k` in a GEMM, and `m` and `n` in a quantizer.
 """
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal, TypeAlias
@@ -36,11 +36,20 @@ class Index:
 
 
 D, M, N, K = Index("d"), Index("m"), Index("n"), Index("k")
+J = Index("j")  # A lookup's position in its bag.
 # Picks one matrix of a GEMM's batch, or one group of its rows. A kernel computes each apart from
 # the others, so it is in no `varies` and no `indices`.
 G = Index("g")
+
+# An input that a spec's own name would hide has an `@`, so that no other name is its name.
+DIM = "@dim"
 # The names of further indices, which only a computed subscript reaches.
 EXTENTS = ("t", "u", "v", "w")
+
+
+def ordered(indices: Iterable[Index]) -> tuple[Index, ...]:
+    """As they are written in brackets."""
+    return tuple(sorted(indices, key=lambda index: ("gjdtuvwmnk".index(index.name), index.block)))
 
 
 @dataclass(frozen=True)
@@ -142,6 +151,14 @@ class Formula:
     equations: tuple[Equation, ...]
     result: Expr
 
+    def nodes(self) -> Iterator[Expr]:
+        for root in (*(equation.expr for equation in self.equations), self.result):
+            yield from walk(root)
+
+    def changed(self, change: Callable[[Expr], Expr]) -> "Formula":
+        equations = tuple(replace(each, expr=change(each.expr)) for each in self.equations)
+        return Formula(equations, change(self.result))
+
 
 @dataclass(frozen=True)
 class Param:
@@ -239,6 +256,8 @@ class Embedding:
 
     `coef` is real, and reads `sample_weight`, the int `bag_len` and parameters.
     `upstream` replaces the incoming gradient `dy[d]`, element by element, and reads parameters.
+    `pooling` is a bag's output, where that is no weighted sum; `coef` is then 1. It reads
+    `w[j, d]`, `sample_weight[j]`, `bag_len`, `@dim` and parameters, and has no `mean` over j.
     `params` holds the embedding's own and then the optimizer's.
     `cache` is how a device cache holds the rows of `w`; it has every value of the table's dtype.
     """
@@ -257,11 +276,16 @@ class Embedding:
     cache_reasons: tuple[str, ...] = ()  # Of the rules that chose the cache's dtype.
     constraints: tuple[Constraint, ...] = ()
     unscales: bool = False  # Whether gradients come multiplied by a loss scale.
+    pooling: Formula | None = None
     written: tuple[Equation, ...] = field(default=(), compare=False, repr=False)  # Unused ones too.
 
     @property
     def family(self) -> Literal["embedding"]:
         return "embedding"
+
+    @property
+    def weighted(self) -> bool:
+        return "sample_weight" in inputs_of(self.pooling or self.coef)
 
 
 @dataclass(frozen=True)
@@ -422,6 +446,15 @@ def walk(expr: Expr) -> Iterator[Expr]:
         for subscript in expr.at:
             yield from walk(subscript)
     yield expr
+
+
+def spans_row(node: Expr) -> bool:
+    """Whether this node of an embedding would mean something else for a part of a row."""
+    if isinstance(node, Reduce):
+        return node.index == "d"
+    return (
+        node.index.name == "d" if isinstance(node, Position) else getattr(node, "name", "") == DIM
+    )
 
 
 def names_in(*exprs: Expr) -> set[str]:

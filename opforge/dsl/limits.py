@@ -11,6 +11,7 @@ RULES = 128  # Per block.
 AXES = 32  # Per block.
 AXIS_VALUES = 64
 INDEX_BLOCK = 65_536
+BAG_REDUCTIONS = 8  # Over the positions of a bag, in one pooling.
 FACTORS = 64  # In one `sum(k: ...)`.
 RULE_STEPS = 200_000  # Nodes of rules evaluated in the search for a legal variant.
 ERRORS = 50

@@ -88,6 +88,13 @@ def substituted(expr: Expr, values: Mapping[str, Expr]) -> Expr:
     return expr if isinstance(expr, Const | Position) else values.get(expr.name, expr)
 
 
+def rewritten(expr: Expr, values: Mapping[str, Expr]) -> Expr:
+    """The same, where `values` may vary with other indices than the names do."""
+    if type(expr) is Ref and not expr.at:
+        return values.get(expr.name, expr)
+    return mapped(expr, lambda part: rewritten(part, values))
+
+
 def too_deep(loc: Loc) -> Problem:
     cause = f"this expression is nested over the limit of {limits.DEPTH} levels"
     return Problem(loc, cause, "split it into equations; each operator of a chain is a level")

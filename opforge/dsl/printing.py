@@ -18,7 +18,6 @@ _LEVELS = (
     ("^",),
 )
 _LEVEL = {name: level for level, names in enumerate(_LEVELS) for name in names}
-_ORDER = "dtuvwmnk"
 
 
 def format_op(op: ir.Op) -> str:
@@ -49,7 +48,7 @@ def _expr(expr: Expr) -> tuple[str, int]:
     if isinstance(expr, ir.Ref) and expr.at:
         return f"{expr.name}[{', '.join(map(format_expr, expr.at))}]", atom
     if isinstance(expr, ir.Ref):
-        return _indexed(expr.name, sorted(expr.varies, key=lambda i: _ORDER.index(i.name))), atom
+        return _indexed(expr.name, ir.ordered(expr.varies)), atom
     if isinstance(expr, ir.Reduce):
         block = f" per {expr.block}" if expr.block else ""
         return f"{expr.op}({expr.index}{block}: {format_expr(expr.body)})", atom
@@ -91,13 +90,17 @@ def _param(param: ir.Param) -> str:
     return f"param {param.name}{default}" + ("" if param.used else "  # unused")
 
 
-def _equations(equations: Iterable[ir.Equation]) -> Iterator[str]:
+def format_equations(equations: Iterable[ir.Equation]) -> Iterator[str]:
     return (f"{_indexed(e.name, e.indices)} = {format_expr(e.expr)}" for e in equations)
 
 
 def _formula(start: str, formula: ir.Formula) -> list[str]:
     line = f"{start} {format_expr(formula.result)}"
-    return _block(f"{line} where", _equations(formula.equations)) if formula.equations else [line]
+    return (
+        _block(f"{line} where", format_equations(formula.equations))
+        if formula.equations
+        else [line]
+    )
 
 
 def _storage(storage: ir.Storage) -> str:
@@ -109,7 +112,7 @@ def _embedding(op: ir.Embedding) -> Iterator[str]:
     yield f"table {_storage(op.table)}" + f" cached {op.cache.dtype}" * (op.cache != op.table)
     yield f"output: {op.output}"
     yield f"pooled = {str(op.pooled).lower()}"
-    yield from _formula("coef =", op.coef)
+    yield from _formula("y[d] =", op.pooling) if op.pooling else _formula("coef =", op.coef)
     if op.upstream:
         yield from _formula("dy'[d] =", op.upstream)
     if op.optimizer:
@@ -127,7 +130,7 @@ def _optimizer(optimizer: ir.Optimizer) -> Iterator[str]:
         yield from (f"  {line}" for line in _formula("every", aggregate.period))
     if optimizer.read:
         yield from _formula("read", optimizer.read)
-    yield from _equations(optimizer.equations)
+    yield from format_equations(optimizer.equations)
 
 
 def _tensor_op(op: ir.TensorOp) -> Iterator[str]:
@@ -139,11 +142,11 @@ def _tensor_op(op: ir.TensorOp) -> Iterator[str]:
         yield f"gather {_declared(gather.tensor)} = {source}"
     if op.products:
         yield from _products(op)
-    yield from _equations(op.equations)
+    yield from format_equations(op.equations)
     if scatter := op.scatter:
         names = ", ".join(tensor.name for tensor in scatter.terms)
         head = f"scatter {names} to {scatter.rows.name} = {format_expr(scatter.row)}"
-        yield from _block(head, _equations(scatter.equations))
+        yield from _block(head, format_equations(scatter.equations))
 
 
 def _declared(tensor: ir.Tensor) -> str:

@@ -8,7 +8,7 @@ from opforge.dsl import advice, checked, syntax
 from opforge.dsl.checked import Axis, Meaning, TypeUse
 from opforge.dsl.diagnostics import Problem, Report
 from opforge.dsl.dtypes import DTYPES, DType
-from opforge.dsl.ir import Code, Expr, Index, Kind, Loc
+from opforge.dsl.ir import Code, D, Expr, Index, J, Kind, Loc, Ref
 from opforge.dsl.platforms import VENDOR_OF, native
 
 T = TypeVar("T")
@@ -59,7 +59,10 @@ class Symbol:
 
 @dataclass
 class Scope:
-    """`roles` maps index names to m, n, k, g and extents; without it, each of them means d."""
+    """`roles` maps index names to m, n, k, g and extents; without it, each of them means d.
+
+    But where bags are pooled by equations, only `column` does, and any other means j.
+    """
 
     file: FileScope
     symbols: dict[str, Symbol] = field(default_factory=dict)
@@ -70,10 +73,13 @@ class Scope:
     scatters: Mapping[str, str] = field(default_factory=dict)
     grouped: bool = False  # Whether a row's m also tells its g.
     no_reductions: tuple[str, str] | None = None  # The error for one, where they are refused.
+    column: str | None = None
+    # Inputs that a name means only if nothing else has it: for each, its forms.
+    built_in: Mapping[str, tuple[Ref, ...]] = field(default_factory=dict)
 
     def role(self, name: str, loc: Loc) -> str:
         if self.roles is None:
-            return "d"
+            return "d" if self.column in (None, name) else "j"
         if name not in self.roles:
             raise Problem(loc, f"unknown index `{name}`", advice.for_index(self.roles))
         return self.roles[name]
@@ -87,7 +93,13 @@ class Scope:
                 raise Problem(computed.loc, f"{cause}: kernels cannot shift or gather", fix)
             raise Problem(computed.loc, cause, "compute subscripts where a tensor is read")
         indices = tuple(Index(self.role(s.name, s.loc), s.block) for s in name.subscripts)
-        if self.roles is None and indices not in ((), (Index("d"),)):
+        if self.column and indices not in ((), (D,), (J,), (J, D)):
+            raise Problem(
+                name.subscripts[-1].loc,
+                f"a value belongs to a bag, a lookup `j`, a column `{self.column}`, or both",
+                f"write `{name.text}[j, {self.column}]`, or leave an index out",
+            )
+        if self.roles is None and not self.column and indices not in ((), (D,)):
             raise Problem(
                 name.subscripts[-1].loc,
                 "a value belongs to a row or to one element of it: rows cannot see each other",
@@ -107,7 +119,7 @@ class Scope:
         return indices
 
     def spell(self, name: str, indices: Iterable[Index]) -> str:
-        names = {role: text for text, role in (self.roles or {}).items()}
+        names = {role: text for text, role in (self.roles or {self.column or "d": "d"}).items()}
         parts = [names.get(i.name, i.name) + f" // {i.block}" * (i.block > 1) for i in indices]
         return f"{name}[{', '.join(parts)}]" if parts else name
 

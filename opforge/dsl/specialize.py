@@ -10,6 +10,7 @@ from opforge.dsl.first_update import started_from_rows
 from opforge.dsl.folding import Folder
 from opforge.dsl.ir import Equation, Expr, Formula
 from opforge.dsl.neighbours import with_neighbours
+from opforge.dsl.pooling import as_pooling, check_rows_stay
 from opforge.dsl.products import split_products
 from opforge.dsl.regions import check_regions
 from opforge.dsl.scatters import split_scatter
@@ -105,23 +106,34 @@ def _embedding(
     op: checked.Embedding, variant: ir.Variant, schedule: ir.Schedule, folder: Folder
 ) -> ir.Embedding:
     params = op.interface.params
-    equations = folder.equations(op.equations, {*BUILT_IN_INPUTS, *(p.name for p in params)})
+    aggregates = op.optimizer.aggregates if op.optimizer and op.pooling else ()
+    avoid = {*BUILT_IN_INPUTS, *(each.name for each in params + aggregates)}
+    equations = folder.equations(op.equations, avoid, [op.rows])
+    if op.pooling and op.rows != "w":
+        row = {op.rows: ir.Ref("real", frozenset({ir.J, ir.D}), op.table.loc, "w")}
+        equations = tuple(replace(e, expr=nodes.substituted(e.expr, row)) for e in equations)
     # By position, since a parameter of the optimizer may have pushed `coef` to another name.
     given = {old.name: new.expr for old, new in zip(op.equations, equations, strict=True)}
-    coef = _formula(equations, given.get("coef", nodes.const(1.0, op.table.loc)))
+    if op.pooling:
+        coef, pooling = as_pooling(_formula(equations, given[op.pooling]))
+    else:
+        coef, pooling = _formula(equations, given.get("coef", nodes.const(1.0, op.table.loc))), None
     upstream = None
     if "dy'" in given and not _is_name(given["dy'"], "dy"):
         upstream = _formula(equations, given["dy'"])
     pooled = "pooled" not in given or bool(folder.constant(given["pooled"]))
     table, output = _storage(op.table, folder), folder.dtype(op.output) if op.output else F32
-    used = _inputs(coef, upstream)
+    if pooling and not pooled:
+        cause = "with `pooled` false, each output row is a weight times its own row"
+        raise Problem(pooling.result.loc, cause, "write that as `sum(j: WEIGHT * w[j, d])`")
+    used = _inputs(coef, upstream, pooling)
     optimizer = specialize_optimizer(op.optimizer, params, folder) if op.optimizer else None
     if optimizer:
         used |= ir.names_in(*(equation.expr for equation in optimizer.equations))
         used |= _inputs(optimizer.read, *(state.initial for state in optimizer.states))
         for aggregate in optimizer.aggregates:
             used |= _inputs(aggregate.body, aggregate.period)
-    return ir.Embedding(
+    built = ir.Embedding(
         name=op.name,
         variant=variant,
         params=_params(op.interface, used, folder),
@@ -134,8 +146,11 @@ def _embedding(
         optimizer=optimizer,
         schedule=schedule,
         cache_reasons=reasons_for(op.cache.axis, op.interface, variant) if op.cache else (),
+        pooling=pooling,
         written=equations,
     )
+    check_rows_stay(built)
+    return built
 
 
 def _tensor_op(

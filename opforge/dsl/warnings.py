@@ -12,7 +12,7 @@ from opforge.dsl.diagnostics import warning_at
 from opforge.dsl.loader import File
 from opforge.errors import Diagnostic
 
-_EMBEDDING_RESULTS = ("coef", "pooled", "dy'")
+_EMBEDDING_RESULTS = ("coef", "y", "pooled", "dy'")
 
 
 def warnings_of(file: File) -> Iterator[Diagnostic]:

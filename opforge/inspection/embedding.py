@@ -46,6 +46,7 @@ _JOBS = {  # By role, in running order.
     "flush": "writes the cache back to host memory, when asked",
 }
 _WEIGHT_JOBS = _JOBS | {"bags": "gives the sample weights' gradient, if asked"}
+_SAVING_JOBS = _JOBS | {"bags": "reads each bag again, and saves what its lookups' gradients need"}
 
 
 @dataclass(frozen=True)
@@ -110,6 +111,7 @@ def _jobs(op: ir.Embedding, sources: tuple[Source, ...]) -> dict[str, str]:
     order, found = {role: at for at, role in enumerate(_JOBS)}, {}
     for source in sources:
         jobs = _WEIGHT_JOBS if source.name.endswith("_weight_grad") else _JOBS
+        jobs = _SAVING_JOBS if source.name.endswith("_saving") else jobs
         kernels = [(role.rstrip("0123456789"), kernel) for role, kernel in source.kernels]
         for role, kernel in sorted(kernels, key=lambda pair: order.get(pair[0], -1)):
             found[kernel.name] = jobs.get(role, role.replace("_", " ")).format(**words)
@@ -140,5 +142,5 @@ def _work(plan: GroupPlan, sizes: Mapping[str, int]) -> dict[str, int]:
         "lookups": lookups,
         "distinct rows": touched,
         "forward bytes": inputs + lookups * row + output,
-        "backward bytes": inputs + output + updated,
+        "backward bytes": inputs + output + updated + lookups * row * bool(op.pooling),
     }

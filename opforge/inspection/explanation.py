@@ -10,6 +10,8 @@ from typing import Any
 from opforge.api.op import Op
 from opforge.api.tuned import spell
 from opforge.dsl import ir
+from opforge.dsl.pooling import backward_equations
+from opforge.dsl.printing import format_equations
 from opforge.errors import CompileError
 from opforge.inspection import rules
 from opforge.inspection.account import Candidate, schedule_limits
@@ -118,6 +120,7 @@ class Explanation:
             "Edited source": _table(self._files(edits)) if edits else [],
             "Variant": _table(rules.axes(subject)) or ["it has no axes"],
             "Rules": _table(rules.rules(subject)) or ["none bears on it here"],
+            "Derived backward": list(_derived(subject.ir)),
             "Kernels": list(_kernels(subject)),
             f"Schedule at {sizes}": [*account.plan, f"origin: {account.origin}", *limits],
             "The cost model's best": list(self._candidates()),
@@ -235,6 +238,11 @@ def _kernels(subject: Subject) -> Iterator[str]:
         for file, first, end in sorted((f, span.start, span.stop) for f, span in cited if span):
             parts = [line.partition("#")[0].strip() for line in specs[file][first - 1 : end - 1]]
             yield f"  fused: {file}:{first}: {' '.join(parts)}"
+
+
+def _derived(op: ir.Op) -> Iterator[str]:
+    if isinstance(op, ir.Embedding) and op.pooling:
+        yield from format_equations(backward_equations(op))
 
 
 def _working(op: ir.Op, source: Source) -> Iterator[Origin]:

@@ -343,7 +343,7 @@ class EmbeddingTables(TableModule):
 
 def _trained_with(op: ir.Embedding) -> set[str]:
     """The parameters that do more than give a state its initial value."""
-    formulas, names = [op.coef, op.upstream], set()
+    formulas, names = [op.coef, op.pooling, op.upstream], set()
     if op.optimizer:
         formulas += [
             op.optimizer.read,

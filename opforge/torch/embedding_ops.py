@@ -20,6 +20,7 @@ _LIBRARY = torch.library.Library("opforge", "FRAGMENT")
 _TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe)
 _LOOKUPS = "Tensor ids, Tensor offsets, Tensor? sample_weights, SymInt[] batch_sizes"
 _ops = torch.ops.opforge
+_POOLING = "its pooling's gradient"
 _NUMBERS = itertools.count(1)
 
 
@@ -139,6 +140,8 @@ class _LookUp(torch.autograd.Function):
         if anchor is not None and anchor.requires_grad:
             updates_before = anchor._version
             owner._uses.open(ctx)
+        elif anchor is None and owner._tables.rereads:
+            ctx.versions = [tensor._version for tensor in stored[2:]]
         ctx.call = owner, stored, anchor, lookups.batch_sizes, updates_before
         ctx.save_for_backward(wanted, *owner._tables.forward(stored, lookups, out, True)[:3])
         return out
@@ -151,8 +154,13 @@ class _LookUp(torch.autograd.Function):
         features, *saved = ctx.saved_tensors
         lookups = Lookups._make((*saved, batch_sizes))
         _, updates, weighs, *wanted = ctx.needs_input_grad
-        if updates and anchor._version != updates_before and (weighs or loop.recomputed()):
-            raise _later_rows("its sample weights' gradient" if weighs else "its recomputation")
+        if updates and anchor._version != updates_before:
+            if tables.rereads:
+                raise _later_rows(_POOLING)
+            if weighs or loop.recomputed():
+                raise _later_rows("its sample weights' gradient" if weighs else "its recomputation")
+        elif anchor is None and tables.rereads and ctx.versions != [t._version for t in stored[2:]]:
+            raise _later_rows(_POOLING)
         weight_grad = _weight_gradient(owner, stored, lookups, grad, features) if weighs else None
         grads = wanted and [None] * len(wanted)
         if updates and trains(anchor):
@@ -250,9 +258,9 @@ def _copies(tables: Tables, *tensors: Tensor) -> list[Tensor]:
 def _update(owner: Owner, stored: Any, lookups: Lookups, grad: Tensor) -> None:
     """The compiler reuses its arguments' memory, and `stored` may be copies of the tables."""
     tables, loop, anchor = owner._tables, owner._loop, owner._anchor()
-    if loop.recomputed() and owner._uses.outdated(_updates(owner)):
+    if (tables.rereads or loop.recomputed()) and owner._uses.outdated(_updates(owner)):
         _close_traced(owner)
-        raise _later_rows("its recomputation")
+        raise _later_rows(_POOLING if tables.rereads else "its recomputation")
     if in_backward() and not trains(anchor):
         return
     if in_backward() and (not _close_traced(owner) or loop.waits()):

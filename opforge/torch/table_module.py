@@ -95,7 +95,7 @@ class TableModule(nn.Module):
         values = torch.zeros(len(self._slots) + 1, dtype=torch.float32, device=where)
         self.register_buffer("_values", values, persistent=False)
         self.register_buffer("_step", values.new_zeros(2, dtype=torch.int64), persistent=False)
-        tables.clips = op.upstream is not None
+        tables.clips, tables.rereads = op.upstream is not None, op.pooling is not None
         self.scaler = scaler
 
     @property

@@ -85,6 +85,7 @@ class Tables:
     quiet: bool = False  # Whether lookups that are skipped go unreported.
     clips: bool = False  # Whether the spec transforms the incoming gradient.
     unscales: bool = False
+    rereads: bool = False  # Whether backward reads the rows again.
 
     copies: ClassVar[bool] = False  # Whether backward reads a copy of the ids and offsets.
     ignores_length = False  # Whether a sample weight's gradient takes a bag's length for 1.

@@ -8,10 +8,13 @@ from typing import Any
 
 from torchrec.distributed.types import ShardingType
 
-from opforge.api.spec import Spec
+from opforge.api.spec import Spec, load
+from opforge.dsl import ir
 from opforge.errors import ArgumentError
 from opforge.torchrec.optimizers import options_of
 
+_SPLIT_BAGS = ("row_wise", "table_row_wise", "grid_shard")
+_SPLIT_ROWS = ("column_wise", "table_column_wise", "grid_shard")
 _MARKS = ("_optimizer_classes", "_optimizer_kwargs")  # Of `apply_optimizer_in_backward`.
 
 
@@ -39,6 +42,31 @@ _OMITTED = Sealed(None)  # An option of the sharder's that is not for this table
 
 def has_spec(options: Mapping[str, Any]) -> bool:
     return isinstance(options.get("optimizer"), Spec | str | os.PathLike)
+
+
+def own_options(weight: Any, shared: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Those that tell a table's spec, if it has one."""
+    own: Mapping[str, Any] = next(iter(getattr(weight, _MARKS[1], ())), {})
+    if "optimizer" not in own:
+        return {**shared, **own}
+    return {**shared, **own} if own["optimizer"] == shared.get("optimizer") else own
+
+
+def unfit_shardings(options: Mapping[str, Any]) -> dict[str, str]:
+    """The sharding types that would change what a spec means, and why."""
+    if not has_spec(options):
+        return {}
+    spec = given if isinstance(given := options["optimizer"], Spec) else load(given)
+    axes = {axis for each in spec.ops.values() for axis in each} - {"pooling"}
+    variant = {k: v for k, v in (options.get("optimizer_options") or {}).items() if k in axes}
+    op, unfit = spec.op(**variant)._expected, dict[str, str]()
+    if not isinstance(op, ir.Embedding):
+        return unfit
+    if op.pooling or "bag_len" in ir.inputs_of(op.coef):
+        unfit |= dict.fromkeys(_SPLIT_BAGS, f"the pooling of {op.name} needs each bag whole")
+    if op.pooling and any(map(ir.spans_row, op.pooling.nodes())):
+        unfit |= dict.fromkeys(_SPLIT_ROWS, f"the pooling of {op.name} needs each row whole")
+    return unfit
 
 
 def sealed(options: Mapping[str, Any]) -> dict[str, Any]:

@@ -114,7 +114,7 @@ def _facts(kernel: Any, index: int) -> _Facts:
         {k: v for k, v in kernel.fused_optimizer.param_groups[0].items() if k != "params"},
         bool(module._tables.tables[index].frozen and module._tables.places["w"][index]),
         {s.name: (_view((kernel, index), s.name).dtype, s.per_element) for s in states},
-        any(not s.per_element for s in states) or any(isinstance(n, ir.Reduce) for n in nodes),
+        any(not s.per_element for s in states) or any(map(ir.spans_row, nodes)),
         obstacle,
     )
 

@@ -35,6 +35,7 @@ def settling_op(op: ir.Embedding, params: Mapping[str, float]) -> ir.Embedding:
             op,
             pooled=True,
             coef=ir.Formula((), nodes.const(1.0, loc)),
+            pooling=None,
             upstream=None,
             output=DTYPES["f32"],
         )

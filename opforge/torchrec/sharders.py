@@ -11,7 +11,7 @@ from opforge.errors import ArgumentError
 from opforge.torch.loop import Loop
 from opforge.torchrec.kernels import REPLICATED, check_plan, kernels_for
 from opforge.torchrec.modules import ShardedBags, ShardedRows
-from opforge.torchrec.options import has_spec, sealed, tables_own
+from opforge.torchrec.options import has_spec, own_options, sealed, tables_own, unfit_shardings
 
 
 class _Sharder:
@@ -19,11 +19,22 @@ class _Sharder:
 
     fused_params: dict[str, Any] | None
     qcomm_codecs_registry: Any
+    _unfit: frozenset[str] = frozenset()  # For some table of the module that is being planned.
 
     def sharding_types(self, compute_device_type: str) -> list[str]:
-        """The planner may not replicate a table that a spec is to train."""
+        """The planner may not replicate a table that a spec trains, nor split what it pools."""
         stock: list[str] = super().sharding_types(compute_device_type)  # type: ignore[misc]
-        return [s for s in stock if s != REPLICATED or not has_spec(self.fused_params or {})]
+        shared = self.fused_params or {}
+        unfit = {*unfit_shardings(shared), *self._unfit, *[REPLICATED] * has_spec(shared)}
+        return [kind for kind in stock if kind not in unfit]
+
+    def shardable_parameters(self, module: Any) -> dict[str, Any]:
+        """The planner asks this of a module, and then for the sharding types of its tables."""
+        found: dict[str, Any] = super().shardable_parameters(module)  # type: ignore[misc]
+        each = [own_options(weight, self.fused_params or {}) for weight in found.values()]
+        replicas = [REPLICATED] * any(map(has_spec, each))
+        self._unfit = frozenset(replicas).union(*map(unfit_shardings, each))
+        return found
 
     def compute_kernels(self, sharding_type: str, compute_device_type: str) -> list[str]:
         """Those that the planner may choose."""
@@ -47,6 +58,10 @@ class _Sharder:
             )
         check_plan(plan)
         shared = dict(self.fused_params or {})
+        for name, table in tables.items():
+            kind_of_table = plan[name].sharding_type
+            if why := unfit_shardings(own_options(table.weight, shared)).get(kind_of_table):
+                raise ArgumentError(f"table {name} is {kind_of_table}, but {why}; use table_wise")
         loop = Loop(env.process_group if env.world_size > 1 else None, device)
         loop.tell(shared.pop("scaler", None))
         more["qcomm_codecs_registry"] = self.qcomm_codecs_registry

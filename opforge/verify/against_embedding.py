@@ -96,14 +96,14 @@ def _updates(
     ]
     magnitudes = [np.abs(op.output.round(grad).astype(np.float64)) for grad in grads]
     sums = reference.row_gradients(
-        replace(op, upstream=None), tables, batch, magnitudes, terms.parameters
+        replace(op, upstream=None, optimizer=None), tables, batch, magnitudes, terms.parameters
     )
     for table, sheet in checker.sheets:
         if "w'" not in sheet.results or not len(rows := sheet.numbers["row"]):
             continue
         values, old = shown(op, sheet), {}
         sheets = [each for number, each in checker.sheets if number == table]
-        doubt = _SUM + factor_error(sheets, "coef", "dy'")
+        doubt = _SUM + factor_error(sheets, "coef", "dy'", "dw")
         bounds = errors(sheet, doubts={"g": doubt * np.abs(sums[table][1])})
         for storage in storages:
             now = f"{storage.name}_now"
@@ -156,7 +156,7 @@ def _lookups(
         named = terms.rounded | {name: arrays[table] for name, arrays in states.items()} | named
         wanted = function({"w": w}, named, {"output": forms[table]})["output"]
         sheets = [sheet for number, sheet in checker.sheets if number == table]
-        allowed = (_MARGIN * _SUM + _MARGIN * factor_error(sheets, "coef", "read")) * (
+        allowed = (_MARGIN * _SUM + _MARGIN * factor_error(sheets, "coef", "read", "y")) * (
             abs(sums[table]) + abs(exact[table])
         )
         result = Result("output", op.output, got[table], wanted, exact[table], allowed)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -45,20 +45,21 @@ class Checker:
         got = group.forward(batch.ids, batch.offsets, batch.sample_weights, **options)
         want = reference.forward(op, tables, states, batch, params, step, self._totals, note)
         joined = join_features(op, want, flat=got.ndim == 1)
-        self.outputs, doubt = (got, joined), self._fast_error("coef", "read")
+        self.outputs, doubt = (got, joined), self._fast_error("coef", "read", "y")
         results = [compare_output(op, got, joined, doubt)]
         grads = split_features(op, grad, [part.shape for part in want])
         frozen = {table.number for table in group._plan.tables if not table.trained}
         if op.optimizer is None:
             sparse = reference.row_gradients(op, tables, batch, grads, params, note)
-            doubt = self._fast_error("coef", "dy'")
+            doubt = self._fast_error("coef", "dy'", "dw")
             return results + _gradients(group.gradient(grad, dense=True), sparse, doubt)
         group.backward(grad)
         after = reference.update(
             op, tables, states, batch, grads, params, step, self._totals, frozen, note
         )
         new_tables, new_states, self._totals = after
-        touched = [rows for rows, _ in reference.row_gradients(op, tables, batch, grads, params)]
+        linear = replace(op, pooling=None)
+        touched = [r for r, _ in reference.row_gradients(linear, tables, batch, grads, params)]
         old, new = {"w": tables, **states}, {"w": new_tables, **new_states}
         for storage in (op.table, *op.optimizer.states):
             for number, rows in enumerate(touched):
@@ -70,14 +71,15 @@ class Checker:
         return results
 
     def _fast_error(self, *names: str) -> float:
-        """What `math fast` adds to these factors of a lookup, as a share of them."""
-        return factor_error([sheet for _, sheet in self.sheets if _is_fast(sheet)], *names)
+        """What `math fast`, or a pooling's own equations, add to these, as a share of them."""
+        sheets = [sheet for _, sheet in self.sheets if _is_fast(sheet) or "j" in sheet.grid.indices]
+        return factor_error(sheets, *names)
 
     def _update_error(
         self, storage: ir.Storage, table: int, shape: tuple[int, ...]
     ) -> Array | float:
         """What `math fast` adds to the error of a table or a state."""
-        name, doubt = f"{storage.name}'", self._fast_error("coef", "dy'")
+        name, doubt = f"{storage.name}'", self._fast_error("coef", "dy'", "dw")
         for number, sheet in self.sheets:
             if number == table and name in sheet.results and (doubt or _is_fast(sheet)):
                 doubts = {"g": doubt * _largest(sheet.inputs["g"])}

@@ -144,7 +144,7 @@ def test_require_moves_defaults_and_refuses_conflicts():
         (None, "sm_70", {}, "unknown architecture"),
         (None, "sm_90", {"poolng": "sum"}, "did you mean `pooling`"),
         (None, "sm_90", {"lr": 1}, "it is a parameter"),
-        (None, "sm_90", {"pooling": "max"}, "Legal values: sum, mean, sqrt, none"),
+        (None, "sm_90", {"pooling": "min"}, "Legal values: sum, mean, sqrt, none, max"),
     ],
 )
 def test_wrong_requests(op, arch, choices, message):

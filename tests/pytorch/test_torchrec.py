@@ -16,6 +16,7 @@ CASES += [
     "sample weights",
     "empty shards",
     "the planner",
+    "a pooling",
     "mixed plans",
     "host tables",
     "refusals",

@@ -111,6 +111,30 @@ def the_planner():
     passed("the planner")
 
 
+def a_pooling():
+    """Each bag stays whole, and so does each row if the pooling reduces over it."""
+    text = "import std.sgd (sgd)\nembedding own {\n table w[d]: f32\n y[d] = %s\n update sgd\n}"
+    top, scaled = (
+        {"optimizer": opforge.loads(text % y), "learning_rate": 0.1}
+        for y in ("max(j: w[j, d])", "sum(j: w[j, d] / max(d: w[j, d]))")
+    )
+    models = [sharded(True, way, "sums", top) for way in (None, SHARDINGS["column"])]
+    bags, _ = batch(0, 5)
+    rows = INITIAL["shared"]
+    wanted = [rows[bag].amax(0) if bag else torch.zeros(8) for bag in bags[0]]
+    with torch.no_grad():
+        assert_close(models[0](jagged(bags))[:, :8].cpu(), torch.stack(wanted))
+    assert_same_step(*models)
+    with pytest.raises(opforge.ArgumentError, match=r"shared is row_wise, but .* each bag whole"):
+        sharded(True, SHARDINGS["row"], "sums", top)
+    sharder, tables = opforge.torchrec.EmbeddingBagCollectionSharder(), Model("sums").tables
+    assert "row_wise" in sharder.sharding_types("cuda")
+    _apply_optimizer_in_backward(torchrec.optim.SGD, tables.parameters(), scaled)
+    sharder.shardable_parameters(tables)
+    assert set(sharder.sharding_types("cuda")) == {"table_wise"}
+    passed("a pooling")
+
+
 def mixed_plans():
     """A replicated table keeps TorchRec's kernel, and each table may name its own optimizer."""
 
@@ -268,6 +292,7 @@ if __name__ == "__main__":
         sample_weights,
         empty_shards,
         the_planner,
+        a_pooling,
         mixed_plans,
         host_tables,
         refusals,

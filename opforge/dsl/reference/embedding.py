@@ -1,13 +1,15 @@
 """The reference for table-batched embeddings. No function changes its arguments."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from opforge.dsl import ir
 from opforge.dsl.dtypes import F32
+from opforge.dsl.pooling import backward
+from opforge.dsl.reference.bags import Bags
 from opforge.dsl.reference.evaluator import Array, Grid, Sheet, parameters, reduce
 from opforge.errors import ArgumentError
 
@@ -46,6 +48,16 @@ class _Lookups:
     slots: Array  # The row of the output that each goes to.
     coefs: Array
     output_rows: int
+    inputs: Mapping[str, Array]  # The `bag_len` and the `sample_weight` of each.
+
+
+@dataclass(frozen=True)
+class Moment:
+    """What a spec's `read` uses beside the row. `step` is the coming update's."""
+
+    states: States = field(default_factory=dict)
+    step: int = 1
+    aggregates: Mapping[str, float] = field(default_factory=dict)
 
 
 def initial_values(op: ir.Embedding, params: Mapping[str, float]) -> dict[str, float]:
@@ -71,14 +83,44 @@ def forward(
     env = parameters(op, params)
     outputs = []
     for lookups in _lookups(op, tables, batch, env, note):
-        w = _rows(tables[lookups.table], lookups.rows)
-        if op.optimizer and op.optimizer.read:
-            inputs = _row_inputs(op.optimizer, states, lookups.table, lookups.rows)
-            inputs |= {**env, **_known(op.optimizer, aggregates), "w": w, "step": step}
-            grid = Grid(("row", "d"), w.shape)
-            w = _formula("read", op.optimizer.read, grid, inputs, lookups.table, lookups.rows, note)
-        outputs.append(_scatter(lookups.slots, lookups.coefs, w, lookups.output_rows))
+        w = _seen(op, tables, lookups, env, Moment(states, step, aggregates), note)
+        if op.pooling:
+            output = np.zeros((lookups.output_rows, w.shape[1]))
+            output[lookups.slots] = _over_bags("y", op.pooling, lookups, {**env, "w": w}, note)
+        else:
+            output = _scatter(lookups.slots, lookups.coefs, w, lookups.output_rows)
+        outputs.append(output)
     return outputs
+
+
+def _seen(
+    op: ir.Embedding,
+    tables: Sequence[Array],
+    lookups: _Lookups,
+    env: Mapping[str, Any],
+    at: Moment,
+    note: Note = _unnoted,
+) -> Array:
+    w = _rows(tables[lookups.table], lookups.rows)
+    if not (op.optimizer and op.optimizer.read):
+        return w
+    inputs = _row_inputs(op.optimizer, at.states, lookups.table, lookups.rows)
+    inputs |= {**env, **_known(op.optimizer, at.aggregates), "w": w, "step": at.step}
+    grid = Grid(("row", "d"), w.shape)
+    return _formula("read", op.optimizer.read, grid, inputs, lookups.table, lookups.rows, note)
+
+
+def _over_bags(
+    name: str, formula: ir.Formula, lookups: _Lookups, given: Mapping[str, Any], note: Note
+) -> Array:
+    """Its value at each lookup and column."""
+    _, lengths = np.unique(lookups.slots, return_counts=True)
+    grid = Bags(("j", "d"), given["w"].shape, lengths=lengths)
+    inputs = {**given, **{key: each[:, None] for key, each in lookups.inputs.items()}}
+    inputs[ir.DIM] = grid.shape[1]
+    while name in inputs or any(name == equation.name for equation in formula.equations):
+        name += "_"
+    return _formula(name, formula, grid, inputs, lookups.table, lookups.places, note)
 
 
 def row_gradients(
@@ -88,6 +130,7 @@ def row_gradients(
     grads: Sequence[Array],
     params: Mapping[str, float],
     note: Note = _unnoted,
+    at: Moment | None = None,
 ) -> list[tuple[Array, Array]]:
     """For each table, the touched rows in rising order and their summed gradients."""
     env = parameters(op, params)
@@ -97,6 +140,9 @@ def row_gradients(
         if op.upstream:
             grid, inputs = Grid(("lookup", "d"), dy.shape), {**env, "dy": dy}
             dy = _formula("dy'", op.upstream, grid, inputs, lookups.table, lookups.places, note)
+        if op.pooling:
+            given = {**env, "dy": dy, "w": _seen(op, tables, lookups, env, at or Moment())}
+            dy = _over_bags("dw", backward(op).formula("w"), lookups, given, note)
         parts[lookups.table].append((lookups.rows, lookups.coefs, dy))
     gradients = []
     for part in parts:
@@ -134,7 +180,8 @@ def update(
         stored[state.name] = [np.asarray(a).astype(_wide(state)) for a in states[state.name]]
     dtypes = {f"{storage.name}'": storage.dtype for storage in (op.table, *optimizer.states)}
     results = {e.name: dtypes[e.name] for e in optimizer.equations if e.name in dtypes}
-    for table, (rows, g) in enumerate(row_gradients(op, tables, batch, grads, params, note)):
+    sums = row_gradients(op, tables, batch, grads, params, note, Moment(states, step, aggregates))
+    for table, (rows, g) in enumerate(sums):
         if table in frozen:
             continue
         inputs = _row_inputs(optimizer, states, table, rows)
@@ -179,7 +226,9 @@ def traced(
         kinds.setdefault(tuple(sheet.results), []).append((table, sheet))
     trace: dict[str, tuple[Array | None, ...]] = {}
     for kind, alike in kinds.items():
-        if not {"coef", "read", "dy'", "w'"}.isdisjoint(kind):  # A global's terms are left out.
+        if not {"coef", "read", "y", "dy'", "dw", "w'"}.isdisjoint(
+            kind
+        ):  # A global's terms are left out.
             parts: dict[str, list[list[Array]]] = {}
             for table, sheet in alike:
                 for name, value in shown(op, sheet).items():
@@ -196,14 +245,20 @@ def shown(op: ir.Embedding, sheet: Sheet) -> dict[str, Array]:
     if optimizer and "row" in grid.indices:
         written, found = optimizer.written, {"row": sheet.numbers["row"]}
         wide |= {state.name: state.per_element for state in optimizer.states}
+    elif "j" not in grid.indices:
+        written = tuple(e for e in written if not any(map(_spans_lookups, ir.walk(e.expr))))
     wide = {name: per_element for name, per_element in wide.items() if name in sheet.inputs}
-    wide |= {e.name: bool(e.indices) for e in (*sheet.equations, *written)}
+    wide |= {e.name: bool(set(e.indices) - {ir.J}) for e in (*sheet.equations, *written)}
     order, values = {e.name: at for at, e in enumerate(written)}, sheet.values(written)
     for name in sorted(wide, key=lambda name: order.get(name, -1)):
         if name in values and len(grid.shape) > wide[name]:
             full = np.broadcast_to(values[name], grid.shape)
             found[name] = full if full.ndim == 1 + wide[name] else full[:, 0]
     return found
+
+
+def _spans_lookups(node: ir.Expr) -> bool:
+    return isinstance(node, ir.Reduce | ir.Position)
 
 
 def _formula(
@@ -282,7 +337,7 @@ def _lookups(
     bags = sum(batch.batch_sizes)
     if len(offsets) != bags + 1 or (np.diff(offsets, prepend=0, append=len(all_ids)) < 0).any():
         raise ArgumentError(f"`offsets` must be {bags + 1} rising positions in `ids`")
-    if batch.sample_weights is None and "sample_weight" in ir.inputs_of(op.coef):
+    if batch.sample_weights is None and op.weighted:
         raise ArgumentError(f"this variant of {op.name} needs `sample_weights`")
     first = 0
     for table, size in zip(batch.feature_tables, batch.batch_sizes, strict=True):
@@ -293,10 +348,11 @@ def _lookups(
         padding = None if batch.padding_ids is None else batch.padding_ids[table]
         counted = np.ones(len(ids), bool) if padding is None else ids != padding
         kept = np.flatnonzero(counted & (ids >= 0) & (ids < len(tables[table])))
-        inputs = {**env, "bag_len": np.bincount(bag[counted], minlength=size)[bag[kept]]}
+        inputs = {"bag_len": np.bincount(bag[counted], minlength=size)[bag[kept]]}
         if batch.sample_weights is not None:
             inputs["sample_weight"] = _rows(batch.sample_weights, bounds[0] + kept)
         grid, places = Grid(("lookup",), kept.shape), bounds[0] + kept
-        coefs = _formula("coef", op.coef, grid, inputs, table, places, note)
+        shows = _unnoted if op.pooling else note
+        coefs = _formula("coef", op.coef, grid, {**env, **inputs}, table, places, shows)
         slots, output_rows = (bag[kept], size) if op.pooled else (kept, len(ids))
-        yield _Lookups(table, ids[kept], places, slots, coefs, output_rows)
+        yield _Lookups(table, ids[kept], places, slots, coefs, output_rows, inputs)

@@ -3,9 +3,9 @@
 from dataclasses import dataclass, replace
 
 from opforge.dsl import ir, nodes
+from opforge.dsl.derivative import gradients
 from opforge.dsl.dtypes import F32
 from opforge.dsl.reductions import REDUCTIONS
-from opforge.lowering.embedding.derivative import derivative
 from opforge.lowering.embedding.records import storage_fields
 from opforge.lowering.embedding.routines import Input, Routine, routine
 from opforge.lowering.printer import C_KINDS, c_type, comment
@@ -75,7 +75,10 @@ def coef(op: ir.Embedding) -> Routine:
 
 
 def slope(op: ir.Embedding) -> Routine:
-    return _formula("Slope", op, _LOOKUP, derivative(op.coef, "sample_weight"))
+    coef, taken = op.coef, [*value_slots(op), "step", "bag_len", "sample_weight"]
+    seed = coef.result, nodes.const(1.0, coef.result.loc)
+    derived = gradients(coef.equations, [seed], ["sample_weight"], taken, "coef")
+    return _formula("Slope", op, _LOOKUP, derived.formula("sample_weight"))
 
 
 def upstream(op: ir.Embedding) -> Routine:

@@ -82,21 +82,21 @@ class GroupPlan:
 
     @cached_property
     def weighted(self) -> bool:
-        return "sample_weight" in ir.inputs_of(self.op.coef)
+        return self.op.weighted
 
     @cached_property
     def uses_length(self) -> bool:
-        return "bag_len" in ir.inputs_of(self.op.coef)
+        return "bag_len" in ir.inputs_of(self.op.pooling or self.op.coef)
 
     @cached_property
     def scaled(self) -> bool:
-        """Whether coef is anything but 1."""
+        """Whether a lookup's gradient is anything but its bag's."""
         result = self.op.coef.result
-        return not (isinstance(result, ir.Const) and result.value == 1)
+        return bool(self.op.pooling) or not (isinstance(result, ir.Const) and result.value == 1)
 
     @cached_property
     def scaled_by_bag(self) -> bool:
-        return self.op.pooled and not self.weighted
+        return self.op.pooled and not (self.weighted or self.op.pooling)
 
     @cached_property
     def element_bytes(self) -> int:

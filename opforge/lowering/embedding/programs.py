@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from opforge.dsl import ir
-from opforge.lowering.embedding import hooks, records, sources
+from opforge.lowering.embedding import bags, hooks, records, sources
 from opforge.lowering.embedding.layout import CHECKERS, LEAST_UPDATE_TILE, Part
 from opforge.lowering.embedding.plan import MOST_ROWS, GroupPlan
 from opforge.lowering.embedding.pools import MISS_BYTES, MOVE_BYTES
@@ -37,6 +37,12 @@ _AGGREGATE_BLOCKS = 512
 _CACHE_BLOCKS = 8  # For each processor.
 _KEPT = ("kept_ids", "kept_offsets", "kept_weights")
 _MENDING = ("mends", "repairs")
+_WEIGHING = ("wanted", "weight_grad", "ignores_length")
+_LOOKUPS = {  # The module of each, and the arguments that it lacks.
+    "forward": (sources.forward_source, _WEIGHING),
+    "weight_grad": (sources.weight_grad_source, (*_KEPT, *_MENDING)),
+    "saving": (sources.saving_source, (*_KEPT, *_MENDING, *_WEIGHING)),
+}
 _COUNTERS: Arguments = {"ticket": "counters"}
 
 
@@ -96,7 +102,7 @@ def constants(plan: GroupPlan) -> dict[str, Any]:
 def training_scratch(plan: GroupPlan) -> Program:
     """No steps, but the buffers of a forward and its backward."""
     build = Builder("scratch")
-    _lookup_scratch(build, plan)
+    _lookup_scratch(build, plan, "_forward")
     _sort_scratch(build, plan)
     build.scratch("sort_lengths", "4 * bag_count" if plan.counts_lengths else 0)
     build.scratch("moves", f"{MISS_BYTES * plan.cached} * room")
@@ -131,17 +137,18 @@ def _hold(build: Builder, plan: GroupPlan, types: BatchTypes) -> None:
     build.launch(sources.inspect_source(plan, types), "append", grid)
 
 
-def _lookup_scratch(build: Builder, plan: GroupPlan) -> None:
+def _lookup_scratch(build: Builder, plan: GroupPlan, suffix: str = "") -> None:
+    sums = plan.op.pooled and not plan.op.pooling
     build.let("room", "capacity(id_count)")
     build.let("chunk_capacity", "2 * room // least_chunk")
     _lengths(build, plan)
-    build.scratch("chunk_count", 4)
-    build.scratch("work_before", "8 * (span_count + 1)")
-    build.scratch("chunks", f"{records.CHUNK.size} * chunk_capacity")
-    build.scratch("chunk_sums", "4 * chunk_stride * chunk_capacity" if plan.op.pooled else 0)
+    build.scratch(f"chunk_count{suffix}", 4)
+    build.scratch(f"work_before{suffix}", "8 * (span_count + 1)")
+    build.scratch(f"chunks{suffix}", f"{records.CHUNK.size} * chunk_capacity")
+    build.scratch("chunk_sums", "4 * chunk_stride * chunk_capacity" if sums else 0)
 
 
-def _lookup(build: Builder, plan: GroupPlan, types: BatchTypes, forward: bool) -> None:
+def _lookup(build: Builder, plan: GroupPlan, types: BatchTypes, job: str) -> None:
     """A forward copies the batch to `kept_ids` and the rest, where those are not null.
 
     If it `mends`, it reads the offsets from their copy.
@@ -149,19 +156,20 @@ def _lookup(build: Builder, plan: GroupPlan, types: BatchTypes, forward: bool) -
     _lookup_scratch(build, plan)
     if plan.counts_lengths:
         _inspect(build, plan, types)
-    unused = ("wanted", "weight_grad", "ignores_length") if forward else (*_KEPT, *_MENDING)
+    forward, (source, unused) = job == "forward", _LOOKUPS[job]
     shared: Arguments = dict.fromkeys(unused, 0)
     if forward:
         build.fill("io", "io_bytes", "not bag_count")
-    else:
+    elif job == "weight_grad":
         build.fill("weight_grad", "4 * id_count")
+    else:
+        shared["io"] = "gradient"
     each = sources.OFFSET_THREADS * sources.OFFSETS_EACH
     grid = f"2 + min(bag_count // {each}, 4 * processors)"
     build.launch(sources.survey_source(plan, types), "offsets", [grid], shared)
     least = f"{plan.tuning.lookup_blocks} * processors"
     build.let("for_ids", f"id_count // {_IDS_FOR_A_BLOCK}")
     build.let("most_blocks", f"min(max(for_ids, {least}), 4 * {least})")
-    source = sources.forward_source if forward else sources.weight_grad_source
     for at, rows in enumerate(plan.classes):
         first = f"class_blocks[{at}]"
         rounds = build.let("rounds", f"class_blocks[{at + 1}] - {first}")
@@ -217,6 +225,15 @@ def _sort_scratch(build: Builder, plan: GroupPlan) -> None:
     }
     for name, nbytes in buffers.items():
         build.scratch(name, nbytes)
+    if plan.op.pooling:
+        _lookup_scratch(build, plan)
+        saved = bags.saved_by(plan.op)
+        held = [  # The elements of the output, at most.
+            f"(class_blocks[{at + 1}] - class_blocks[{at}]) * {c.lookup_threads * c.vec * c.pieces}"
+            for at, c in enumerate(plan.classes)
+        ]
+        build.scratch("saved", f"{4 * len(saved.arrays)} * ({' + '.join(held)})")
+        build.scratch("notes", f"{4 * saved.notes} * room")
 
 
 def _sort(build: Builder, plan: GroupPlan, types: BatchTypes, when: str = "") -> None:
@@ -245,12 +262,15 @@ def _apply(
 ) -> None:
     """Sorts the batch, unless it is `sorted`, and applies `op`'s optimizer to each of its rows."""
     _sort(build, plan, types, "not sorted")
+    shared = _COUNTERS | {"rows": "storage"}
+    if op.pooling:
+        _lookup(build, plan, types, "saving")
     modules = [sources.update_source(plan, op, rows, types) for rows in plan.classes]
     for role in (role for role, _ in modules[0].kernels if role.startswith("aggregate")):
         grid = [f"min({_AGGREGATE_BLOCKS}, 4 * processors)"]
-        build.launch(modules[0], role, grid, _COUNTERS | {"first_table": 0, "advance": 0})
+        build.launch(modules[0], role, grid, shared | {"first_table": 0, "advance": 0})
     for at, (rows, module) in enumerate(zip(plan.classes, modules, strict=True)):
-        given = _COUNTERS | _tables_of(at) | {"advance": f"last_trained == {at}"} | more
+        given = shared | _tables_of(at) | {"advance": f"last_trained == {at}"} | more
         resident = f"processors * {_RESIDENT_THREADS // rows.update_threads}"
         blocks = build.let("blocks", f"min({resident}, update_tiles)")
         for role in ("tiles", "crossings"):
@@ -337,9 +357,10 @@ def _lay_out(build: Builder, plan: GroupPlan, types: BatchTypes) -> None:
 
 JOBS = {
     "inspect": Job(BATCH, _inspect),
-    "forward": Job((*BATCH, "io", "io_bytes", *_KEPT, *_MENDING), partial(_lookup, forward=True)),
+    "forward": Job((*BATCH, "io", "io_bytes", *_KEPT, *_MENDING), partial(_lookup, job="forward")),
     "weight_grad": Job(
-        (*BATCH, "io", "weight_grad", "wanted", "ignores_length"), partial(_lookup, forward=False)
+        (*BATCH, "io", "weight_grad", "wanted", "ignores_length"),
+        partial(_lookup, job="weight_grad"),
     ),
     "sort": Job(BATCH, _sort),
     "update": Job((*BATCH, "sorted", "gradient"), lambda b, p, t: _apply(b, p, p.op, t, {})),

@@ -177,6 +177,15 @@ UPDATE = _record(
     "int table_count",
     "int advance: Whether this launch ends a step.",
 )
+# A pooling that is no weighted sum has longer ones.
+_SAVED = _record(
+    "Saved",
+    "float* saved: For each bag, ARRAYS arrays as long as its output.",
+    "float* notes: For each position of the batch, NOTES words.",
+    "const void* rows: The Storage of the tables themselves.",
+)
+SAVING = Record(LOOKUP.name, LOOKUP.fields + _SAVED.fields[:2])
+POOLED_UPDATE = Record(UPDATE.name, UPDATE.fields + _SAVED.fields)
 UNIQUE = _record(
     "UniqueArguments",
     "const uint2* pairs",

@@ -4,14 +4,17 @@ What is the same for every row goes to the constructor, per-row values are scala
 values are arrays over the elements that a lane holds.
 """
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
-from opforge.dsl import ir
+from opforge.dsl import ir, nodes
 from opforge.dsl.reductions import REDUCTIONS
 from opforge.lowering.marks import mark
 from opforge.lowering.printer import C_KINDS, Names, cite, expression
+
+COLUMN = "@d"  # The input that has each element's index, for equations that read that.
 
 _WORDS = {"+": "plus", "-": "minus", "*": "times", "/": "over", "^": "to_the"}
 _NUMBERS = {0: "zero", 1: "one", 2: "two", 0.5: "half"}
@@ -26,6 +29,9 @@ class Routine:
     members: tuple[str, ...]
     setup: tuple[str, ...]
     body: tuple[str, ...]
+    arrays: int = 0  # How many values it computes for each element.
+    in_step: bool = False  # Whether it reduces a row within a pass over a bag.
+    by_table: bool = False  # Whether its constructor takes a table's number.
 
 
 @dataclass(frozen=True)
@@ -47,7 +53,7 @@ def routine(
     team: bool = False,
 ) -> Routine:
     """`slots` places parameters and table-wide values in the constructor's `values`."""
-    writer = _Writer(inputs, slots)
+    writer = Writer(inputs, slots)
     for equation in equations:
         with writer.lines_from(equation.loc):
             writer.define(equation)
@@ -63,15 +69,26 @@ def routine(
         with writer.lines_from(returned.loc):
             writer.body.append(f"return {writer.print(returned)};")
     parameters = ["const Team& team"] * team + [writer.parameter(item) for item in inputs]
-    places = ", ".join(f"{place} = {slot}" for slot, place in sorted(writer.places.items()))
-    return Routine(
-        name,
-        "void" if returned is None else C_KINDS[returned.kind],
-        tuple(parameters),
-        (*[f"enum {{ {places} }};  // In `values`."] * bool(places), *writer.members),
-        tuple(writer.setup),
-        tuple(writer.body),
+    return writer.finished(name, parameters, C_KINDS[returned.kind] if returned else "void")
+
+
+def _with_columns(expr: ir.Expr) -> ir.Expr:
+    if not isinstance(expr, ir.Position):
+        return nodes.mapped(expr, _with_columns)
+    column, block = ir.Ref("int", expr.varies, expr.loc, COLUMN), expr.index.block
+    return (
+        column if block == 1 else nodes.call("//", expr.loc, column, nodes.const(block, expr.loc))
     )
+
+
+def _first_best(node: ir.Reduce) -> ir.Expr:
+    """An `argmax` over a row, from reductions of reals."""
+    loc, term = node.loc, node.body
+    best = nodes.call("==", loc, term, replace(node, kind="real", op="max"))
+    wins = nodes.call("or", loc, best, nodes.call("!=", loc, term, term))
+    column = nodes.as_real(nodes.position(ir.D, loc))
+    columns = nodes.call("if", loc, wins, column, nodes.const(math.inf, loc))
+    return nodes.call("int", loc, nodes.reduce("min", "d", columns, node.block, loc))
 
 
 def _in_words(expr: ir.Expr) -> str:
@@ -91,7 +108,7 @@ def _in_words(expr: ir.Expr) -> str:
     return name if plain and len(name) <= _LONGEST_NAME else ""
 
 
-class _Writer:
+class Writer:
     def __init__(self, inputs: Sequence[Input], slots: Mapping[str, int]) -> None:
         self.names, self.slots = Names(), slots
         self.members: list[str] = []
@@ -99,11 +116,19 @@ class _Writer:
         self.body: list[str] = []
         self.varying = {item.name for item in inputs}
         self.arrays = {item.name for item in inputs if item.per_element}
-        self.has_arrays = bool(self.arrays)
+        self.has_arrays, self.given_arrays = bool(self.arrays), len(self.arrays)
         self.known = set(self.varying)
         self.hoisted: dict[ir.Expr, str] = {}
+        self.divisors: set[str] = set()
         self.places: dict[int, str] = {}  # The name of each slot that is read.
         self.owner = ""  # The equation that is being written.
+
+    def finished(self, name: str, parameters: Sequence[str], returns: str = "void") -> Routine:
+        places = ", ".join(f"{place} = {slot}" for slot, place in sorted(self.places.items()))
+        members = (*[f"enum {{ {places} }};  // In `values`."] * bool(places), *self.members)
+        arrays = len(self.arrays) - self.given_arrays
+        lines = tuple(self.setup), tuple(self.body)
+        return Routine(name, returns, tuple(parameters), members, *lines, arrays)
 
     @contextmanager
     def lines_from(self, loc: ir.Loc) -> Iterator[None]:
@@ -122,9 +147,19 @@ class _Writer:
     def spell(self, name: str) -> str:
         return self.names[name] + "[e]" * (name in self.arrays)
 
+    def citation(self, loc: ir.Loc) -> list[str]:
+        return [cite(loc)] * bool(loc.line)
+
+    def declare(self, name: str, per_element: bool) -> None:
+        """A value of the body."""
+        self.known.add(name)
+        self.varying.add(name)
+        self.arrays |= {name} if per_element else set()
+
     def define(self, equation: ir.Equation) -> None:
         kind, name = C_KINDS[equation.expr.kind], self.names[equation.name]
-        citation = [cite(equation.loc)] * bool(equation.loc.line)
+        equation = replace(equation, expr=_with_columns(equation.expr))
+        citation = self.citation(equation.loc)
         self.owner = equation.name.replace("'", "_next")
         if self._uniform(equation.expr):
             value = expression(equation.expr, self._leaf)
@@ -133,16 +168,15 @@ class _Writer:
         else:
             self.body += citation
             value = self.print(equation.expr)
-            self.varying.add(equation.name)
-            if self.has_arrays and equation.expr.varies:
-                self.arrays.add(equation.name)
+            self.declare(equation.name, self.has_arrays and bool(equation.expr.varies))
+            if equation.name in self.arrays:
                 self.body += [f"{kind} {name}[HELD];", f"EACH(e, HELD) {name}[e] = {value};"]
             else:
                 self.body.append(f"const {kind} {name} = {value};")
         self.known.add(equation.name)
 
     def print(self, expr: ir.Expr) -> str:
-        return expression(self._hoist(expr), self._leaf)
+        return expression(self._hoist(_with_columns(expr)), self._leaf)
 
     def _uniform(self, expr: ir.Expr) -> bool:
         reduces = any(isinstance(node, ir.Reduce) for node in ir.walk(expr))
@@ -182,8 +216,9 @@ class _Writer:
         if isinstance(expr, ir.Const):
             return expr
         value = expression(expr, self._leaf)
-        if (name := f"over {value}") not in self.known:
+        if (name := f"over {value}") not in self.divisors:
             self.known.add(name)
+            self.divisors.add(name)
             self.body.append(f"const Divisor {self.names[name]}({value});")
         return ir.Ref(expr.kind, expr.varies, expr.loc, name)
 
@@ -200,6 +235,8 @@ class _Writer:
         return self.spell(node.name)
 
     def _reduce(self, node: ir.Reduce) -> str:
+        if REDUCTIONS[node.op].ranks:
+            return self.print(_first_best(node))
         if node not in self.hoisted:
             term, reducer = self.print(node.body), REDUCTIONS[node.op]
             start, join = reducer.start, reducer.join

@@ -5,9 +5,10 @@ from typing import Any
 
 from opforge.dsl import ir
 from opforge.dsl.dtypes import I64, DType
-from opforge.lowering.embedding import hooks, layout, pools, records
+from opforge.lowering.embedding import bags, hooks, layout, pools, records
 from opforge.lowering.embedding.plan import GroupPlan, RowClass
-from opforge.lowering.printer import c_type, comment, identifier
+from opforge.lowering.embedding.routines import Routine
+from opforge.lowering.printer import C_KINDS, c_type, comment, identifier
 from opforge.lowering.records import Record
 from opforge.lowering.source import Kernel, Source, render
 
@@ -21,6 +22,8 @@ _REGISTER_FILE = 65536
 _CROSSING_REGISTERS = 128
 _DIRECTORY_REGISTERS = 16
 _SPARE_REGISTERS = 8  # The plainest kernels do without them, and gain a block on each processor.
+_BAG_REGISTERS = 8  # For a pooling's own equations, beside their arrays.
+_IN_STEP_REGISTERS = 48  # More, if a pass over a bag reduces each row.
 _MOST_MOVERS = 32  # Lanes that copy one row to or from the cache.
 _BATCH_RECORDS = (records.TABLE, records.SPAN, records.FAULT)
 
@@ -47,6 +50,20 @@ class CacheForm:
     wide: bool  # Whether that differs from the table's type.
 
 
+@dataclass(frozen=True)
+class LookupGradient:
+    """How an update gets one, if pooling is no weighted sum. The last four are of the tables."""
+
+    gradient: Routine
+    arrays: tuple[str, ...]  # The C type of each that is saved.
+    singles: tuple[str, ...]
+    reads_row: bool
+    storage: Record
+    cache: CacheForm | None
+    read: Routine
+    read_states: tuple[str, ...]
+
+
 def survey_source(plan: GroupPlan, types: BatchTypes) -> Source:
     """No table's class and no spec matters to it."""
     constants: dict[str, int] = dict.fromkeys(("HAS_PADDING", "COUNTED_LENGTHS", "WEIGHTED"), False)
@@ -64,13 +81,24 @@ def survey_source(plan: GroupPlan, types: BatchTypes) -> Source:
 
 
 def forward_source(plan: GroupPlan, row_class: RowClass, types: BatchTypes) -> Source:
+    if plan.op.pooling:
+        pooling = bags.forward(plan.op, hooks.value_slots(plan.op))
+        return _lookup("forward", "equations", [], plan, row_class, types, pooling, "output")
     visit = "pool" if plan.op.pooled else "copy"
     return _lookup("forward", visit, [hooks.coef(plan.op)], plan, row_class, types)
 
 
 def weight_grad_source(plan: GroupPlan, row_class: RowClass, types: BatchTypes) -> Source:
-    routines = [hooks.slope(plan.op), hooks.upstream(plan.op)]
-    return _lookup("weight_grad", "dot", routines, plan, row_class, types)
+    op, upstream = plan.op, hooks.upstream(plan.op)
+    if op.pooling:
+        own = bags.weighing(op, hooks.value_slots(op)), "weight_grad"
+        return _lookup("weight_grad", "equations", [upstream], plan, row_class, types, *own)
+    return _lookup("weight_grad", "dot", [hooks.slope(op), upstream], plan, row_class, types)
+
+
+def saving_source(plan: GroupPlan, row_class: RowClass, types: BatchTypes) -> Source:
+    own = bags.saving(plan.op, hooks.value_slots(plan.op)), "saved"
+    return _lookup("saving", "equations", [hooks.upstream(plan.op)], plan, row_class, types, *own)
 
 
 def _lookup(
@@ -80,6 +108,8 @@ def _lookup(
     plan: GroupPlan,
     row_class: RowClass,
     types: BatchTypes,
+    pooling: Routine | None = None,
+    gives: str = "",
 ) -> Source:
     op, threads, read = plan.op, row_class.lookup_threads, hooks.read_hook(plan.op)
     name = f"{identifier(op.name)}_{job}"
@@ -93,18 +123,25 @@ def _lookup(
         "UNROLL": max(1, min(plan.tuning.lookup_unroll, 32 // max(row_words, 1))),
         "LONG_BAG": _LONG_BAG,
     }
+    arguments = records.SAVING if gives == "saved" else records.LOOKUP
+    if pooling:
+        registers += _BAG_REGISTERS + row_class.vec * row_class.pieces * pooling.arrays
+        registers += _IN_STEP_REGISTERS * pooling.in_step
+        constants |= _saved_constants(op) if gives == "saved" else {}
     return _render(
         "lookup",
         name,
         plan,
         f"{job.replace('_', ' ')} of {op.variant.of(op.name)}",
-        {"bags": Kernel(f"{name}_bags", records.LOOKUP, threads)},
+        {"bags": Kernel(f"{name}_bags", arguments, threads)},
         _batch_types(types) | {"Weight": op.table.dtype, "Output": op.output},
         constants,
-        (*_BATCH_RECORDS, records.CHUNK, records.storage_record(op, plan.cached), records.LOOKUP),
+        (*_BATCH_RECORDS, records.CHUNK, records.storage_record(op, plan.cached), arguments),
         visit=f"embedding/visit_{visit}.j2",
         routines=[*routines, hooks.read(op)],
         read_states=list(hooks.states_read(op, read)),
+        pooling=pooling,
+        gives=gives,
         read_uses_step=read is not None,
         blocks=_blocks(plan, registers, row_class, threads),
         cache=_cache_form(op, row_class.cached),
@@ -179,16 +216,22 @@ def update_source(
     registers = tuning.update_registers + state_registers + _DIRECTORY_REGISTERS * bool(cache)
     if not (state_registers or slots[2:] or cache or plan.scaled or constants["WIDE"]):
         registers -= _SPARE_REGISTERS
+    pooling, arguments = None, records.POOLED_UPDATE if op.pooling else records.UPDATE
+    if op.pooling:
+        pooling = _lookup_gradient(plan, row_class)
+        constants |= _saved_constants(op) | {"UNROLL": min(tuning.unroll, 2)}
+        registers += _BAG_REGISTERS + held * (1 + len(pooling.arrays) + pooling.reads_row)
     return _render(
         "update",
         name,
         plan,
         f"backward of {op.variant.of(op.name)}",
-        {role: Kernel(f"{name}_{role}", records.UPDATE, threads) for role in roles},
+        {role: Kernel(f"{name}_{role}", arguments, threads) for role in roles},
         {"Output": op.output},
         constants,
-        (records.TABLE, records.SEGMENT, storage, records.UPDATE),
-        routines=[hooks.upstream(op), update],
+        (records.TABLE, records.SEGMENT, storage, arguments),
+        routines=[update] if pooling else [hooks.upstream(op), update],
+        pooling=pooling,
         slots=slots,
         aggregates=aggregates,
         unscale=None if is_sink else hooks.value_slots(op).get(hooks.UNSCALE),
@@ -196,6 +239,25 @@ def update_source(
         blocks=_blocks(plan, registers, row_class, threads),
         cache=cache,
         group_cache=_cache_form(op, plan.cached and not is_sink),
+    )
+
+
+def _saved_constants(op: ir.Embedding) -> dict[str, int]:
+    saved = bags.saved_by(op)
+    return {"ARRAYS": len(saved.arrays), "NOTES": saved.notes}
+
+
+def _lookup_gradient(plan: GroupPlan, row_class: RowClass) -> LookupGradient:
+    op, saved = plan.op, bags.saved_by(plan.op)
+    return LookupGradient(
+        bags.lookup_gradient(op, hooks.value_slots(op)),
+        tuple(C_KINDS[each.kind] for each in saved.arrays),
+        tuple(C_KINDS[each.kind] for each in saved.singles),
+        saved.reads_row,
+        records.storage_record(op, plan.cached),
+        _cache_form(op, row_class.cached),
+        hooks.read(op),
+        tuple(hooks.states_read(op, hooks.read_hook(op))),
     )
 
 
@@ -270,6 +332,7 @@ def training_sources(plan: GroupPlan, types: BatchTypes) -> tuple[Source, ...]:
         *(update_source(plan, op, row_class, types) for row_class in plan.classes),
         sort_source(plan, types),
         *(forward_source(plan, row_class, types) for row_class in plan.classes),
+        *(saving_source(plan, row_class, types) for row_class in plan.classes if op.pooling),
         survey_source(plan, types),
         *(cache_source(plan, row_class, types) for row_class in plan.classes if row_class.cached),
     )

@@ -164,9 +164,9 @@ class Engine:
         self.workspace.note_use(stream, targets)
         memory = numbered or self._presorted(batch, align)
         given = bool(memory), gradient, targets.pointer, bool(numbered)
-        return self._unsorted(stream) + self._commands(
-            "gradient", stream, memory or self.sorts, batch, align, *given
-        )
+        joins = self.cache.join(stream, batch) if self.cache and self.plan.op.pooling else []
+        sums = self._commands("gradient", stream, memory or self.sorts, batch, align, *given)
+        return [*self._unsorted(stream), *joins, *sums]
 
     def hold(
         self, stream: int, held: Held, batch: Batch, gradient: int, nbytes: int
