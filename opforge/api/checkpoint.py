@@ -4,12 +4,12 @@ import json
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from opforge.api.equations import trained_by
-from opforge.api.parameters import broken_rules
+from opforge.api.parameters import as_held, broken_rules, of_table
 from opforge.dsl import ir
 from opforge.dsl.reference.signature import fingerprint, signature
 from opforge.errors import ArgumentError, CheckpointError
@@ -32,7 +32,7 @@ class _Metadata:
     signature: list[float]
     step: int
     seed: int
-    parameters: dict[str, float]
+    parameters: dict[str, Any]  # A number, or one for each table.
     globals: dict[str, float]
     fingerprint: float | None = None
 
@@ -56,7 +56,9 @@ def save(path: Any, engine: Engine, parameters: Mapping[str, float]) -> None:
             tensor_file.write(file, engine.device, tensors, metadata)
 
 
-def load(path: Any, engine: Engine, begin: Callable[[], None]) -> dict[str, float]:
+def load(
+    path: Any, engine: Engine, current: Mapping[str, Any], begin: Callable[[], None]
+) -> dict[str, Any]:
     """Gives the saved parameters. Nothing changes before `begin` is called."""
     memory, tensors = engine.memory, _tensors(engine)
     with naming("load", path) as checked, checked.open("rb") as file:
@@ -64,6 +66,10 @@ def load(path: Any, engine: Engine, begin: Callable[[], None]) -> dict[str, floa
         saved = _metadata(found)
         tensor_file.check_sum(file, found, tensors)
         parameters = _match(engine.plan.op, saved, found, tensors)
+        try:
+            parameters = as_held(parameters, current)
+        except ArgumentError as error:
+            raise Unreadable(f"its {error}") from None
         if saved.seed != engine.seed and engine.workspace.recorded:
             raise Unreadable(
                 f"its seed is {saved.seed}, and this group's CUDA graphs would keep {engine.seed}; "
@@ -106,8 +112,10 @@ def _metadata(found: Contents) -> _Metadata:
         )
     try:
         names = found.metadata.keys() & _Metadata.__match_args__
-        return _Metadata(**{name: json.loads(found.metadata[name]) for name in names})
-    except (TypeError, ValueError):
+        saved = _Metadata(**{name: json.loads(found.metadata[name]) for name in names})
+        lists = {name: tuple(x) for name, x in saved.parameters.items() if isinstance(x, list)}
+        return replace(saved, parameters=saved.parameters | lists)
+    except (TypeError, ValueError, AttributeError):
         raise Unreadable("its metadata is damaged") from None
 
 
@@ -133,8 +141,10 @@ def _match(
     if not trained_by(op, saved.spec, saved.parameters, saved.signature, saved.fingerprint):
         raise refuse("its spec looks up or updates rows by other equations")
     # A file with no fingerprint is older than ranges, and goes on as it was trained.
-    if saved.fingerprint is not None and (broken := broken_rules(op, {}, parameters)):
-        raise Unreadable(f"{op.name} refuses its {broken[0]}")
+    tables = max((len(x) for x in parameters.values() if type(x) is tuple), default=1)
+    for table in range(tables if saved.fingerprint is not None else 0):
+        if broken := broken_rules(op, {}, of_table(parameters, table)):
+            raise Unreadable(f"{op.name} refuses its {broken[0]}")
     return parameters
 
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from opforge.api.host_rows import HostRows
 from opforge.api.op import Op
-from opforge.api.parameters import initial_parameters
+from opforge.api.parameters import initial_parameters, with_per_table
 from opforge.api.reference import Stored, stored_in, training_step
 from opforge.api.table_group import TableGroup
 from opforge.dsl import ir
@@ -67,20 +67,21 @@ class EmbeddingOp(Op[ir.Embedding]):
         seed: int = 0,
         strict: bool = False,
         cache_bytes: int | None = None,
-        parameters: Mapping[str, float] | None = None,
-        **more_parameters: float,
+        parameters: Mapping[str, Any] | None = None,
+        **more_parameters: float | Sequence[float],
     ) -> TableGroup:
         """Allocates tables, each a `Table` or `(rows, dim)`, with their optimizer state.
 
         `features` gives each feature's table; by default there is one feature for each. Cached
         tables share `cache_bytes` of device memory. The spec's parameters go by keyword, or in
-        `parameters` if one is named like an argument here.
+        `parameters` if one is named like an argument here. A list has a value for each table.
         """
-        parameters = {**(parameters or {}), **more_parameters}
+        parameters = dict(parameters or {}) | more_parameters
         unset = {param.name for param in self._ir.params} - set(parameters)
         if cache_bytes is not None and "cache_bytes" in unset:  # The spec has this name too.
             parameters, cache_bytes = parameters | {"cache_bytes": cache_bytes}, None
-        checked = initial_parameters(self._ir, parameters, stacklevel=3)
+        tables = list(tables)
+        checked = initial_parameters(self._ir, parameters, 3, len(tables))
         return self._group(tables, features, seed, strict, checked, cache_bytes)
 
     def reference(
@@ -115,7 +116,8 @@ class EmbeddingOp(Op[ir.Embedding]):
             stored = _stored(op, tables, features, stream)
         number = stored.step if step is None else whole_number("step", step, 1, 2**62)
         stored = replace(stored, state={**stored.state, **(state or {})}, step=number)
-        checked, arrays = initial_parameters(op, values, 3), (ids, offsets, sample_weights, grad)
+        checked = initial_parameters(op, values, 3, len(stored.weights))
+        arrays = ids, offsets, sample_weights, grad
         return training_step(op, stored, checked, arrays, batch_sizes, trace, stream)
 
     def _group(
@@ -131,7 +133,8 @@ class EmbeddingOp(Op[ir.Embedding]):
     ) -> TableGroup:
         device = self._device
         described, shapes, numbers = checked_tables(self._ir, tables, features)
-        op, entry = replace(self._ir, unscales=unscales), self._entry_for(shapes)
+        op = with_per_table(replace(self._ir, unscales=unscales), parameters)
+        entry = self._entry_for(shapes)
         planned = partial(plan_group, op, device.target, shapes, numbers)
         plan = bundled_plan(device, op, planned, entry.schedule if entry else {}) or planned(
             tuning_for(self._tuned_for(shapes), device.target)

@@ -75,7 +75,7 @@ def export(
         tensors = {}
         for number, name in chosen.items():
             (rows, dim), form = shapes[number], FORMATS[name]
-            seen = _seen(engine, number, parameters(op, values) | known)
+            seen = _seen(engine, number, parameters(op, values, number) | known)
             tensors[f"table.{number}"] = tensor_file.Computed(
                 (rows, form.header + dim * form.bits // 8), _encoded(seen, number, name, bias)
             )

@@ -36,6 +36,7 @@ class Stored:
     features: Sequence[int]
     padding_ids: Sequence[int | None]
     frozen: frozenset[int]
+    seed: int = 0
 
 
 def stored_in(group: TableGroup) -> Stored:
@@ -55,6 +56,7 @@ def stored_in(group: TableGroup) -> Stored:
             [plan.tables[slot].number for slot in plan.feature_slots],
             [table.padding if 0 <= table.padding < table.rows else None for table in tables],
             frozenset(table.number for table in tables if not table.trained),
+            group._engine.seed,
         )
 
 
@@ -91,7 +93,8 @@ def training_step(
     gradients = [None if t in stored.frozen else SparseGradient(*x) for t, x in enumerate(sums)]
     if op.optimizer:
         tables, states, totals = embedding.update(
-            op, tables, states, batch, grads, parameters, stored.step, totals, stored.frozen, note
+            *(op, tables, states, batch, grads, parameters, stored.step, totals),
+            *(stored.frozen, note, stored.seed),
         )
     elif trace:
         embedding.row_gradients(op, tables, batch, grads, parameters, note)
@@ -170,7 +173,7 @@ def _states(
             )
         states[state.name] = []
         for number, table in enumerate(stored.weights):
-            shape, label = table.shape[: 1 + state.per_element], f"state[{state.name!r}][{number}]"
+            shape, label = state.shape(*table.shape), f"state[{state.name!r}][{number}]"
             if given is None or number in stored.frozen:
                 array = np.full(shape, state.dtype.round(initials[state.name]))
             elif (array := numbers_of(label, given[number], state.dtype, stream)).shape != shape:

@@ -336,7 +336,7 @@ class TableGroup:
             self._half_loaded, self._forwards, self._held = True, Forwards(), None
 
         with self._lock, self._turn(stream):
-            self._parameters = checkpoint.load(path, self._engine, begin)
+            self._parameters = checkpoint.load(path, self._engine, self._parameters, begin)
             self._half_loaded = False
 
     def export(
@@ -356,11 +356,11 @@ class TableGroup:
             export(path, self._engine, self._parameters, format, exponent_bias)
 
     @property
-    def parameters(self) -> Mapping[str, float]:
+    def parameters(self) -> Mapping[str, Any]:
         return dict(self._parameters)
 
     def set(
-        self, parameters: Mapping[str, float] | None = None, /, *, stream: Any = None, **more: float
+        self, parameters: Mapping[str, Any] | None = None, /, *, stream: Any = None, **more: Any
     ) -> None:
         """Changes parameters for all later work on the stream, replays of graphs included."""
         given = {**(parameters or {}), **more}

@@ -382,7 +382,7 @@ class Body:
                 if isinstance(node, ir.Position) and not reductions:
                     return self.report.add(node.loc, f"{what} cannot depend on an index", fix)
                 if type(node) is ir.Ref and node.name not in helpers and not allowed(node.name):
-                    name = node.name.removeprefix("@")
+                    name = node.name.removeprefix("@").split()[0]
                     return self.report.add(node.loc, f"{what} cannot depend on `{name}`", fix)
         return None
 

@@ -39,6 +39,8 @@ def _embedding(op: ir.Embedding) -> Iterator[str]:
         yield f"pooling {_formula(op.pooling)}"
     if op.upstream:
         yield f"upstream {_formula(op.upstream)}"
+    if op.per_table:
+        yield f"per table {' '.join(op.per_table)}"
     if op.unscales:
         yield "unscales"
     if optimizer := op.optimizer:
@@ -73,7 +75,8 @@ def _tensor_op(op: ir.TensorOp) -> Iterator[str]:
 
 
 def _storage(storage: ir.Storage) -> str:
-    text = f"{storage.name}{'[d]' * storage.per_element} {storage.dtype.name}"
+    indices = [ir.Index("d", storage.block)] * storage.per_element
+    text = f"{storage.name}{_indices(indices)} {storage.dtype.name}"
     text += " stochastic" * storage.stochastic
     return f"{text} from {_formula(storage.initial)}" if storage.initial else text
 

@@ -9,6 +9,7 @@ from opforge.dsl.expressions import Context, kind_of
 from opforge.dsl.ir import D, Equation, Expr
 from opforge.dsl.reductions import REDUCTIONS
 from opforge.dsl.scopes import Symbol
+from opforge.dsl.update_inputs import update_inputs
 
 BUILT_IN_INPUTS = ("w", "g", "step", "dy", "sample_weight", "bag_len")
 _FROM_THE_ROW = "state that starts from the row"
@@ -19,6 +20,7 @@ def check_optimizer(body: Body) -> checked.Optimizer | None:
     if not body.within_limits():
         return None
     symbols = body.scope.symbols
+    body.scope.built_in, body.scope.row_blocks = update_inputs(body.block.loc), True
     symbols["w"] = Symbol("row", "real", (D,))
     symbols["g"] = Symbol("gradient", "real", (D,))
     symbols["step"] = Symbol("step count", "int")
@@ -83,8 +85,10 @@ def _state(
         "use only numbers, variants, parameters and `w[d]`",
         reductions=True,
     )
-    per_element = bool(state.target.subscripts)
-    return checked.Storage(state.target.text, use, per_element, stochastic, initial.expr, state.loc)
+    name, block = state.target.text, max((index.block for index in initial.indices), default=1)
+    return checked.Storage(
+        name, use, bool(initial.indices), stochastic, initial.expr, state.loc, block
+    )
 
 
 def reads_the_row(expr: Expr, equations: tuple[Equation, ...]) -> bool:
@@ -94,8 +98,8 @@ def reads_the_row(expr: Expr, equations: tuple[Equation, ...]) -> bool:
 
 
 def _is_per_row(body: Body, name: str, *nouns: str) -> bool:
-    symbol = body.scope.symbols[name]
-    return symbol.noun in nouns and not symbol.indices
+    symbol = body.scope.symbols.get(name)
+    return symbol is not None and symbol.noun in nouns and not symbol.indices
 
 
 def _aggregate(

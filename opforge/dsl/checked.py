@@ -100,6 +100,7 @@ class Storage:
     stochastic: Expr
     initial: Expr | None  # Of a state.
     loc: Loc = field(repr=False)
+    block: int = 1
 
 
 @dataclass(frozen=True)

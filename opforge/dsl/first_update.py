@@ -30,7 +30,7 @@ def started_from_rows(optimizer: ir.Optimizer, taken: set[str]) -> ir.Optimizer:
     after = [ir.Equation(f"{flag.name}'", (), nodes.const(1, loc), loc)]
     defined, current = {equation.name for equation in optimizer.equations}, {}
     for state, initial in late.items():
-        loc, kind, indices = initial.result.loc, initial.result.kind, (ir.D,) * state.per_element
+        loc, kind, indices = initial.result.loc, initial.result.kind, state.indices
         stored = ir.Ref(kind, frozenset(indices), loc, state.name)
         # A value that the user wrote before the first update is kept.
         is_zero = nodes.call("==", loc, stored, nodes.const(0 if kind == "int" else 0.0, loc))

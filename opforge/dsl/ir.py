@@ -215,6 +215,18 @@ class Storage:
     per_element: bool
     stochastic: bool
     initial: Formula | None = None
+    block: int = 1  # So many elements share one value, if it is `per_element`.
+
+    @property
+    def indices(self) -> tuple[Index, ...]:
+        return (Index("d", self.block),) * self.per_element
+
+    def width(self, dim: int) -> int:
+        """Its values in a row."""
+        return -(-dim // self.block) if self.per_element else 1
+
+    def shape(self, rows: int, dim: int) -> tuple[int, ...]:
+        return (rows, self.width(dim)) if self.per_element else (rows,)
 
 
 @dataclass(frozen=True)
@@ -234,7 +246,7 @@ class Aggregate:
 
 @dataclass(frozen=True)
 class Optimizer:
-    """Inputs: `w[d]`, `g[d]`, the int `step`, parameters, states and aggregates.
+    """Inputs: `w[d]`, `g[d]`, the int `step`, parameters, states, aggregates and `update_inputs`.
 
     `equations` are in dependency order and define `w'`, and `x'` for each state that changes; the
     kind of `x'` is that of its storage. A state that this variant never reads is left out.
@@ -277,6 +289,7 @@ class Embedding:
     constraints: tuple[Constraint, ...] = ()
     unscales: bool = False  # Whether gradients come multiplied by a loss scale.
     pooling: Formula | None = None
+    per_table: tuple[str, ...] = ()  # The parameters of which each table has its own value.
     written: tuple[Equation, ...] = field(default=(), compare=False, repr=False)  # Unused ones too.
 
     @property

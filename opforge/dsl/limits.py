@@ -11,6 +11,7 @@ RULES = 128  # Per block.
 AXES = 32  # Per block.
 AXIS_VALUES = 64
 INDEX_BLOCK = 65_536
+ROW_BLOCKS = (16, 32, 64, 128, 256, 512, 1024)  # Of an optimizer's columns.
 BAG_REDUCTIONS = 8  # Over the positions of a bag, in one pooling.
 FACTORS = 64  # In one `sum(k: ...)`.
 RULE_STEPS = 200_000  # Nodes of rules evaluated in the search for a legal variant.

@@ -104,7 +104,7 @@ def _formula(start: str, formula: ir.Formula) -> list[str]:
 
 
 def _storage(storage: ir.Storage) -> str:
-    name = _indexed(storage.name, [ir.D] * storage.per_element)
+    name = _indexed(storage.name, storage.indices)
     return f"{name}: {storage.dtype}" + " round stochastic" * storage.stochastic
 
 

@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from opforge.dsl import advice, checked, syntax
+from opforge.dsl import advice, checked, limits, syntax
 from opforge.dsl.checked import Axis, Meaning, TypeUse
 from opforge.dsl.diagnostics import Problem, Report
 from opforge.dsl.dtypes import DTYPES, DType
-from opforge.dsl.ir import Code, D, Expr, Index, J, Kind, Loc, Ref
+from opforge.dsl.ir import Code, D, Expr, Index, J, Kind, Loc
 from opforge.dsl.platforms import VENDOR_OF, native
 
 T = TypeVar("T")
@@ -74,8 +74,9 @@ class Scope:
     grouped: bool = False  # Whether a row's m also tells its g.
     no_reductions: tuple[str, str] | None = None  # The error for one, where they are refused.
     column: str | None = None
+    row_blocks: bool = False  # Whether a value may belong to a block of a row's columns.
     # Inputs that a name means only if nothing else has it: for each, its forms.
-    built_in: Mapping[str, tuple[Ref, ...]] = field(default_factory=dict)
+    built_in: Mapping[str, tuple[Expr, ...]] = field(default_factory=dict)
 
     def role(self, name: str, loc: Loc) -> str:
         if self.roles is None:
@@ -99,7 +100,12 @@ class Scope:
                 f"a value belongs to a bag, a lookup `j`, a column `{self.column}`, or both",
                 f"write `{name.text}[j, {self.column}]`, or leave an index out",
             )
-        if self.roles is None and not self.column and indices not in ((), (D,)):
+        if self.row_blocks and len(indices) == 1:
+            if indices[0].block not in (1, *limits.ROW_BLOCKS):
+                cause = f"a block of columns cannot be {indices[0].block} wide"
+                fix = f"use one of {', '.join(map(str, limits.ROW_BLOCKS))}"
+                raise Problem(name.subscripts[0].loc, cause, fix)
+        elif self.roles is None and not self.column and indices not in ((), (D,)):
             raise Problem(
                 name.subscripts[-1].loc,
                 "a value belongs to a row or to one element of it: rows cannot see each other",

@@ -83,7 +83,7 @@ def _storage(
         cause = f"the initial value of `{storage.name}` does not fit in {dtype}"
         raise Problem(storage.loc, cause, f"the largest is {dtype.largest}")
     stochastic = bool(folder.constant(storage.stochastic)) and dtype != F32
-    return ir.Storage(storage.name, dtype, storage.per_element, stochastic, initial)
+    return ir.Storage(storage.name, dtype, storage.per_element, stochastic, initial, storage.block)
 
 
 def _cache(use: checked.TypeUse | None, table: ir.Storage, folder: Folder) -> ir.Storage:

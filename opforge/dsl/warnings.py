@@ -105,7 +105,8 @@ def _constant_states(optimizer: checked.Optimizer) -> Iterator[Diagnostic]:
         if state.name in changed or state.name.startswith("_"):
             continue
         if not (state.initial and reads_the_row(state.initial, optimizer.equations)):
-            following = f"{state.name}'" + "[d]" * state.per_element
+            index = "[d]" if state.block == 1 else f"[d // {state.block}]"
+            following = f"{state.name}'" + index * state.per_element
             fix = f"give it a next value, as in `{following} = ...`, or make it a parameter"
             yield warning_at(state.loc, f"the state `{state.name}` is never updated", fix)
 

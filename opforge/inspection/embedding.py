@@ -129,7 +129,7 @@ def _work(plan: GroupPlan, sizes: Mapping[str, int]) -> dict[str, int]:
     op, (tables, rows, dim, batch, bag) = plan.op, (sizes[name] for name in _USUAL)
     states = op.optimizer.states if op.optimizer else ()
     row = dim * op.table.dtype.size
-    state = sum(s.dtype.size * (dim if s.per_element else 1) for s in states)
+    state = sum(s.dtype.size * s.width(dim) for s in states)
     lookups, bags = tables * batch * bag, tables * batch
     missed = batch * bag * math.log1p(-1 / rows) if rows > 1 else -math.inf
     touched = round(tables * rows * -math.expm1(missed))

@@ -12,7 +12,13 @@ import torch
 from torch import Tensor, nn
 
 from opforge.api.embedding import EmbeddingOp, Table, checked_tables
-from opforge.api.parameters import checked_parameters, initial_parameters
+from opforge.api.parameters import (
+    check_ranges,
+    checked_parameters,
+    initial_parameters,
+    of_table,
+    with_per_table,
+)
 from opforge.dsl import ir
 from opforge.dsl.dtypes import F32
 from opforge.dsl.reference.embedding import initial_values
@@ -55,15 +61,18 @@ class EmbeddingTables(TableModule):
         cache_bytes: int | None = None,
         device: torch.device | str | int | None = None,
         scaler: torch.amp.GradScaler | Literal[False] | None = None,
-        parameters: Mapping[str, float] | None = None,
-        **more_parameters: float,
+        parameters: Mapping[str, Any] | None = None,
+        **more_parameters: float | Sequence[float],
     ) -> None:
         if not isinstance(op, EmbeddingOp):
             raise ArgumentError(f"op is a {type(op).__name__}; expected an opforge.EmbeddingOp")
         where = torch.empty(0, device=device).device
         checked = resolved(op, where)
         described, _, chosen = checked_tables(checked, tables, features)
-        given = initial_parameters(checked, {**(parameters or {}), **more_parameters}, stacklevel=3)
+        given = initial_parameters(
+            checked, {**(parameters or {}), **more_parameters}, 3, len(described)
+        )
+        checked = with_per_table(checked, given)
         fused = checked.optimizer is not None
         if sparse and fused:
             raise ArgumentError(f"sparse is set, but {op.name} updates its tables itself")
@@ -120,7 +129,7 @@ class EmbeddingTables(TableModule):
         self._named = {f"parameter_{name}": name for name in given if name in self._kept}
         self._named |= {f"global_{aggregate.name}": aggregate.name for aggregate in aggregates}
         for buffer, name in self._named.items():
-            self.register_buffer(buffer, self._values[self._slots[name]])
+            self.register_buffer(buffer, self._cell(self._values, name))
         self._link()
         self.reset_parameters()
         if not self._values.is_meta:  # An array is not kept alive for another reset.
@@ -158,20 +167,33 @@ class EmbeddingTables(TableModule):
         return {name: self._each(name) for name in self._initial if name != "w"}
 
     @property
-    def hyperparameters(self) -> Mapping[str, float]:
+    def hyperparameters(self) -> Mapping[str, Any]:
         """The spec's parameters."""
         self._check_use(False)
         return dict(self._numbers)
 
-    def set(self, parameters: Mapping[str, float] | None = None, /, **more: float) -> None:
+    def set(self, parameters: Mapping[str, Any] | None = None, /, **more: Any) -> None:
         """Changes the spec's parameters for all later work, replays of graphs included."""
         given = {**(parameters or {}), **more}
         checked = checked_parameters(self._op, given, self.hyperparameters, stacklevel=3)
-        groups = [optimizer.param_groups[0] for optimizer in OPTIMIZERS.get(self, ())]
-        self._set(checked, *[(dict.update, group, checked) for group in groups])
+        self._set(checked, *[c for each in OPTIMIZERS.get(self, ()) for c in each.showing(checked)])
+
+    def _set_of_table(self, table: int, name: str, value: Any) -> None:
+        """Only this table's rules are checked, since a scheduler comes here for each."""
+        with self._tables.lock:
+            numbers, own = self.hyperparameters, {name: real_number(name, value)}
+            check_ranges(self._op, own, of_table(numbers, table))
+            changed = {name: (*numbers[name][:table], own[name], *numbers[name][table + 1 :])}
+            slot = self._slots[name] + table * len(self._op.per_table)
+            groups = [each.param_groups[table] for each in OPTIMIZERS.get(self, ())]
+            self._tables.in_turn(
+                (self._tables.cells(self._values)[slot].fill_, own[name]),
+                (self._numbers.update, changed),
+                *[(dict.update, group, own) for group in groups],
+            )
 
     def optimizer(self) -> torch.optim.Optimizer:
-        """For learning-rate schedulers: its one group holds the spec's parameters."""
+        """For learning-rate schedulers: its groups hold the spec's parameters."""
         if self.anchor is None:
             raise ArgumentError(
                 f"{self._op.name} has no `update`; give `parameters()` to a PyTorch optimizer"
@@ -277,10 +299,15 @@ class EmbeddingTables(TableModule):
             return values.float().clamp(-dtype.largest, dtype.largest)
         return values
 
+    def _cell(self, values: Tensor, name: str) -> Tensor:
+        """A parameter's value, or those of all tables."""
+        slot, own = self._slots[name], self._op.per_table
+        return values[slot :: len(own)] if name in own else values[slot]
+
     def _link(self) -> None:
         """The step and each parameter are buffers by name, and views of what the kernels read."""
         super()._link()
-        views = {buffer: self._values.data[self._slots[n]] for buffer, n in self._named.items()}
+        views = {buffer: self._cell(self._values.data, n) for buffer, n in self._named.items()}
         for buffer, view in (views | {"step": self._step.data[0]}).items():
             self._alias(buffer, view)
         self._watch("version", "seed", *(f"parameter_{name}" for name in self._kept))
@@ -310,10 +337,11 @@ class EmbeddingTables(TableModule):
         if "seed" in given:
             self._tables.reseed(self._checked_seed("seed", self.seed))
         self._mark()
-        stored = self._values.tolist()
+        stored = self._values.cpu()
         for name in self._kept:
-            if (number := stored[self._slots[name]]) != float(F32.round(self._numbers[name])):
-                self._numbers[name] = number
+            found, old = self._cell(stored, name).numpy(), self._numbers[name]
+            new = np.where(found == F32.round(old), old, found.astype(np.float64)).tolist()
+            self._numbers[name] = tuple(new) if found.ndim else new
         for optimizer in OPTIMIZERS.get(self, ()):
             optimizer.show(self._numbers)
 

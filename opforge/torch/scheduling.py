@@ -6,18 +6,25 @@ from typing import Any
 
 import torch
 
+from opforge.api.parameters import of_table
+from opforge.runtime.device import Command, uninterrupted
+
 
 class _Group(dict[str, Any]):
     """Passes on each change at once, since a graph's replay runs no Python that could look."""
 
-    def __init__(self, entries: Mapping[str, Any], tables: Any) -> None:
+    def __init__(self, entries: Mapping[str, Any], tables: Any, number: int) -> None:
         super().__init__()
-        self._tables = tables
+        self._tables, self._number = tables, number
         self.update(entries)
 
     def __setitem__(self, name: str, value: Any) -> None:
         if name in self._tables.hyperparameters:
-            self._tables.set({name: value.item() if isinstance(value, torch.Tensor) else value})
+            number = value.item() if isinstance(value, torch.Tensor) else value
+            if name in self._tables._op.per_table:
+                self._tables._set_of_table(self._number, name, number)
+            elif not self._number or number != self._tables._numbers[name]:
+                self._tables.set({name: number})
         super().__setitem__(name, value)
 
     def update(self, *entries: Any, **more: Any) -> None:
@@ -29,12 +36,19 @@ class _Group(dict[str, Any]):
 
 
 class TableOptimizer(torch.optim.Optimizer):
-    """Of an `EmbeddingTables`. Backward has updated them, so `step` has nothing left to do."""
+    """Of an `EmbeddingTables`. Backward has updated them, so `step` has nothing left to do.
+
+    It has one group; or if a parameter differs between tables, one for each table.
+    """
 
     _step_supports_amp_scaling = True  # So a GradScaler does not insist on gradients.
 
     def __init__(self, tables: Any) -> None:
-        super().__init__([tables.anchor], dict(tables.hyperparameters))
+        numbers, count = tables.hyperparameters, len(tables._inits) if tables._op.per_table else 1
+        groups = [
+            {"params": [tables.anchor] * (t == 0), **of_table(numbers, t)} for t in range(count)
+        ]
+        super().__init__(groups, of_table(numbers, 0))
         self._tables = tables
         self._connect()
 
@@ -43,8 +57,14 @@ class TableOptimizer(torch.optim.Optimizer):
         with torch.enable_grad():
             return closure() if closure else None
 
-    def show(self, parameters: Mapping[str, float]) -> None:
-        dict.update(self.param_groups[0], parameters)
+    def show(self, parameters: Mapping[str, Any]) -> None:
+        uninterrupted(self.showing(parameters))
+
+    def showing(self, parameters: Mapping[str, Any]) -> list[Command]:
+        if not self._tables._op.per_table:
+            return [(dict.update, self.param_groups[0], parameters)]
+        groups = self.param_groups[: len(self._tables._inits)]
+        return [(dict.update, group, of_table(parameters, t)) for t, group in enumerate(groups)]
 
     def __getstate__(self) -> dict[str, Any]:
         return dict(super().__getstate__(), _tables=self._tables)
@@ -55,7 +75,9 @@ class TableOptimizer(torch.optim.Optimizer):
         self._connect()
 
     def _connect(self) -> None:
-        self.param_groups[0] = _Group(dict(self.param_groups[0]), self._tables)
+        count = len(self._tables._inits) if self._tables._op.per_table else 1
+        saved = [dict(group) for group in self.param_groups[:count]]
+        self.param_groups[:count] = [_Group(each, self._tables, t) for t, each in enumerate(saved)]
         OPTIMIZERS.setdefault(self._tables, weakref.WeakSet()).add(self)
 
 

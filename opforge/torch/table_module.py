@@ -70,7 +70,7 @@ class TableModule(nn.Module):
     """A subclass registers the tensors that `tables.places` names, and the parameter `_ANCHOR`."""
 
     _ANCHOR: str
-    _values: Tensor  # The parameters and globals, and then the inverse of the loss scale.
+    _values: Tensor  # As `hooks.value_slots` places them.
     _step: Tensor  # Updates finished, then the one under way.
 
     def __init__(
@@ -82,7 +82,7 @@ class TableModule(nn.Module):
         self._pooled, self._output_dtype = op.pooled, TORCH_DTYPES[op.output]
         self._dims = tuple(tables.tables[table].dim for table in tables.features)
         self._width, self._learned = sum(self._dims), op.optimizer is None
-        self._numbers: dict[str, float] = {}  # The parameters, as `_values` has them.
+        self._numbers: dict[str, Any] = {}  # The parameters, as `_values` has them.
         self._initial = {"w": 0.0} | initial_values(op, tables.parameters)
         self._loop, self._uses, self._wrappers = Loop(), Uses(), Wrappers()
         self._half_loaded = False
@@ -92,7 +92,8 @@ class TableModule(nn.Module):
         self._addresses: list[int] = []
         names = {place.tensor for places in tables.places.values() for place in places if place}
         self._on_host = sorted(names - set(tables.on_device))
-        values = torch.zeros(len(self._slots) + 1, dtype=torch.float32, device=where)
+        count, tables.unscale_slot = hooks.value_count(op, len(tables.tables)), len(self._slots)
+        values = torch.zeros(count, dtype=torch.float32, device=where)
         self.register_buffer("_values", values, persistent=False)
         self.register_buffer("_step", values.new_zeros(2, dtype=torch.int64), persistent=False)
         tables.clips, tables.rereads = op.upstream is not None, op.pooling is not None
@@ -247,13 +248,18 @@ class TableModule(nn.Module):
     def _take_up_writes(self) -> None:
         """Called once a watched tensor has changed."""
 
-    def _set(self, numbers: Mapping[str, float], *then: Command) -> None:
+    def _set(self, numbers: Mapping[str, Any], *then: Command) -> None:
         """`then` happens in the same instant."""
         with self._tables.lock:
             new = {name: x for name, x in numbers.items() if self._numbers.get(name) != x}
             if new or then:
                 cells = self._tables.cells(self._buffers["_values"])
-                fills = [(cells[self._slots[name]].fill_, x) for name, x in new.items()]
+                if self._op.per_table:
+                    old = {*hooks.placed(self._op, self._slots, self._numbers)}
+                    placed = {*hooks.placed(self._op, self._slots, new)} - old
+                    fills = [(cells[slot].fill_, x) for slot, x in placed]
+                else:
+                    fills = [(cells[self._slots[name]].fill_, x) for name, x in new.items()]
                 self._tables.in_turn(*fills, (self._numbers.update, new), *then)
 
     def _by_rank(self, name: str, batch_sizes: Any) -> BatchSizes:

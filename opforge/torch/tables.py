@@ -85,6 +85,7 @@ class Tables:
     quiet: bool = False  # Whether lookups that are skipped go unreported.
     clips: bool = False  # Whether the spec transforms the incoming gradient.
     unscales: bool = False
+    unscale_slot: int = 0  # Among the values.
     rereads: bool = False  # Whether backward reads the rows again.
 
     copies: ClassVar[bool] = False  # Whether backward reads a copy of the ids and offsets.
@@ -201,8 +202,7 @@ class Tables:
         return self._cells[1]
 
     def unscale_by(self, stored: Sequence[Tensor], factor: Tensor) -> None:
-        """Sets the last of the values."""
-        stored[1].data[-1:] = factor
+        stored[1].data[self.unscale_slot : self.unscale_slot + 1] = factor
 
     def weight_gradient(
         self, stored: Sequence[Tensor], lookups: Lookups, grad: Tensor, wanted: Tensor | None
@@ -424,7 +424,7 @@ def stored_shape(op: ir.Embedding, storage: ir.Storage, table: Table) -> tuple[i
     fields = records.storage_fields(op)
     read = storage in [fields[field] for field in hooks.looked_up(op)]
     rows = table.rows if read or not table.frozen else 0
-    return (rows, table.dim) if storage.per_element else (rows,)
+    return storage.shape(rows, table.dim)
 
 
 def _recorded(group: TableGroup) -> bool:

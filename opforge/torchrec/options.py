@@ -62,6 +62,12 @@ def unfit_shardings(options: Mapping[str, Any]) -> dict[str, str]:
     op, unfit = spec.op(**variant)._expected, dict[str, str]()
     if not isinstance(op, ir.Embedding):
         return unfit
+    for state in op.optimizer.states if op.optimizer else ():
+        if state.block > 1:
+            raise ArgumentError(
+                f"{op.name}'s state {state.name} has a value for each block of columns, which "
+                "TorchRec's checkpoints cannot shard; use opforge.torch.EmbeddingTables"
+            )
     if op.pooling or "bag_len" in ir.inputs_of(op.coef):
         unfit |= dict.fromkeys(_SPLIT_BAGS, f"the pooling of {op.name} needs each bag whole")
     if op.pooling and any(map(ir.spans_row, op.pooling.nodes())):

@@ -107,7 +107,7 @@ def _probed(op: ir.Embedding, settling: ir.Embedding | None, params: Mapping[str
     tables, totals, seen = [draw.normal(size=(_ROWS, _DIM))], dict[str, float](), []
     assert op.optimizer
     states = {
-        state.name: [np.full((_ROWS, _DIM) if state.per_element else _ROWS, first)]
+        state.name: [np.full(state.shape(_ROWS, _DIM), first)]
         for state, first in zip(
             op.optimizer.states, initial_values(op, params).values(), strict=True
         )

@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 
 from opforge.api.embedding import EmbeddingOp, Table
-from opforge.dsl import reference
+from opforge.dsl import ir, reference
 from opforge.dsl.reference.blame import not_finite, spelled
 from opforge.dsl.reference.bounds import errors, finite_part
 from opforge.dsl.reference.embedding import join_features, shown, split_features
 from opforge.dsl.reference.evaluator import Array
+from opforge.dsl.update_inputs import COUNT, NOISE
 from opforge.errors import ArgumentError
-from opforge.verify.embedding import Checker, factor_error, random_step, shapes_for
+from opforge.verify.embedding import Checker, as_stored, factor_error, random_step, shapes_for
 from opforge.verify.function import Function, Result, Terms, heading
 
 _STEPS = (1, 2, 3, 1000)
@@ -32,6 +33,11 @@ def difference(op: EmbeddingOp, function: Function, terms: Terms) -> str:
     if not (looks_up or spec.optimizer):
         raise ArgumentError(
             f"{spec.name} has no optimizer, so the function takes (w, ids, offsets)"
+        )
+    equations = spec.optimizer.equations if spec.optimizer and not looks_up else ()
+    if NOISE.keys() & ir.names_in(*(equation.expr for equation in equations)):
+        raise ArgumentError(
+            f"{spec.name} draws noise, which no function can repeat; check a variant without it"
         )
     shapes, batch_size, bag = shapes_for(spec, {"rows": 200} | dict(terms.sizes))
     if "rows" not in terms.sizes:
@@ -108,17 +114,25 @@ def _updates(
         for storage in storages:
             now = f"{storage.name}_now"
             old[storage.name] = values[now if now in own else storage.name]
+        for storage in (each for each in storages if each.block > 1):
+            old[storage.name] = as_stored(storage, old[storage.name])
         named = (
             {name: x for name, x in sheet.inputs.items() if not np.ndim(x)} | terms.rounded | old
         )
         del named["w"]
+        named = {name: x for name, x in named.items() if not name.startswith("@")}
+        for name in sheet.inputs.keys() & {COUNT, ir.DIM}:
+            given = sheet.inputs[name]
+            named.setdefault(name[1:], given[:, 0] if np.ndim(given) else given)
         wanted = function(
             {"w": old["w"], "g": values["g"]}, named, {n: x.shape for n, x in old.items()}
         )
         for storage in (each for each in (*storages[1:], op.table) if each.name in wanted):
             name, exact = storage.name, values.get(f"{storage.name}'", old[storage.name])
+            if storage.block > 1 and f"{name}'" in values:
+                exact = as_stored(storage, exact)
             bound = np.broadcast_to(bounds.get(f"{name}'", 0.0), sheet.grid.shape)
-            allowed = _MARGIN * (bound if storage.per_element else bound[:, 0])
+            allowed = _MARGIN * as_stored(storage, bound)
             if not storage.dtype.is_integer:
                 allowed = allowed + _REORDERED * finite_part(np.abs(exact) + np.abs(old[name]))
             if storage.stochastic:

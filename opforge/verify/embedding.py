@@ -55,7 +55,17 @@ class Checker:
             return results + _gradients(group.gradient(grad, dense=True), sparse, doubt)
         group.backward(grad)
         after = reference.update(
-            op, tables, states, batch, grads, params, step, self._totals, frozen, note
+            op,
+            tables,
+            states,
+            batch,
+            grads,
+            params,
+            step,
+            self._totals,
+            frozen,
+            note,
+            group._engine.seed,
         )
         new_tables, new_states, self._totals = after
         linear = replace(op, pooling=None)
@@ -84,9 +94,7 @@ class Checker:
             if number == table and name in sheet.results and (doubt or _is_fast(sheet)):
                 doubts = {"g": doubt * _largest(sheet.inputs["g"])}
                 bound = np.broadcast_to(errors(sheet, doubts=doubts)[name], sheet.grid.shape)
-                (error := np.zeros(shape))[sheet.numbers["row"]] = (
-                    bound if storage.per_element else bound[:, 0]
-                )
+                (error := np.zeros(shape))[sheet.numbers["row"]] = as_stored(storage, bound)
                 return error
         return 0.0
 
@@ -102,6 +110,11 @@ class Checker:
                 if not len(arrays[t]):
                     arrays[t] = np.zeros((len(self.group.weights[t]), *arrays[t].shape[1:]))
         return [self.group.read(t) for t in numbers], states
+
+
+def as_stored(storage: ir.Storage, values: Array) -> Array:
+    """From a value for each row and column."""
+    return values[:, :: storage.block] if storage.per_element else values[:, 0]
 
 
 def _is_fast(sheet: Sheet) -> bool:

@@ -13,6 +13,7 @@ from opforge.dsl.loader import module_from_text
 from opforge.dsl.printing import format_op
 from opforge.dsl.reference.embedding import initial_values
 from opforge.dsl.resolve import resolve
+from opforge.dsl.update_inputs import COUNT, NOISE
 from opforge.errors import SpecError
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -50,7 +51,7 @@ def places(message: str) -> list[tuple[int, int]]:
 def initial_states(op: ir.Embedding, tables) -> dict[str, list[np.ndarray]]:
     initials = initial_values(op, placeholders(op))
     return {
-        s.name: [np.full(t.shape if s.per_element else len(t), initials[s.name]) for t in tables]
+        s.name: [np.full(s.shape(*t.shape), initials[s.name]) for t in tables]
         for s in op.optimizer.states
     }
 
@@ -70,10 +71,12 @@ def assert_valid(op: ir.Op) -> None:
         return
     row = ("real", (ir.D,))
     _assert_formula(op.coef, params | {"sample_weight": ("real", ()), "bag_len": ("int", ())})
+    lookup = {"sample_weight": ("real", (ir.J,)), "w": ("real", (ir.J, ir.D))}
+    _assert_formula(op.pooling, params | lookup | dict.fromkeys(("bag_len", ir.DIM), ("int", ())))
     _assert_formula(op.upstream, params | {"dy": row})
     if op.optimizer:
         states = {
-            s.name: ("int" if s.dtype.is_integer else "real", (ir.D,) * s.per_element)
+            s.name: ("int" if s.dtype.is_integer else "real", s.indices)
             for s in op.optimizer.states
         }
         per_row = params | {name: value for name, value in states.items() if not value[1]}
@@ -83,6 +86,8 @@ def assert_valid(op: ir.Op) -> None:
         for aggregate in op.optimizer.aggregates:
             _assert_formula(aggregate.body, per_row)
             _assert_formula(aggregate.period, params)
+        seen |= dict.fromkeys((COUNT, ir.DIM), ("int", ()))
+        seen |= {name: ("real", (ir.D,) * wide) for name, (_, wide) in NOISE.items()}
         names = _define(op.optimizer.equations, seen | states | {"g": row})
         assert "w'" in names
         assert all(names[name] == names[name[:-1]] for name in names if name.endswith("'"))

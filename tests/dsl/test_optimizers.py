@@ -152,6 +152,15 @@ def lion(w, g, s, t, p):
     return w * (1 - p.lr * p.wd) - p.lr * direction
 
 
+def adam8(w, g, s, t, p):
+    """Before rounding, over one block."""
+    m = p.b1 * s["m"] * s["m_scale"] + (1 - p.b1) * g
+    v = p.b2 * (s["r"] * s["r_scale"]) ** 2 + (1 - p.b2) * g * g
+    s["m_scale"], s["r_scale"] = (abs(x).max(keepdims=True) / 448 for x in (m, np.sqrt(v)))
+    s["m"], s["r"] = m / s["m_scale"], np.sqrt(v) / s["r_scale"]
+    return w - p.lr * (m / (1 - p.b1**t) / (np.sqrt(v / (1 - p.b2**t)) + p.eps) + p.wd * w)
+
+
 def _variants():
     table_axes = load_module("std.tables").ops["tables"].axes
     for spec in standard_specs():

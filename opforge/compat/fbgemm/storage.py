@@ -89,7 +89,7 @@ def lay_out(prefix: str, specs: Sequence[TableSpec], storage: ir.Storage) -> Fla
     """There is a gap only where a table's vectors would not be aligned without it."""
     flat = Flat(prefix, [], dict.fromkeys(MEMORIES, 0))
     for spec in specs:
-        shape = (spec.rows, spec.dim) if storage.per_element else (spec.rows,)
+        shape = storage.shape(spec.rows, spec.dim)
         vector = math.gcd(spec.dim, 16 // storage.dtype.size) if storage.per_element else 1
         offset = -(-flat.sizes[spec.memory] // vector) * vector
         flat.places.append(Place(f"{prefix}_{spec.memory}", offset, shape))
@@ -112,7 +112,7 @@ def cache_bytes(
     kept = (op.cache, *storages(op)[1:])
     wanted = sum(
         -(-math.ceil(min(share, 1) * spec.rows) // _WAYS) * _WAYS
-        * (16 + sum(s.dtype.size * (spec.dim if s.per_element else 1) for s in kept))
+        * (16 + sum(s.dtype.size * s.width(spec.dim) for s in kept))
         for spec in cached
     )  # fmt: skip
     if lines or where.type != "cuda":

@@ -231,7 +231,7 @@ class SplitTableBatchedEmbeddingBagsCodegen(FlatTables):
         self.flush()
 
     def get_learning_rate(self) -> float:
-        return self._numbers.get("lr", self._learning_rate)
+        return float(self._numbers.get("lr", self._learning_rate))
 
     def set_learning_rate(self, lr: float) -> None:
         if (now := self._numbers.get("lr")) is None or isinstance(lr, Tensor):

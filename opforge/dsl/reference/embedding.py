@@ -11,6 +11,7 @@ from opforge.dsl.dtypes import F32
 from opforge.dsl.pooling import backward
 from opforge.dsl.reference.bags import Bags
 from opforge.dsl.reference.evaluator import Array, Grid, Sheet, parameters, reduce
+from opforge.dsl.update_inputs import COUNT, NOISE, noise_values
 from opforge.errors import ArgumentError
 
 States: TypeAlias = Mapping[str, Sequence[Array]]  # By name, then by table.
@@ -83,7 +84,7 @@ def forward(
     env = parameters(op, params)
     outputs = []
     for lookups in _lookups(op, tables, batch, env, note):
-        w = _seen(op, tables, lookups, env, Moment(states, step, aggregates), note)
+        w = _seen(op, tables, lookups, params, Moment(states, step, aggregates), note)
         if op.pooling:
             output = np.zeros((lookups.output_rows, w.shape[1]))
             output[lookups.slots] = _over_bags("y", op.pooling, lookups, {**env, "w": w}, note)
@@ -97,7 +98,7 @@ def _seen(
     op: ir.Embedding,
     tables: Sequence[Array],
     lookups: _Lookups,
-    env: Mapping[str, Any],
+    params: Mapping[str, float],
     at: Moment,
     note: Note = _unnoted,
 ) -> Array:
@@ -105,7 +106,8 @@ def _seen(
     if not (op.optimizer and op.optimizer.read):
         return w
     inputs = _row_inputs(op.optimizer, at.states, lookups.table, lookups.rows)
-    inputs |= {**env, **_known(op.optimizer, at.aggregates), "w": w, "step": at.step}
+    inputs |= parameters(op, params, lookups.table)
+    inputs |= {**_known(op.optimizer, at.aggregates), "w": w, "step": at.step}
     grid = Grid(("row", "d"), w.shape)
     return _formula("read", op.optimizer.read, grid, inputs, lookups.table, lookups.rows, note)
 
@@ -141,7 +143,7 @@ def row_gradients(
             grid, inputs = Grid(("lookup", "d"), dy.shape), {**env, "dy": dy}
             dy = _formula("dy'", op.upstream, grid, inputs, lookups.table, lookups.places, note)
         if op.pooling:
-            given = {**env, "dy": dy, "w": _seen(op, tables, lookups, env, at or Moment())}
+            given = {**env, "dy": dy, "w": _seen(op, tables, lookups, params, at or Moment())}
             dy = _over_bags("dw", backward(op).formula("w"), lookups, given, note)
         parts[lookups.table].append((lookups.rows, lookups.coefs, dy))
     gradients = []
@@ -163,6 +165,7 @@ def update(
     aggregates: Mapping[str, float],
     frozen: Collection[int] = (),
     note: Note = _unnoted,
+    seed: int = 0,
 ) -> tuple[list[Array], dict[str, list[Array]], dict[str, float]]:
     """The tables, states and aggregates after update number `step`, which counts from 1."""
     if (optimizer := op.optimizer) is None:
@@ -180,12 +183,20 @@ def update(
         stored[state.name] = [np.asarray(a).astype(_wide(state)) for a in states[state.name]]
     dtypes = {f"{storage.name}'": storage.dtype for storage in (op.table, *optimizer.states)}
     results = {e.name: dtypes[e.name] for e in optimizer.equations if e.name in dtypes}
+    blocks = {storage.name: storage.block for storage in (op.table, *optimizer.states)}
+    read = ir.names_in(*(equation.expr for equation in (*optimizer.equations, *optimizer.written)))
     sums = row_gradients(op, tables, batch, grads, params, note, Moment(states, step, aggregates))
     for table, (rows, g) in enumerate(sums):
         if table in frozen:
             continue
-        inputs = _row_inputs(optimizer, states, table, rows)
-        inputs |= {**env, **totals, "w": stored["w"][table][rows], "g": g, "step": step}
+        inputs = _row_inputs(optimizer, states, table, rows, dim := g.shape[1])
+        inputs |= parameters(op, params, table) | totals
+        inputs |= {"w": stored["w"][table][rows], "g": g, "step": step}
+        inputs |= {n: noise_values(n, seed, step, table, rows, dim) for n in NOISE if n in read}
+        inputs |= {ir.DIM: dim} if ir.DIM in read else {}
+        if COUNT in read:
+            own = [each.rows for each in _lookups(op, tables, batch, env) if each.table == table]
+            inputs[COUNT] = np.unique(np.concatenate(own), return_counts=True)[1][:, None]
         grid, place = Grid(("row", "d"), g.shape), f"table {table}"
         note(
             table, sheet := Sheet(grid, optimizer.equations, inputs, results, place, {"row": rows})
@@ -194,7 +205,8 @@ def update(
         for name, arrays in stored.items():
             if f"{name}'" in values:
                 target = arrays[table] if arrays[table].ndim == 2 else arrays[table][:, None]
-                target[rows] = values[f"{name}'"]
+                value = np.broadcast_to(values[f"{name}'"], g.shape)[:, :: blocks[name]]
+                target[rows] = value[:, : target.shape[1]]
     return stored.pop("w"), stored, totals
 
 
@@ -292,10 +304,15 @@ def _known(optimizer: ir.Optimizer, aggregates: Mapping[str, float]) -> dict[str
     return {a.name: float(aggregates.get(a.name, 0.0)) for a in optimizer.aggregates}
 
 
-def _row_inputs(optimizer: ir.Optimizer, states: States, table: int, rows: Array) -> dict[str, Any]:
+def _row_inputs(
+    optimizer: ir.Optimizer, states: States, table: int, rows: Array, dim: int = 1
+) -> dict[str, Any]:
+    """A block's value is repeated over as much of it as lies within `dim`."""
     inputs = {}
     for state in optimizer.states:
         values = np.asarray(states[state.name][table])[rows].astype(_wide(state))
+        if state.block > 1:
+            values = values[:, np.arange(dim) // state.block]
         inputs[state.name] = values if state.per_element else values[:, None]
     return inputs
 

@@ -237,8 +237,10 @@ def evaluate(expr: ir.Expr, env: Mapping[str, float | int | bool]) -> float | in
     return result
 
 
-def parameters(op: ir.Embedding | ir.TensorOp, given: Mapping[str, float]) -> dict[str, Any]:
-    """The given values or the defaults, rounded to f32."""
+def parameters(
+    op: ir.Embedding | ir.TensorOp, given: Mapping[str, Any], table: int = 0
+) -> dict[str, Any]:
+    """The given values or the defaults, rounded to f32. A tuple has a value for each table."""
     known = [param.name for param in op.params]
     if unknown := [name for name in given if name not in known]:
         has = ", ".join(known) or "none"
@@ -246,7 +248,7 @@ def parameters(op: ir.Embedding | ir.TensorOp, given: Mapping[str, float]) -> di
     values = {}
     for param in op.params:
         if (value := given.get(param.name, param.default)) is not None:
-            values[param.name] = float(np.float32(value))
+            values[param.name] = float(np.float32(value[table] if type(value) is tuple else value))
         elif param.used:
             raise ArgumentError(f"{op.name} needs the parameter `{param.name}`")
     return values

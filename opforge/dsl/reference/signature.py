@@ -54,7 +54,7 @@ def _trained(
     batch = Batch(np.array([0, 2, 2, 1]), np.array([0, 3, 4]), [0], [2], 1 + _varied(4, 0) / 4)
     tables, totals, seen = [_varied(_ROWS * _DIM, 0).reshape(_ROWS, _DIM)], dict[str, float](), []
     states = {
-        state.name: [np.full((_ROWS, _DIM) if state.per_element else _ROWS, starts[state.name])]
+        state.name: [np.full(state.shape(_ROWS, _DIM), starts[state.name])]
         for state in (op.optimizer.states if op.optimizer else ())
     }
     for step in _STEPS:

@@ -1,16 +1,19 @@
 """Each place where a spec's math enters a skeleton, as a functor."""
 
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 from opforge.dsl import ir, nodes
 from opforge.dsl.derivative import gradients
 from opforge.dsl.dtypes import F32
 from opforge.dsl.reductions import REDUCTIONS
+from opforge.dsl.update_inputs import COUNT, NOISE
 from opforge.lowering.embedding.records import storage_fields
-from opforge.lowering.embedding.routines import Input, Routine, routine
+from opforge.lowering.embedding.routines import COLUMN, Input, Routine, routine
 from opforge.lowering.printer import C_KINDS, c_type, comment
 
-# The last of the values: 1 / the loss scale, or 0 to skip an update. No spec can have this name.
+# After the globals: 1 / the loss scale, or 0 to skip an update. No spec can have this name.
 UNSCALE = "inverse loss scale"
 _NOWHERE = ir.Loc("opforge", 0, 0, "built in")
 _LOOKUP = (Input("sample_weight"), Input("bag_len", "int"))
@@ -30,6 +33,34 @@ class Slot:
     salt: int  # Separates its random roundings from those of the others.
     looked_up: bool  # If so, a frozen table has it too.
     size: int
+    block: int
+
+
+@dataclass(frozen=True)
+class Given:
+    """A built-in input of an update, and its value in C: for element `e`, if it is an array."""
+
+    input: Input
+    value: str
+
+    @property
+    def kind(self) -> str:
+        return C_KINDS[self.input.kind]
+
+
+_COLUMN = "team.column(e / VEC) + e % VEC"
+_GIVEN = (
+    Given(Input(COUNT, "int"), "count"),
+    Given(Input(ir.DIM, "int"), "team.dim"),
+    Given(Input(COLUMN, "int", True), _COLUMN),
+    *(
+        Given(
+            Input(name, per_element=wide),
+            f"noise(table_key, row_of(location), {stream}, {_COLUMN if wide else 0})",
+        )
+        for name, (stream, wide) in NOISE.items()
+    ),
+)
 
 
 @dataclass(frozen=True)
@@ -46,10 +77,30 @@ class AggregateHook:
 
 
 def value_slots(op: ir.Embedding) -> dict[str, int]:
-    """Where each parameter and table-wide value lies in the kernels' array of floats."""
+    """Where each parameter and table-wide value lies in the kernels' array of floats.
+
+    Those that each table has come last, table after table. Their slots are the first table's.
+    """
     aggregates = op.optimizer.aggregates if op.optimizer else ()
     names = [param.name for param in op.params] + [aggregate.name for aggregate in aggregates]
-    return {name: slot for slot, name in enumerate(names + [UNSCALE] * op.unscales)}
+    slots = {name: slot for slot, name in enumerate(names + [UNSCALE] * op.unscales)}
+    return slots | {name: slot for slot, name in enumerate(op.per_table, len(names) + 1)}
+
+
+def value_count(op: ir.Embedding, tables: int) -> int:
+    """With room for the inverse of a loss scale."""
+    return len(value_slots(op).keys() | {UNSCALE}) + tables * len(op.per_table)
+
+
+def placed(
+    op: ir.Embedding, slots: Mapping[str, int], values: Mapping[str, Any]
+) -> Iterator[tuple[int, float]]:
+    """Each number's slot. A tuple has one for each table."""
+    for name, value in values.items():
+        if type(value) is tuple:
+            yield from ((slots[name] + t * len(op.per_table), x) for t, x in enumerate(value))
+        else:
+            yield slots[name], value
 
 
 def states_read(op: ir.Embedding, formula: ir.Formula | None) -> dict[str, ir.Storage]:
@@ -100,7 +151,9 @@ def read(op: ir.Embedding) -> Routine:
     seen = ir.Equation("w seen", (ir.D,), formula.result, formula.result.loc)
     inputs = [Input("w", per_element=True, result=seen.name)]
     inputs += [Input(state.name, _kind(state)) for state in states_read(op, formula).values()]
-    return routine("Read", inputs, value_slots(op), (*formula.equations, seen))
+    return routine(
+        "Read", inputs, value_slots(op), (*formula.equations, seen), by_table=op.per_table
+    )
 
 
 def looked_up(op: ir.Embedding) -> set[str]:
@@ -124,9 +177,25 @@ def slots(op: ir.Embedding) -> tuple[Slot, ...]:
             salt=index * 0x632BE5AB % 2**32,
             looked_up=field in looked_up(op),
             size=storage.dtype.size,
+            block=storage.block,
         )
         for index, (field, storage) in enumerate(storage_fields(op).items())
     )
+
+
+def given(optimizer: ir.Optimizer) -> tuple[Given, ...]:
+    """Those that it reads."""
+    found = [node for equation in optimizer.equations for node in ir.walk(equation.expr)]
+    read = {
+        COLUMN if isinstance(n, ir.Position) else n.name for n in found if isinstance(n, ir.Ref)
+    }
+    return tuple(each for each in _GIVEN if each.input.name in read)
+
+
+def has_blocks(optimizer: ir.Optimizer) -> bool:
+    found = (node for equation in optimizer.equations for node in ir.walk(equation.expr))
+    reduces = any(isinstance(node, ir.Reduce) and node.block for node in found)
+    return reduces or any(state.block > 1 for state in optimizer.states)
 
 
 def update(op: ir.Embedding, optimizer: ir.Optimizer) -> Routine:
@@ -134,7 +203,9 @@ def update(op: ir.Embedding, optimizer: ir.Optimizer) -> Routine:
     for slot, storage in zip(slots(op), storage_fields(op).values(), strict=True):
         result = f"{storage.name}'" if slot.written else None
         inputs.append(Input(storage.name, _kind(storage), storage.per_element, result))
-    return routine("Update", inputs, value_slots(op), optimizer.equations, team=True)
+    inputs += [each.input for each in given(optimizer)]
+    equations = optimizer.equations
+    return routine("Update", inputs, value_slots(op), equations, team=True, by_table=op.per_table)
 
 
 def aggregates(op: ir.Embedding, optimizer: ir.Optimizer) -> tuple[AggregateHook, ...]:

@@ -102,7 +102,7 @@ class GroupPlan:
     def element_bytes(self) -> int:
         """Of one element of a row, with its state."""
         states = self.op.optimizer.states if self.op.optimizer else ()
-        return sum(s.dtype.size for s in (self.op.table, *states) if s.per_element)
+        return sum(s.dtype.size for s in (self.op.table, *states) if s.indices == (ir.D,))
 
     @cached_property
     def cached(self) -> bool:

@@ -98,9 +98,7 @@ def _bins(plan: GroupPlan, row_class: RowClass) -> list[tuple[int, int]]:
 def _line_bytes(plan: GroupPlan, dim: int, trained: bool) -> tuple[tuple[str, int], ...]:
     looked_up = hooks.looked_up(plan.op)
     stored = {
-        f"line_{field}": storage.dtype.size
-        * (dim if storage.per_element else 1)
-        * (trained or field in looked_up)
+        f"line_{field}": storage.dtype.size * storage.width(dim) * (trained or field in looked_up)
         for field, storage in records.line_fields(plan.op).items()
     }
     return ("entries", 8), ("dirty", 1), *stored.items()

@@ -51,9 +51,13 @@ def routine(
     equations: Sequence[ir.Equation],
     returned: ir.Expr | None = None,
     team: bool = False,
+    by_table: Sequence[str] = (),
 ) -> Routine:
-    """`slots` places parameters and table-wide values in the constructor's `values`."""
-    writer = Writer(inputs, slots)
+    """`slots` places parameters and table-wide values in the constructor's `values`.
+
+    Each table has a value for each of `by_table`, after those of the table before it.
+    """
+    writer = Writer(inputs, slots, by_table)
     for equation in equations:
         with writer.lines_from(equation.loc):
             writer.define(equation)
@@ -109,8 +113,10 @@ def _in_words(expr: ir.Expr) -> str:
 
 
 class Writer:
-    def __init__(self, inputs: Sequence[Input], slots: Mapping[str, int]) -> None:
-        self.names, self.slots = Names(), slots
+    def __init__(
+        self, inputs: Sequence[Input], slots: Mapping[str, int], by_table: Sequence[str] = ()
+    ) -> None:
+        self.names, self.slots, self.by_table = Names(), slots, by_table
         self.members: list[str] = []
         self.setup: list[str] = []
         self.body: list[str] = []
@@ -128,7 +134,8 @@ class Writer:
         members = (*[f"enum {{ {places} }};  // In `values`."] * bool(places), *self.members)
         arrays = len(self.arrays) - self.given_arrays
         lines = tuple(self.setup), tuple(self.body)
-        return Routine(name, returns, tuple(parameters), members, *lines, arrays)
+        by_table = not self.known.isdisjoint(self.by_table)
+        return Routine(name, returns, (*parameters,), members, *lines, arrays, by_table=by_table)
 
     @contextmanager
     def lines_from(self, loc: ir.Loc) -> Iterator[None]:
@@ -230,7 +237,8 @@ class Writer:
             value = "step"
             if node.name in self.slots:
                 place = self.places[self.slots[node.name]] = f"{self.names[node.name]}slot"
-                value = f"values[{place}]"
+                own = f" + {len(self.by_table)} * table" * (node.name in self.by_table)
+                value = f"values[{place}{own}]"
             self._member(C_KINDS[node.kind], self.names[node.name], value)
         return self.spell(node.name)
 
@@ -241,9 +249,22 @@ class Writer:
             term, reducer = self.print(node.body), REDUCTIONS[node.op]
             start, join = reducer.start, reducer.join
             self.hoisted[node] = name = self.names.fresh(f"{self.owner} {node.op}")
-            self.body += [
-                f"float {name} = {start};",
-                f"EACH(e, HELD) if (team.has(e / VEC)) {name} = {join}()({name}, {term});",
-                f"{name} = team.reduce({name}, {join}()){' / team.dim' * reducer.averages};",
-            ]
+            own, each = (
+                f"{name}[e / VEC]" if node.block else name,
+                "EACH(e, HELD) if (team.has(e / VEC))",
+            )
+            adding = f"{each} {own} = {join}()({own}, {term});"
+            if block := node.block:
+                size = f"of_clamp(team.dim - team.column(p) / {block} * {block}, 1, {block})"
+                self.hoisted[node] = own
+                self.body += [
+                    f"float {name}[PIECES];",
+                    f"EACH(p, PIECES) {name}[p] = {start};",
+                    adding,
+                    f"reduce_blocks<{block}>(team, {name}, {join}());",
+                    *[f"EACH(p, PIECES) {name}[p] /= {size};"] * reducer.averages,
+                ]
+            else:
+                total = f"team.reduce({name}, {join}()){' / team.dim' * reducer.averages}"
+                self.body += [f"float {name} = {start};", adding, f"{name} = {total};"]
         return self.hoisted[node]

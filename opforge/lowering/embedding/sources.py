@@ -5,6 +5,7 @@ from typing import Any
 
 from opforge.dsl import ir
 from opforge.dsl.dtypes import I64, DType
+from opforge.dsl.update_inputs import COUNT, NOISE
 from opforge.lowering.embedding import bags, hooks, layout, pools, records
 from opforge.lowering.embedding.plan import GroupPlan, RowClass
 from opforge.lowering.embedding.routines import Routine
@@ -24,6 +25,7 @@ _DIRECTORY_REGISTERS = 16
 _SPARE_REGISTERS = 8  # The plainest kernels do without them, and gain a block on each processor.
 _BAG_REGISTERS = 8  # For a pooling's own equations, beside their arrays.
 _IN_STEP_REGISTERS = 48  # More, if a pass over a bag reduces each row.
+_BLOCK_REGISTERS = 16  # For an update with blocks of columns.
 _MOST_MOVERS = 32  # Lanes that copy one row to or from the cache.
 _BATCH_RECORDS = (records.TABLE, records.SPAN, records.FAULT)
 
@@ -138,7 +140,8 @@ def _lookup(
         constants,
         (*_BATCH_RECORDS, records.CHUNK, records.storage_record(op, plan.cached), arguments),
         visit=f"embedding/visit_{visit}.j2",
-        routines=[*routines, hooks.read(op)],
+        routines=[*routines, reader := hooks.read(op)],
+        read_by_table=reader.by_table,
         read_states=list(hooks.states_read(op, read)),
         pooling=pooling,
         gives=gives,
@@ -212,10 +215,12 @@ def update_source(
         "NEAR": _NEAR,
     }
     held = row_class.vec * row_class.pieces
-    state_registers = held * sum(slot.per_element for slot in slots[1:])
+    state_registers = held * sum(slot.per_element and slot.block == 1 for slot in slots[1:])
     registers = tuning.update_registers + state_registers + _DIRECTORY_REGISTERS * bool(cache)
     if not (state_registers or slots[2:] or cache or plan.scaled or constants["WIDE"]):
         registers -= _SPARE_REGISTERS
+    given, has_blocks = hooks.given(op.optimizer), hooks.has_blocks(op.optimizer)
+    registers += _BLOCK_REGISTERS * has_blocks + held * any(g.input.per_element for g in given)
     pooling, arguments = None, records.POOLED_UPDATE if op.pooling else records.UPDATE
     if op.pooling:
         pooling = _lookup_gradient(plan, row_class)
@@ -233,6 +238,11 @@ def update_source(
         routines=[update] if pooling else [hooks.upstream(op), update],
         pooling=pooling,
         slots=slots,
+        given=given,
+        has_blocks=has_blocks,
+        counts=any(each.input.name == COUNT for each in given),
+        draws=any(each.input.name in NOISE for each in given),
+        by_table=update.by_table,
         aggregates=aggregates,
         unscale=None if is_sink else hooks.value_slots(op).get(hooks.UNSCALE),
         crossing_blocks=_blocks(plan, _CROSSING_REGISTERS, row_class, threads),

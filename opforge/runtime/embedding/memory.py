@@ -4,6 +4,7 @@ import math
 from bisect import bisect
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -64,7 +65,8 @@ class GroupMemory:
             if state is not plan.op.table:
                 pointer = self.view(state.name, number).pointer
                 self._fill(pointer, math.prod(shape), state.dtype, initials[state.name])
-        self.values, self.step = self.zeros(4 * len(self.slots)), self.zeros(16)
+        self.values = self.zeros(4 * hooks.value_count(plan.op, len(plan.tables)))
+        self.step = self.zeros(16)
         self.pointers = self.values.pointer, self.step.pointer  # A module lends its own.
         # A module lends no memory for a table that has no rows, so every id is out of range.
         absent = {"rows": 0} if adopted else {}
@@ -167,9 +169,10 @@ class GroupMemory:
         else:
             self._fill(weights.pointer, math.prod(weights.shape), self.dtypes["w"], 0)
 
-    def setting(self, values: Mapping[str, float]) -> list[Command]:
+    def setting(self, values: Mapping[str, Any]) -> list[Command]:
         """By a kernel, whose arguments a graph can record, unlike a copy from the host."""
-        starts = {self.values.pointer + 4 * self.slots[name]: v for name, v in values.items()}
+        placed = hooks.placed(self.plan.op, self.slots, values)
+        starts = {self.values.pointer + 4 * slot: v for slot, v in placed}
         return [c for at, v in starts.items() for c in self._filling(at, 1, _bits(F32, v), 4)]
 
     def read_value(self, name: str) -> float:
@@ -203,5 +206,4 @@ def _bits(dtype: DType, value: float) -> int:
 
 
 def _shape(storage: ir.Storage, table: PlacedTable, kept: bool) -> tuple[int, ...]:
-    rows = table.rows if kept else 0
-    return (rows, table.dim) if storage.per_element else (rows,)
+    return storage.shape(table.rows if kept else 0, table.dim)
