@@ -72,7 +72,7 @@ def test_build_writes_sources_and_binaries(cli, tmp_path, target):
     if binary == ".hsaco":
         need_clang()
     assert cli("build", "std.lamb", "--set", "wt=fp8", "--target", target, "-o", folder)[0] == 0
-    names = ["lamb_forward", "lamb_update", "sort"]
+    names = ["lamb_forward", "lamb_update", "lookup_survey", "sort"]
     assert sorted(path.stem for path in folder.glob(f"*{source}")) == names
     assert all((folder / f"{name}{binary}").read_bytes()[:4] == b"\x7fELF" for name in names)
 
@@ -92,7 +92,7 @@ def test_run_reads_inputs_and_fails_on_a_mismatch(cli, tmp_path, monkeypatch):
 
 def test_workload_files(tmp_path):
     shipped = read_workloads()
-    assert len(shipped.embedding) == 14 and len(shipped.gemm["emu"]) == 14
+    assert len(shipped.embedding) == 18 and len(shipped.gemm["emu"]) == 14
     ids, offsets = draw_batch(shipped.embedding["small"], 0)
     assert (len(ids), offsets[-1], len(offsets)) == (32, 32 * 512 * 20, 32 * 512 + 1)
     path = tmp_path / "mine.json"

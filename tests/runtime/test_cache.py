@@ -69,4 +69,4 @@ def test_eight_processes_on_a_cold_cache(folder):
         subprocess.Popen(command, cwd=root, stdout=subprocess.PIPE, text=True) for _ in range(8)
     ]
     assert [worker.communicate()[0] for worker in workers] == ["[[0.0, 2.0, 0.0, 1.0]]\n"] * 8
-    assert len(list(folder.glob("*.json"))) == 2 and not list(folder.glob(".*"))
+    assert len(list(folder.glob("*.json"))) == 4 and not list(folder.glob(".*"))

@@ -362,7 +362,8 @@ def _blocks(plan: GroupPlan, registers: int, row_class: RowClass, threads: int) 
     if plan.target.cdna:
         return 1  # Unforced, AMD's compiler finds the most that need no spills.
     held = row_class.vec * row_class.pieces
-    return max(1, _REGISTER_FILE // (registers + 5 * max(held - 8, 0)) // threads)
+    fitting = _REGISTER_FILE // (registers + 5 * max(held - 8, 0))
+    return max(1, min(fitting, plan.target.resident_waves * plan.target.wave) // threads)
 
 
 def _batch_types(types: BatchTypes) -> dict[str, DType]:
