@@ -59,7 +59,9 @@ def _tensor_op(op: ir.TensorOp) -> Iterator[str]:
     yield from (f"gather {x.tensor.name} {x.source.name} {_expr(x.row)}" for x in op.gathers)
     yield from (f"check {_expr(x.subscript)} {_indices([x.extent])}" for x in op.lookups)
     if op.scatter:
-        yield f"scatter {_expr(op.scatter.row)} {'; '.join(map(_equation, op.scatter.equations))}"
+        terms = " ".join(tensor.name for tensor in op.scatter.terms)
+        yield f"scatter {terms} to {_indices([op.scatter.rows])} {_expr(op.scatter.row)}"
+        yield from (f"then {_equation(equation)}" for equation in op.scatter.equations)
     if not op.products:
         yield f"region {_indices(held_region(op.equations))}"
     else:

@@ -91,19 +91,19 @@ class Spelling:
             offset = " + ".join([*terms, places[-1]])
         return f"p.{self.field(tensor)}" + f" + ({offset})" * bool(offset)
 
-    def _element(self, use: Element) -> str:
+    def element(self, use: Element) -> str:
         """It is 0 if a subscript is out of range."""
-        tensor, names = use.tensor, ("row", "column")[: len(use.at)]
-        pairs = zip(names, tensor.indices, strict=True)
-        inside = " && ".join(f"{name} < of_u64({c_extent(index)})" for name, index in pairs)
-        value = self.element_at(use, names)
-        if not names:
-            return value
-        head, at = ", ".join(f"of_u64 {name}" for name in names), map(self._text, use.at)
-        return f"[&]({head}) {{ return {inside} ? {value} : 0; }}({', '.join(at)})"
+        names = ("row", "column")[: len(use.at)]
+        value = widened(use.tensor, f"*({self.address(use.tensor, given=names)})")
+        return self.if_inside(use, names, value, "0") if names else value
 
-    def element_at(self, use: Element, subscripts: Sequence[str]) -> str:
-        return widened(use.tensor, f"*({self.address(use.tensor, given=subscripts)})")
+    def if_inside(self, use: Element, names: Sequence[str], value: str, otherwise: str) -> str:
+        """`value` knows the first subscripts by these `names`."""
+        pairs = zip(names, use.tensor.indices, strict=False)
+        inside = " && ".join(f"{name} < of_u64({c_extent(index)})" for name, index in pairs)
+        head = ", ".join(f"of_u64 {name}" for name in names)
+        at = ", ".join(map(self._text, use.at[: len(names)]))
+        return f"[&]({head}) {{ return {inside} ? {value} : {otherwise}; }}({at})"
 
     def expression(self, expr: ir.Expr) -> str:
         return self._text(expr) + mark(expr.loc)
@@ -112,7 +112,7 @@ class Spelling:
         def leaf(node: ir.Ref | ir.Reduce) -> str:
             assert isinstance(node, ir.Ref), "each reduction has an equation of its own"
             if isinstance(node, Element):
-                return self._element(node)
+                return self.element(node)
             if isinstance(node, ir.Position):
                 return f"of_i64({over(node.name, node.index.block)})"
             return f"p.{self[node.name]}" if node.name in self._params else self[node.name]

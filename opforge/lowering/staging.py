@@ -39,7 +39,9 @@ def staged(op: ir.TensorOp) -> tuple[ir.Equation, ...]:
         if isinstance(expr, ir.Call):
             return replace(expr, args=tuple(hoist(arg, owner) for arg in expr.args))
         if isinstance(expr, ir.Ref) and expr.at:
-            return as_elements(expr, tensors) if expr.name in tensors else neighbour(expr)
+            if expr.name not in tensors:
+                return neighbour(expr)
+            return _element(expr, tensors[expr.name], (hoist(each, owner) for each in expr.at))
         if not isinstance(expr, ir.Reduce):
             return expr
         if expr not in named:
@@ -89,8 +91,11 @@ def as_elements(expr: ir.Expr, tensors: Mapping[str, ir.Tensor]) -> ir.Expr:
         return nodes.mapped(expr, lambda each: as_elements(each, tensors))
     tensor = tensors[expr.name]
     own = expr.at or [nodes.position(index, expr.loc) for index in tensor.indices]
-    at = tuple(as_elements(each, tensors) for each in own)
-    return Element(expr.kind, expr.varies, expr.loc, f"{expr.name}[]", tensor, at=at)
+    return _element(expr, tensor, (as_elements(each, tensors) for each in own))
+
+
+def _element(ref: ir.Ref, tensor: ir.Tensor, at: Iterable[ir.Expr]) -> Element:
+    return Element(ref.kind, ref.varies, ref.loc, f"{ref.name}[]", tensor, at=tuple(at))
 
 
 def looked_up(exprs: Iterable[ir.Expr]) -> list[ir.Tensor]:

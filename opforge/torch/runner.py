@@ -46,6 +46,7 @@ def runner(
         "recent": dispatcher.recent.get,
         "strides": strides_of,
     }
+    scope["passed"] = [None]  # The last parameters that met the spec's rules.
     if gpu is not None:
         scope["current_gpu"] = torch._C._cuda_getDevice
         scope["current_stream"] = torch._C._cuda_getCurrentRawStream
@@ -89,7 +90,7 @@ def _body(op: ir.TensorOp, gpu: int | None) -> Iterator[str]:
         yield f"if current_gpu() != {gpu}: return None"
     yield f"sizes, ({each('shape#', outputs)},) = measure({each('t#.shape', inputs)})"
     if op.constraints:
-        yield "check_ranges(params)"
+        yield "if params != passed[0]: check_ranges(params); passed[0] = dict(params)"
     if gpu is None:
         yield "op._refuse_values(tensors, sizes, labels)"
     elif op.group_sizes or checked(op):

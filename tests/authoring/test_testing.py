@@ -151,7 +151,7 @@ def test_a_lookup(emulate):
 def test_wrong_kernels_are_told_from_a_wrong_function():
     op = load("std.quantize_1x128", emulate=True).op()
     run = op._run
-    vars(op)["_run"] = lambda *values: run(*values[:-1], 1.0)  # Another bound.
+    vars(op)["_run"] = lambda *values, **_: run(*values[:-1], 1.0)  # Another bound.
     with pytest.raises(AssertionError, match="The kernels do not follow the spec"):
         check(op, quantize)
     check(op, quantize, rtol=1e9, atol=1e9)

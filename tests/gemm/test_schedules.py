@@ -63,5 +63,5 @@ def test_a_kernel_that_writes_nothing_is_wrong_whatever_memory_held(monkeypatch)
         op._device, "empty", lambda *form: reused.setdefault(form, empty(*form))
     )  # As a GPU's memory pool may.
     assert all(result.ok for result in check(op))
-    monkeypatch.setattr(GemmOp, "_run", lambda *_: None)
+    monkeypatch.setattr(GemmOp, "_run", lambda *_, **__: None)
     assert not any(result.ok for result in check(op))

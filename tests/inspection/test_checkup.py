@@ -35,7 +35,7 @@ def test_a_wrong_result_or_an_error_fails_and_the_rest_still_run(cli, only, monk
         raise RuntimeError("the driver said no")
 
     only("quantizer, rows", "sparse gradients", "conversion to FNUZ")
-    monkeypatch.setattr(QuantizerOp, "_run", lambda *_: None)
+    monkeypatch.setattr(QuantizerOp, "_run", lambda *_, **__: None)
     monkeypatch.setattr(checkup.EmbeddingOp, "tables", lambda *_, **__: refuse())
     status, out, _ = cli("doctor", "--check", "--emulate")
     assert status == 1 and re.search(r"rows +FAILED +q is wrong in 49,200 of 49,200 values", out)

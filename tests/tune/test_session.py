@@ -300,9 +300,9 @@ def test_a_rewrite_that_would_lose_a_repeated_key_is_refused(path):
 
 @pytest.mark.parametrize(("m", "reason"), [(150, "match the reference"), (40, "at full size")])
 def test_a_wrong_candidate_cannot_win(path, monkeypatch, m, reason):
-    def run(self, stream, sizes, *rest, run=GemmOp._run):
+    def run(self, stream, sizes, *rest, strided=(), run=GemmOp._run):
         if sizes[0] != m or self._planner.plan(Sizes(*sizes)).layouts[0].tiling.tile_n != 32:
-            run(self, stream, sizes, *rest)
+            run(self, stream, sizes, *rest, strided=strided)
 
     monkeypatch.setattr(GemmOp, "_run", run)
     (result,) = tune(path, wide_wins)

@@ -1,12 +1,12 @@
 """A quantizer's plan to source."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from opforge.dsl import ir
+from opforge.dsl.printing import format_expr
 from opforge.dsl.regions import block_of, held_region, inner_blocks
 from opforge.dsl.subscripts import is_own
-from opforge.lowering.printer import C_KINDS, comment, identifier
+from opforge.lowering.printer import C_KINDS, c_type, comment, identifier
 from opforge.lowering.quantizer.plan import Plan, extents
 from opforge.lowering.quantizer.stages import Stage, ranks, stages
 from opforge.lowering.records import Field, Record
@@ -31,17 +31,18 @@ class Statements:
 
 
 class _InVectors(Spelling):
-    def element_at(self, use: Element, subscripts: Sequence[str]) -> str:
-        """Each element of a gathered row names its vector's load. The compiler keeps one."""
-        if (
-            use.at[1:]
-            and is_own(use.at[1], ir.N)
-            and use.tensor.indices[1] == ir.N
-            and use.at[0].varies <= {ir.M}
-        ):
-            address = self.address(use.tensor, given=(subscripts[0], "place.n"))
-            return f"of_element(of_load<VEC>({address}), i)"
-        return super().element_at(use, subscripts)
+    def element(self, use: Element) -> str:
+        return f"of_element({_vector(use, self)}, i)" if _is_row(use) else super().element(use)
+
+
+def _is_row(use: Element) -> bool:
+    """Whether it reads a gathered row along n, which is loaded in vectors."""
+    along_n = use.tensor.indices[1:] == (ir.N,) and is_own(use.at[1], ir.N)
+    return along_n and all(index.name == "m" for index in use.at[0].varies)
+
+
+def _vector(use: Element, spelling: Spelling) -> str:
+    return spelling[f"{use.tensor.name} at {format_expr(use.at[0])}"] + "vector"
 
 
 def spelling_of(op: ir.TensorOp) -> Spelling:
@@ -113,6 +114,12 @@ def _statements(stage: Stage, spelling: Spelling) -> Statements:
             element.append(spelling.load(tensor, f"*({address})"))
         else:
             vector.append(spelling.load(tensor, f"*({address})"))
+    equations = (*stage.equations, *filter(None, [stage.reduction]))
+    uses = (node for e in equations for node in ir.walk(e.expr) if isinstance(node, Element))
+    for name, use in {_vector(use, spelling): use for use in uses if _is_row(use)}.items():
+        load = f"of_load<VEC>({spelling.address(use.tensor, given=('row', 'n'))})"
+        zeros = f"of_vector<{c_type(use.tensor.dtype)}, VEC>{{}}"
+        vector.append(f"const auto {name} = {spelling.if_inside(use, ['row'], load, zeros)};")
     element += spelling.define(stage.equations)
     total = None
     if stage.reduction:
