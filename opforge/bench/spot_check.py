@@ -7,6 +7,7 @@ import numpy as np
 
 from opforge.api.table_group import TableGroup
 from opforge.dsl import reference
+from opforge.dsl.update_inputs import COUNT, NOISE, noise_values
 from opforge.verify.compare import Comparison
 from opforge.verify.embedding import compare_output, compare_stored
 
@@ -44,7 +45,8 @@ def spot_check(group: TableGroup, batch: tuple[Any, ...], grad: Any) -> list[Com
         results.append(compare_output(op, output[part][: len(want)].get(), want))
 
         # Hot rows are likely drawn. If they have too many lookups, only some get a gradient.
-        every = -(-np.count_nonzero(np.isin(ids, rng.choice(ids, _ROWS))) // _MOST_LOOKUPS)
+        most = max(_MOST_LOOKUPS * size // max(len(ids), size), 1) if op.pooling else _MOST_LOOKUPS
+        every = -(-np.count_nonzero(np.isin(ids, rng.choice(ids, _ROWS))) // most)
         if every > 1:
             grad[part][np.flatnonzero(np.arange(len(grad[part])) % every)] = 0
         sources = (
@@ -52,17 +54,25 @@ def spot_check(group: TableGroup, batch: tuple[Any, ...], grad: Any) -> list[Com
         )
         kept = sources % every == 0
         rows = np.unique(rng.choice(ids[kept], _ROWS))
+        needed = kept & np.isin(ids, rows)
+        if op.pooling:  # A lookup's gradient depends on its whole bag.
+            needed = np.isin(sources, sources[needed])
+        present, (touched, counts) = np.unique(ids[needed]), np.unique(ids, return_counts=True)
         # Other lookups get an id out of range, which the reference skips.
-        places = np.where(kept & np.isin(ids, rows), np.searchsorted(rows, ids), -1)
-        table, states = _rows(group, t, rows)
+        places = np.where(needed, np.searchsorted(present, ids), -1)
+        table, states = _rows(group, t, present)
+        drawn = group._engine.seed, step, t, present, table[0].shape[1]
+        by_row = {name: noise_values(name, *drawn) for name in NOISE}
+        by_row[COUNT] = counts[np.searchsorted(touched, present), None]
         sampled, exact = replace(whole, ids=places), grad[part].get().astype(np.float64)
         stored, shake = [{"w": table, **states}], _SHAKE * rng.standard_normal(exact.shape)
         for given in (exact, exact * (1 + shake), exact * (1 - shake)):
             new_table, new_states, _ = reference.update(
-                op, table, states, sampled, [given], params, step, {}
+                op, table, states, sampled, [given], params, step, {}, by_row=by_row
             )
             stored.append({"w": new_table, **new_states})
-        expected.append((t, rows, stored))
+        at = np.searchsorted(present, rows)
+        expected.append((t, rows, [{n: [x[at]] for n, (x,) in s.items()} for s in stored]))
     group.backward(grad)
     for t, rows, stored in expected:
         table, states = _rows(group, t, rows)

@@ -17,10 +17,15 @@ _GIVEN = {
         "w": ("w[d]: f32", "The row, before this update."),
         "g": ("g[d]: f32", "The row's gradient, summed over the batch."),
         "step": ("step: i64", "The number of this update, from 1."),
+        "count": ("count: i64", "The row's lookups in this update."),
+        "dim": ("dim: i64", "The length of the row."),
+        "uniform": ("uniform[d]: f32", "Noise in (0, 1). Without an index, one for the row."),
+        "normal": ("normal[d]: f32", "Normal noise. Without an index, one for the row."),
     },
     "embedding": {
         "sample_weight": ("sample_weight: f32", "The weight that the caller gave this lookup."),
         "bag_len": ("bag_len: i64", "The number of lookups in this bag."),
+        "dim": ("dim: i64", "The length of a row."),
         "dy": ("dy[d]: f32", "The gradient of the output."),
     },
 }
@@ -131,10 +136,11 @@ def _local(file: File, top: syntax.Node, name: str) -> Meaning | None:
         return replace(found[syntax.Output], home=found[syntax.Equation].home)
     if found:
         return next(iter(found.values()))
+    if own := _global(file, name, syntax.Equation):
+        return own
     if isinstance(top, syntax.Block) and name in _GIVEN.get(top.keyword, ()):
         return Meaning(*_GIVEN[top.keyword][name])
-    constant = Meaning(f"{name}: f32", "Built in.") if name in CONSTANTS else None
-    return _global(file, name, syntax.Equation) or constant
+    return Meaning(f"{name}: f32", "Built in.") if name in CONSTANTS else None
 
 
 def _declared(file: File, block: syntax.Node, node: syntax.Node, name: str) -> Meaning | None:

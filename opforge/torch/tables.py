@@ -330,7 +330,7 @@ class Tables:
         weighted = any(key[0] for key, one in self._groups.items() if one is self.current)
         group = self.group(stored, weighted)
         group._memory.step, group._memory.values = map(torch_view, stored[:2])
-        with group._turn(current_stream(self._where)):
+        with group._turn():
             export(path, group._engine, *arguments)
 
     def cache_stats(self, reset: bool) -> CacheStats:

@@ -73,7 +73,7 @@ def test_one_variant_joins_a_bundle_that_is_there(build):
 def test_the_count_comes_first_and_leaves_out_what_rules_refuse(build):
     status, out, _ = build("std.sgd --vary pooling,weighted --calls train --dry-run")
     assert status == 0 and not build.folder.exists()
-    assert out.startswith("7 variant(s) for sm_90; the rules refuse 1 other")
+    assert out.startswith("8 variant(s) for sm_90; the rules refuse 2 other")
 
 
 def test_variants_share_the_modules_whose_code_is_the_same():

@@ -66,6 +66,19 @@ def tuning_file(path, op, shape, schedules):
     return path
 
 
+def test_a_pooling_runs_from_a_bundle_that_serves_no_other_op(build, monkeypatch):
+    assert build(f"{SGD} --set pooling=max")[0] == 0
+    break_lowering(monkeypatch)
+    opforge.use_bundle(build.folder, compile=False)
+    op = opforge.load("std.sgd", emulate=True).op(pooling="max")
+    group = op.tables([opforge.Table(50, 8, init=0)], lr=1)
+    group.backward(np.ones_like(group.forward(np.array([2, 1]), np.array([0, 2]))))
+    assert group.read(0).sum(axis=1)[:3].tolist() == [0, 0, -8]
+    monkeypatch.undo()
+    with pytest.raises(MissingKernelError):
+        op.tables([opforge.Table(50, 8, init=0)], lr=[1])
+
+
 def test_a_gemm_gets_no_program_that_its_schedule_forbids(monkeypatch):
     use_programs_of(monkeypatch, gemm("tune split_k in {4}"))
     knobs = knobs_for(gemm())

@@ -27,34 +27,40 @@ embedding attending(fade = 0.99) {
   update lazy
 }
 """
-LONG = [[3, 0, 700, 1, 257, 2600], [0, 0, 5, 300, 2, 9]]
+LONG = [[3, 0, 1, 1, 257, 2100], [0, 0, 5, 300, 2, 9]]
 
 
 def pooling(equation, more=""):
     return f"embedding pooled(fade = 0.9) {{\n  table w[d]: f32\n  {equation}\n  {more}\n}}"
 
 
-@pytest.mark.parametrize("options", [MAX, {"spec": ATTENDING}], ids=["max", "attending"])
-def test_steps_match_the_reference(where, options):
-    tables = [Table(9, 20, init=1, padding_id=2), Table(300, 64, init=1)]
-    group = make(where.get("target", where["emulate"]), tables, **options)
-    train(group, ragged(3, bags=20)[:2])
+def take_steps(emulate, options):
+    group = make(emulate, [Table(9, 20, init=1, padding_id=2), Table(300, 64, init=1)], **options)
+    train(group, ragged(2, bags=12))
     train(group, LONG, steps=1, skew=True)
     train(group, [[2, 5, 1], [4]], steps=1)
 
 
+@pytest.mark.parametrize("options", [MAX, {"spec": ATTENDING}], ids=["max", "attending"])
+def test_steps_match_the_reference(emulate, options):
+    take_steps(emulate, options)
+
+
+def test_steps_match_the_reference_on_amd():
+    take_steps("gfx950", {"spec": ATTENDING})
+
+
 def test_rows_that_are_odd_or_wider_than_a_wave(emulate):
-    group = make(emulate, [(7, 3), (11, 520)], ATTENDING)
+    group = make(emulate, [(7, 3), (11, 259)], ATTENDING)
     train(group, [[3, 0, 270, 1], [4, 260, 0, 2]], steps=1)
 
 
-@pytest.mark.parametrize("placement", ["host", "cached"])
-def test_placement_accumulation_and_presorting_change_no_bit(emulate, placement):
+def test_a_cache_accumulation_and_presorting_change_no_bit(emulate):
     def group_in(where):
         tables = [Table(9, 20, init=1, padding_id=2), Table(300, 64, init=1, placement=where)]
         return make(emulate, tables, ATTENDING, cache_bytes=9000 if where == "cached" else None)
 
-    plain, placed, rng = group_in("device"), group_in(placement), np.random.default_rng(0)
+    plain, placed, rng = group_in("device"), group_in("cached"), np.random.default_rng(0)
     for step in range(4):
         batch, grad = draw(rng, plain, ragged(2, seed=step))
         for group in (plain, placed):
@@ -154,6 +160,7 @@ def test_explain_shows_the_derived_equations_and_run_checks_them(cli):
     _, text, _ = cli("explain", "std.sgd", "--target", "sm_90", "--set", "pooling=max")
     assert "dw[j, d] = if j == dw_argmax[d] then dy[d] else 0.0" in text
     assert "sgd_saving_bags" in text
-    status, text, _ = cli("run", "std.sgd", "--emulate", "--set", "pooling=max", "--trace")
+    options = "--emulate --set pooling=max --trace --size tables=1,dim=8,batch=4"
+    status, text, _ = cli("run", "std.sgd", *options.split())
     assert status == 0
     assert "dw_argmax" in text

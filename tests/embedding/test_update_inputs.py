@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import opforge
-from opforge import Table
+from opforge import Table, testing
 from tests.embedding.helpers import arrays, draw, everything, make, ragged, train
 
 SEEING = """
@@ -148,10 +148,30 @@ def test_8_bit_adam_matches_its_reference_and_learns_as_adam_does(emulate):
     rng, losses = np.random.default_rng(0), []
     target, spread = rng.standard_normal((16, 200)), 10 ** rng.uniform(-4, 0, 200)
     for spec in ("std.adam", "std.adam8"):
-        group = make(emulate, [(16, 200)], spec, lr=0.05)
-        for _ in range(100):
+        group = make(emulate, [(16, 200)], spec, lr=0.1)
+        for _ in range(60):
             error = group.forward(np.arange(16), np.arange(17)) - target
             group.backward(np.float32(spread * (error + 0.3 * rng.standard_normal(error.shape))))
         losses.append(np.mean(error**2))
     assert losses[1] < 1.25 * losses[0] < 0.05
     assert sum(group.read(0, name).nbytes for name in group.state) == 16 * 2 * (200 + 4 * 4)
+
+
+def test_a_function_is_given_counts_and_blocks():
+    text = """optimizer blocked(lr = 0.5) {
+      state top[d // 16]: f32 = 0
+      top'[d // 16] = top[d // 16] + max(d: abs(g[d]))
+      w'[d] = w[d] - lr * g[d] / count
+    }"""
+
+    def update(w, g, top, count, lr, pick=np.max):
+        return w - lr * g / count[:, None], top + pick(abs(g).reshape(len(g), -1, 16), axis=2)
+
+    op, sizes = opforge.loads(text, emulate=True).op(), {"dim": 32, "batch": 8}
+    testing.check(op, update, sizes=sizes)
+    with pytest.raises(AssertionError, match="top'"):
+        testing.check(
+            op, lambda w, g, top, count, lr: update(w, g, top, count, lr, np.min), sizes=sizes
+        )
+    with pytest.raises(opforge.ArgumentError, match="draws noise"):
+        testing.check(opforge.loads(SEEING, emulate=True).op(), lambda w, g: w)

@@ -1,12 +1,14 @@
 """Pooling by equations in `EmbeddingTables`, against autograd."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 
 import opforge
 from opforge.torch import EmbeddingTables
 from tests.embedding.test_pooling import pooling
-from tests.pytorch.table_support import on_each_device, torch
+from tests.pytorch.table_support import Calls, on_each_device, replayed, torch
 
 PADDING = 4
 BAGS = [[], [1], [3, 3, 5], [PADDING], [6, PADDING, 2, 0, 6], [2, 7, 1, PADDING]]
@@ -84,11 +86,11 @@ def test_max_trains_as_embedding_bag_does(device, compiled):
     assert torch.equal(module.weights[0].cpu(), bag.weight)
 
 
-@pytest.mark.parametrize("compiled", [False, True])
-def test_a_backward_after_the_rows_have_changed_is_refused(compiled):
+@pytest.mark.parametrize("mode", [nullcontext, Calls])
+def test_a_backward_after_the_rows_have_changed_is_refused(mode):
     module = with_max("cpu", lr=0.25)
-    run = torch.compile(module, backend="aot_eager", fullgraph=True) if compiled else module
-    first, second = run(*batch("cpu")), run(*batch("cpu"))
+    with mode():
+        first, second = module(*batch("cpu")), module(*batch("cpu"))
     first.sum().backward()
     before = module.weights[0].clone()
     with pytest.raises(opforge.ArgumentError, match="pooling's gradient"):
@@ -114,18 +116,28 @@ def test_two_uses_and_accumulation_make_one_update():
     assert torch.equal(once.weights[0], twice.weights[0])
 
 
+@on_each_device
+def test_a_loss_scale_and_a_sparse_gradient_change_nothing(device):
+    scaler = torch.amp.GradScaler(device)
+    plain, scaled = with_max(device, lr=1), with_max(device, lr=1, scaler=scaler)
+    learned = with_max(device, "std.tables", sparse=True)
+    for module in (plain, learned):
+        module(*batch(device)).sum().backward()
+    scaler.scale(scaled(*batch(device)).sum()).backward()
+    assert torch.equal(plain.weights[0], scaled.weights[0])
+    assert torch.equal(plain.weights[0], learned.weights[0] - learned.weights[0].grad.to_dense())
+
+
 @pytest.mark.gpu
 def test_a_graph_replays_a_step():
     eager, graphed, arguments = with_max("cuda", lr=0.25), with_max("cuda", lr=0.25), batch("cuda")
-    side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-    side.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(side):
+
+    def step():
         graphed(*arguments).sum().backward()
-    torch.cuda.synchronize()
-    with torch.cuda.graph(graph, stream=side):
-        graphed(*arguments).sum().backward()
-    graph.replay()
-    graph.replay()
+
+    replay = replayed(step, step)
+    replay()
+    replay()
     for _ in range(3):
         eager(*arguments).sum().backward()
     assert torch.equal(eager.weights[0], graphed.weights[0])

@@ -166,8 +166,12 @@ def update(
     frozen: Collection[int] = (),
     note: Note = _unnoted,
     seed: int = 0,
+    by_row: Mapping[str, Array] | None = None,
 ) -> tuple[list[Array], dict[str, list[Array]], dict[str, float]]:
-    """The tables, states and aggregates after update number `step`, which counts from 1."""
+    """The tables, states and aggregates after update number `step`, which counts from 1.
+
+    For one table that is a sample of a larger one, `by_row` has each row's true count and noise.
+    """
     if (optimizer := op.optimizer) is None:
         raise ArgumentError(f"{op.name} has no optimizer")
     env = parameters(op, params)
@@ -197,6 +201,7 @@ def update(
         if COUNT in read:
             own = [each.rows for each in _lookups(op, tables, batch, env) if each.table == table]
             inputs[COUNT] = np.unique(np.concatenate(own), return_counts=True)[1][:, None]
+        inputs |= {name: values[rows] for name, values in (by_row or {}).items()}
         grid, place = Grid(("row", "d"), g.shape), f"table {table}"
         note(
             table, sheet := Sheet(grid, optimizer.equations, inputs, results, place, {"row": rows})
