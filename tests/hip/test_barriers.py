@@ -14,6 +14,8 @@ import opforge
 from opforge.dsl.dtypes import E4M3, E4M3FNUZ
 from opforge.dsl.recoding import recoding
 from opforge.lowering import recode
+from opforge.lowering.embedding import sources
+from opforge.lowering.embedding.plan import TableShape, plan_group
 from opforge.lowering.gemm.emit import pad_source
 from opforge.lowering.targets import TARGETS
 from tests.hip.barriers import faults
@@ -22,6 +24,10 @@ from tests.hip.test_gemm_builds import built
 from tests.hip.test_hiprtc import embedding_modules
 
 BARRIER = re.compile(r".*\n.*(?:__syncthreads(?:_or)?|of_meet<.*>)\(.*")
+WIDE_BLOCKS = """optimizer capped(lr) {
+  top[d // 128] = max(d: abs(g[d]))
+  w'[d] = w[d] - lr * top[d // 128]
+}"""
 
 
 def candidates(name):
@@ -30,6 +36,10 @@ def candidates(name):
     yield from embedding_modules(target)
     yield from recode.program(recoding(E4M3, E4M3FNUZ).codes, target).modules
     yield built(name, "decode")[1]
+    op = opforge.loads(WIDE_BLOCKS, target=name).op(pooling="max")._resolve(name)
+    plan = plan_group(op, target, (TableShape(100, 1023),), (0,))
+    yield sources.saving_source(plan, plan.classes[0], sources.BatchTypes(1))
+    yield sources.update_source(plan, op, plan.classes[0], sources.BatchTypes(1))
     for spec in (opforge.load(each, target=name) for each in opforge.standard_specs()):
         for op in map(spec.op, spec.ops):
             yield from op._sources(op._described, target)
