@@ -188,7 +188,6 @@ def test_activations_are_timed_on_the_gpu(capsys):
 
 def test_a_family_that_the_card_cannot_run_is_skipped_unless_named(tmp_path, capsys, monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", None)
-    monkeypatch.setattr(timing, "_COPIED_BYTES", 2**10)
     path, shapes = tmp_path / "w.json", {"a": [[4, 32, 32]]}
     grouped = {"b": {"sizes": [2, 2], "n": 32, "k": 32}}
     path.write_text(

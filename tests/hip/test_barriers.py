@@ -18,6 +18,7 @@ from opforge.lowering.embedding import sources
 from opforge.lowering.embedding.plan import TableShape, plan_group
 from opforge.lowering.gemm.emit import pad_source
 from opforge.lowering.targets import TARGETS
+from tests.gemm.test_subscripts import DOWN
 from tests.hip.barriers import faults
 from tests.hip.compilers import COMPILERS
 from tests.hip.test_gemm_builds import built
@@ -40,6 +41,8 @@ def candidates(name):
     plan = plan_group(op, target, (TableShape(100, 1023),), (0,))
     yield sources.saving_source(plan, plan.classes[0], sources.BatchTypes(1))
     yield sources.update_source(plan, op, plan.classes[0], sources.BatchTypes(1))
+    scatters = opforge.loads(DOWN, target=name).op()
+    yield from scatters._sources(scatters._described, target)
     for spec in (opforge.load(each, target=name) for each in opforge.standard_specs()):
         for op in map(spec.op, spec.ops):
             yield from op._sources(op._described, target)
