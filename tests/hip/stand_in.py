@@ -335,7 +335,9 @@ def installed(arch):
             return clock(*arguments, **keywords)
 
     def forget():
-        ops = (module._op for module in (gemm, gemm_grouped, gemm_swiglu, quantizer))
+        ops = (
+            module._op for module in (gemm, gemm_activation, gemm_grouped, gemm_swiglu, quantizer)
+        )
         for cached in (choose.why_no_gpu, choose._gpu, timing.copy_rate, host_cache.bus_rate, *ops):
             cached.cache_clear()
         return {name: sys.modules.pop(name) for name in _BOUND_TO_CUPY if name in sys.modules}
