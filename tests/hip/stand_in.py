@@ -20,6 +20,7 @@ import pytest
 from opforge.bench import (
     embedding,
     gemm,
+    gemm_activation,
     gemm_grouped,
     gemm_race,
     gemm_swiglu,

@@ -36,9 +36,9 @@ def assert_near(got, want):
 
 @on_each_device
 def test_tokens_meet_their_own_experts(device):
-    experts = FP8Experts(GATE_UP, DOWN, activation=torch.tanh).to(device)
+    experts = FP8Experts(GATE_UP, DOWN, activation=torch.sigmoid).to(device)
     x, index, weights = moved((X, SKEWED, WEIGHTS), device)
-    assert_near(y := experts(x, index, weights), exact(GATE_UP, DOWN, torch.tanh))
+    assert_near(y := experts(x, index, weights), exact(GATE_UP, DOWN, torch.sigmoid))
     assert_same(experts(x[None], index.int()[None], weights[None])[0], y)
     assert_near(compiled(experts, device)(x, index, weights), y.cpu())
     assert experts(x[:0], index[:0], weights[:0]).shape == (0, WIDTH)
