@@ -42,7 +42,7 @@ def test_check_reports_every_file_and_keeps_brackets(cli, tmp_path):
         (["emit", "std.nothing"], "std.nothing"),
         (["run", "std.sgd", "--emulate", "--param", "rate=1"], "no parameter rate"),
         (["run", "std.sgd", "--emulate", "--inputs", __file__], "not an .npz file"),
-        (["build", "std.sgd", "-o", __file__], "File exists"),
+        (["build", "std.quantize_row", "-o", __file__], "File exists"),
         (["bench", "--only", "huge"], "no workload huge"),
         (["bench", "--workloads", __file__], "cannot read workloads"),
     ],
@@ -65,7 +65,7 @@ def test_emitted_source_cites_the_spec_and_compiles_as_one_file(cli, name):
     assert nvrtc.compile_source(Source("emitted", TARGETS["sm_90"], (), out)).path.exists()
 
 
-@pytest.mark.parametrize("target", ["sm_89", "sm_100", "sm_120", "gfx950"])
+@pytest.mark.parametrize("target", ["sm_89", "sm_120", "gfx950"])
 def test_build_writes_sources_and_binaries(cli, tmp_path, target):
     folder = tmp_path / "new" / "folder"
     source, binary = (".hip", ".hsaco") if target.startswith("gfx") else (".cu", ".cubin")

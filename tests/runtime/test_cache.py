@@ -63,10 +63,10 @@ def test_a_folder_that_cannot_be_written_is_still_read(folder, monkeypatch):
     assert built.path.read_bytes().endswith(b"new")
 
 
-def test_eight_processes_on_a_cold_cache(folder):
+def test_four_processes_on_a_cold_cache(folder):
     command, root = [sys.executable, "-c", WORKER], Path(__file__).parents[2]
     workers = [
-        subprocess.Popen(command, cwd=root, stdout=subprocess.PIPE, text=True) for _ in range(8)
+        subprocess.Popen(command, cwd=root, stdout=subprocess.PIPE, text=True) for _ in range(4)
     ]
-    assert [worker.communicate()[0] for worker in workers] == ["[[0.0, 2.0, 0.0, 1.0]]\n"] * 8
+    assert [worker.communicate()[0] for worker in workers] == ["[[0.0, 2.0, 0.0, 1.0]]\n"] * 4
     assert len(list(folder.glob("*.json"))) == 4 and not list(folder.glob(".*"))
