@@ -8,7 +8,8 @@ from opforge.dsl import ir
 from opforge.dsl.knobs import KNOBS, OPTIONS
 from opforge.errors import VariantError
 from opforge.lowering.embedding.plan import TableShape, plan_group
-from opforge.lowering.embedding.sources import BatchTypes, training_sources
+from opforge.lowering.embedding.programs import training_sources
+from opforge.lowering.embedding.sources import BatchTypes
 from opforge.lowering.gemm import emit
 from opforge.lowering.gemm.plan import aligned_rows, plan
 from opforge.lowering.gemm.sizes import Sizes

@@ -6,6 +6,7 @@ import pytest
 
 import opforge
 from opforge.lowering.embedding import hooks, layout, pools, programs, records
+from opforge.lowering.embedding.cache import TALLY
 from opforge.lowering.embedding.plan import TableShape, plan_group
 from opforge.lowering.embedding.sources import BatchTypes
 from opforge.lowering.embedding.tuning import Tuning
@@ -53,9 +54,11 @@ def embedding():
         pools.plan_cache(plan, 10**6),
     )
     sort = programs.program(plan, "sort", BatchTypes(plan.io_align))
-    shared = ("TABLE", "SPAN", "FEATURE", "FAULT", "EXTENT", "TILE", "SEGMENT", "TALLY")
+    shared = ("TABLE", "SPAN", "FEATURE", "FAULT", "EXTENT", "TILE", "SEGMENT")
     return [
-        fields(*(getattr(records, name) for name in shared), records.storage_record(op, True)),
+        fields(
+            *(getattr(records, name) for name in shared), TALLY, records.storage_record(op, True)
+        ),
         [records.TABLE.pack(vars(table)) for table in plan.tables],
         (batch, [records.FEATURE.pack(vars(feature)) for feature in plan.features]),
         [(pool.slots, pool.sets, pool.spares, pool.line_bytes) for pool in cache.pools],

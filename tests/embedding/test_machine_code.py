@@ -6,7 +6,8 @@ import pytest
 
 import opforge
 from opforge.lowering.embedding.plan import TableShape, plan_group
-from opforge.lowering.embedding.sources import BatchTypes, training_sources, weight_grad_source
+from opforge.lowering.embedding.programs import training_sources
+from opforge.lowering.embedding.sources import BatchTypes, weight_grad_source
 from opforge.lowering.targets import TARGETS
 from opforge.runtime import nvrtc
 

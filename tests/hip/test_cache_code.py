@@ -3,8 +3,9 @@
 import pytest
 
 import opforge
+from opforge.lowering.embedding.cache import cache_source
 from opforge.lowering.embedding.plan import TableShape, plan_group
-from opforge.lowering.embedding.sources import BatchTypes, cache_source, update_source
+from opforge.lowering.embedding.sources import BatchTypes, update_source
 from opforge.lowering.targets import TARGETS
 from tests.hip.machine_code import machine_code
 

@@ -4,17 +4,16 @@ A program serves every group of one `form`, and reads what else it needs from `c
 takes a batch has the inputs `BATCH`, and then those that `JOBS` lists.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 from opforge.dsl import ir
-from opforge.lowering.embedding import bags, hooks, records, sources
+from opforge.lowering.embedding import bags, cache, hooks, records, sources
 from opforge.lowering.embedding.layout import CHECKERS, LEAST_UPDATE_TILE, Part
 from opforge.lowering.embedding.plan import MOST_ROWS, GroupPlan
-from opforge.lowering.embedding.pools import MISS_BYTES, MOVE_BYTES
-from opforge.lowering.embedding.sources import THREADS, BatchTypes
+from opforge.lowering.embedding.sources import THREADS, BatchTypes, tables_of
 from opforge.lowering.program import Builder, Expression, Program
 from opforge.lowering.source import Source
 
@@ -34,7 +33,6 @@ _PARTIALS_FOR_AN_ID, _LEAST_PARTIALS = 8, 2**22
 _LONG_SCAN = 64  # Tiles for each table, past which a scan takes larger blocks.
 _HUGE = 16  # A batch with so many times the least tiles gets larger ones.
 _AGGREGATE_BLOCKS = 512
-_CACHE_BLOCKS = 8  # For each processor.
 _KEPT = ("kept_ids", "kept_offsets", "kept_weights")
 _MENDING = ("mends", "repairs")
 _SAVED = ("saved_arrays", "saved_notes")  # Null, or where a forward leaves what the update needs.
@@ -64,6 +62,19 @@ def step_programs(plan: GroupPlan) -> tuple[Program, ...]:
     jobs = ["admit"] * plan.cached + ["forward"] + ["weight_grad"] * plan.weighted
     jobs += ["update" if plan.op.optimizer else "gradient"] + ["flush"] * plan.cached
     return tuple(program(plan, job, BatchTypes(plan.io_align)) for job in jobs)
+
+
+def training_sources(plan: GroupPlan, types: BatchTypes) -> tuple[Source, ...]:
+    """What `forward` and `backward` launch; without an optimizer, `forward` and `gradient`."""
+    op = plan.op if plan.op.optimizer else hooks.gradient_sink(plan.op)
+    return (
+        *(sources.update_source(plan, op, rows, types) for rows in plan.classes),
+        sources.sort_source(plan, types),
+        *(sources.forward_source(plan, rows, types) for rows in plan.classes),
+        *(sources.saving_source(plan, rows, types) for rows in plan.classes if op.pooling),
+        sources.survey_source(plan, types),
+        *(cache.cache_source(plan, rows, types) for rows in plan.classes if rows.cached),
+    )
 
 
 def form(plan: GroupPlan) -> str:
@@ -107,7 +118,7 @@ def training_scratch(plan: GroupPlan) -> Program:
     _lookup_scratch(build, plan, "_forward")
     _sort_scratch(build, plan)
     build.scratch("sort_lengths", "4 * bag_count" if plan.counts_lengths else 0)
-    build.scratch("moves", f"{MISS_BYTES * plan.cached} * room")
+    cache.scratch(build, plan)
     return build.build()
 
 
@@ -276,16 +287,11 @@ def _apply(
         grid = [f"min({_AGGREGATE_BLOCKS}, 4 * processors)"]
         build.launch(modules[0], role, grid, shared | {"first_table": 0, "advance": 0})
     for at, (rows, module) in enumerate(zip(plan.classes, modules, strict=True)):
-        given = shared | _tables_of(at) | {"advance": f"last_trained == {at}"} | more
+        given = shared | tables_of(at) | {"advance": f"last_trained == {at}"} | more
         resident = f"processors * {_RESIDENT_THREADS // rows.update_threads}"
         blocks = build.let("blocks", f"min({resident}, update_tiles)")
         for role in ("tiles", "crossings"):
             build.launch(module, role, [blocks], given, f"trained[{at}]")
-
-
-def _tables_of(at: int) -> Arguments:
-    first = f"class_slots[{at}]"
-    return {"first_table": first, "table_count": f"class_slots[{at + 1}] - {first}"}
 
 
 def _gradient(build: Builder, plan: GroupPlan, types: BatchTypes) -> None:
@@ -306,49 +312,6 @@ def _count_rows(build: Builder, plan: GroupPlan, types: BatchTypes) -> None:
 def _number_rows(build: Builder, plan: GroupPlan, types: BatchTypes) -> None:
     _sort_scratch(build, plan)
     build.launch(sources.unique_source(plan), "number", ["tile_capacity"])
-
-
-def _cache_modules(plan: GroupPlan, types: BatchTypes) -> dict[int, Source]:
-    cached = {at: rows for at, rows in enumerate(plan.classes) if rows.cached}
-    return {at: sources.cache_source(plan, rows, types) for at, rows in cached.items()}
-
-
-def _cache_blocks(items: str, each: int) -> str:
-    return f"max(1, min(ceil({items}, {THREADS}), {each} * processors))"
-
-
-def _admit(build: Builder, plan: GroupPlan, types: BatchTypes) -> None:
-    build.let("room", "capacity(id_count)")
-    build.scratch("moves", f"{MISS_BYTES} * room")
-    build.let("many", _cache_blocks("id_count", _CACHE_BLOCKS))
-    shared: Arguments = {"counts": "cache_counts", "ordered": f"moves + {MOVE_BYTES} * room"}
-    shared |= dict.fromkeys(("lengths", "claimed", "fault", "pool_table", "drop"), 0)
-    for nth, (at, module) in enumerate(_cache_modules(plan, types).items()):
-        given = shared | _tables_of(at) | {"first_span": f"class_spans[{at}]"}
-        given["starts_epoch"] = 0 if nth else "not ahead"
-        spans = build.let("own_spans", f"class_spans[{at + 1}] - class_spans[{at}]")
-        grids: Mapping[str, list[Expression]] = {
-            "begin": [1],
-            # One feature may have most of the ids, so each gets more than an even share.
-            "probe": [spans, f"ceil(many, min({spans}, 8))"],
-            "claim": ["many"],
-            "order": [_cache_blocks("id_count", 1)],
-            "evict": ["many"],
-            # Few blocks fill the bus, so a prefetch leaves most of the chip to the step.
-            "exchange": ["max(1, min(id_count, processors // (1 + ahead)))"],
-        }
-        for role, grid in grids.items():
-            build.launch(module, role, grid, given)
-
-
-def _flush(build: Builder, plan: GroupPlan, types: BatchTypes) -> None:
-    """One pool, of so many `lines`."""
-    read = {"tables", "storage", "step", "tally", "seed", "pool_table", "drop"}
-    unused: Arguments = {f.name: 0 for f in records.CACHE.fields if f.name not in read}
-    for at, module in _cache_modules(plan, types).items():
-        given = unused | _tables_of(at) | {"counts": "cache_counts"}
-        own = f"class_slots[{at}] <= pool_table < class_slots[{at + 1}]"
-        build.launch(module, "flush", [_cache_blocks("lines", _CACHE_BLOCKS)], given, own)
 
 
 def _fill(build: Builder, plan: GroupPlan, types: BatchTypes) -> None:
@@ -384,8 +347,8 @@ JOBS = {
         ),
         _hold,
     ),
-    "admit": Job((*BATCH, "ahead"), _admit),
-    "flush": Job((*STATE, "pool_table", "lines", "drop"), _flush),
+    "admit": Job((*BATCH, "ahead"), cache.admit),
+    "flush": Job((*STATE, "pool_table", "lines", "drop"), cache.flush),
     "lay_out": Job(("spans", "first_spans", "sizes", "size", *Part._fields, "all_ranks"), _lay_out),
     "fill": Job(("to", "count", "bits", "size", "table", "scale"), _fill),
 }

@@ -5,7 +5,7 @@ from opforge.lowering.printer import Names, c_type
 from opforge.lowering.records import Field, Record
 
 
-def _record(name: str, *fields: str) -> Record:
+def record(name: str, *fields: str) -> Record:
     """Each field is `type name`, or `type name: note`."""
     parsed = []
     for field in fields:
@@ -15,7 +15,7 @@ def _record(name: str, *fields: str) -> Record:
     return Record(name, tuple(parsed))
 
 
-TABLE = _record(
+TABLE = record(
     "Table",
     "of_u32 rows",
     "of_u32 padding: The id that is skipped, or NO_ROW.",
@@ -28,7 +28,7 @@ TABLE = _record(
     "int digit_bits",
     "int chunk: The most ids of one bag that a block of a lookup takes.",
 )
-SPAN = _record(
+SPAN = record(
     "Span",
     "of_i64 io_offset: Of the first bag, in the output and its gradient.",
     "int io_stride",
@@ -38,29 +38,29 @@ SPAN = _record(
     "int first_bag",
     "int bags",
 )
-FEATURE = _record(
+FEATURE = record(
     "Feature",
     "int table",
     "int before: Features of earlier tables.",
     "int peers: Features of its table.",
     "int nth: Among those.",
 )
-FAULT = _record("Fault", "of_i64 value", "int is_id", "int feature", "int position", "int ready")
-CHUNK = _record(
+FAULT = record("Fault", "of_i64 value", "int is_id", "int feature", "int position", "int ready")
+CHUNK = record(
     "Chunk",
     "int span",
     "int bag",
     "int nth: Of the bag's chunks.",
     "int done: In a bag's first chunk, how many have finished.",
 )
-EXTENT = _record(
+EXTENT = record(
     "Extent",
     "int source: A span's first position in the ids.",
     "int count",
     "int start: Its first position in the pairs.",
     "int first_tile",
 )
-TILE = _record(
+TILE = record(
     "Tile",
     "int span",
     "int table",
@@ -72,7 +72,7 @@ TILE = _record(
     "int first_bag",
     "int last_bag",
 )
-SEGMENT = _record(
+SEGMENT = record(
     "Segment",
     "of_i64 first_partial",
     "int start: A table's first position in the pairs.",
@@ -84,7 +84,7 @@ SEGMENT = _record(
     "int first_batch: Blocks of crossings that come before.",
 )
 
-_BATCH = (
+BATCH_FIELDS = (
     "const Id* ids",
     "const Offset* offsets",
     "const float* sample_weights",
@@ -96,9 +96,9 @@ _BATCH = (
     "int id_count",
     "int bag_count",
 )
-INSPECT = _record(
+INSPECT = record(
     "InspectArguments",
-    *_BATCH,
+    *BATCH_FIELDS,
     "of_i64* held_ids",
     "of_i64* held_offsets",
     "int first_id",
@@ -113,18 +113,18 @@ _SURVEYED = (
     "int mends: Whether the batch is read by FBGEMM's rules.",
     "int span_count",
 )
-SURVEY = _record(
+SURVEY = record(
     "SurveyArguments",
-    *_BATCH,
+    *BATCH_FIELDS,
     *_SURVEYED,
     "Offset* kept_offsets: If not null, gets a copy.",
     "struct Counters* counters",
     "of_u32 chunk_capacity",
     "int least_chunk",
 )
-LOOKUP = _record(
+LOOKUP = record(
     "LookupArguments",
-    *_BATCH,
+    *BATCH_FIELDS,
     *_SURVEYED,
     "const Storage* storage",
     "const float* values: Parameters, then table-wide values.",
@@ -138,9 +138,9 @@ LOOKUP = _record(
     "int first_span",
     "int ignores_length: Whether a sample weight's gradient takes every bag's length for 1.",
 )
-SORT = _record(
+SORT = record(
     "SortArguments",
-    *_BATCH,
+    *BATCH_FIELDS,
     "const float* values",
     "const int* first_spans: Of each table.",
     "int* bad_offsets",
@@ -159,7 +159,7 @@ SORT = _record(
     "int team_share: Lookups for each team in a tile of the update.",
     "int pass",
 )
-UPDATE = _record(
+UPDATE = record(
     "UpdateArguments",
     "const Output* gradient",
     "const uint2* pairs: (row, value), sorted.",
@@ -178,7 +178,7 @@ UPDATE = _record(
     "int advance: Whether this launch ends a step.",
 )
 # A pooling that is no weighted sum has longer ones.
-_SAVED = _record(
+_SAVED = record(
     "Saved",
     "float* saved: For each bag, ARRAYS arrays as long as its output.",
     "float* notes: For each position of the batch, NOTES words.",
@@ -186,7 +186,7 @@ _SAVED = _record(
 )
 SAVING = Record(LOOKUP.name, LOOKUP.fields + _SAVED.fields[:2])
 POOLED_UPDATE = Record(UPDATE.name, UPDATE.fields + _SAVED.fields)
-UNIQUE = _record(
+UNIQUE = record(
     "UniqueArguments",
     "const uint2* pairs",
     "uint2* spare_pairs",
@@ -196,7 +196,7 @@ UNIQUE = _record(
     "int* totals: Of each table.",
     "of_i64* const* rows",
 )
-_DIRECTORY = _record(
+_DIRECTORY = record(
     "Directory",
     "of_u64* entries: Of each line, the epoch of its last use above its tag.",
     "of_u8* dirty",
@@ -206,35 +206,7 @@ _DIRECTORY = _record(
     "int first_bin",
     "int bin_bits: log2 of the rows in a bin.",
 )
-TALLY = _record(
-    "Tally",
-    "of_u64 lookups",
-    "of_u64 misses",
-    "of_u64 bypassed: Misses that found no line to take.",
-    "of_u64 bytes_filled",
-    "of_u64 bytes_written_back",
-    "of_u32 epoch: How many batches have been admitted.",
-    "of_u32 overrun: The last epoch whose misses did not fit their list.",
-)
-CACHE = _record(
-    "CacheArguments",
-    *_BATCH,
-    "const Storage* storage",
-    "const of_i64* step",
-    "Tally* tally",
-    "struct Move* moves: One for each miss.",
-    "struct Counts* counts",
-    "of_u32* ordered: Twice a move's number, plus 1 for its row that leaves.",
-    "of_u64 seed",
-    "int starts_epoch",
-    "int first_span",
-    "int first_table",
-    "int table_count",
-    "int pool_table",
-    "int ahead: Whether this is a prefetch.",
-    "int drop: Whether a flush empties the cache.",
-)
-LAY_OUT = _record(
+LAY_OUT = record(
     "LayOutArguments",
     "Span* spans",
     "int* first_spans: Of each table, and one past the last.",
@@ -250,7 +222,7 @@ LAY_OUT = _record(
     "int table_count",
     "int feature_count",
 )
-FILL = _record(
+FILL = record(
     "FillArguments",
     "void* to",
     "of_i64 count",

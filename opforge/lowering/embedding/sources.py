@@ -26,8 +26,7 @@ _SPARE_REGISTERS = 8  # The plainest kernels do without them, and gain a block o
 _BAG_REGISTERS = 8  # For a pooling's own equations, beside their arrays.
 _IN_STEP_REGISTERS = 48  # More, if a pass over a bag reduces each row.
 _BLOCK_REGISTERS = 16  # For an update with blocks of columns.
-_MOST_MOVERS = 32  # Lanes that copy one row to or from the cache.
-_BATCH_RECORDS = (records.TABLE, records.SPAN, records.FAULT)
+BATCH_RECORDS = (records.TABLE, records.SPAN, records.FAULT)
 
 
 @dataclass(frozen=True)
@@ -71,15 +70,15 @@ def survey_source(plan: GroupPlan, types: BatchTypes) -> Source:
     """No table's class and no spec matters to it."""
     constants: dict[str, int] = dict.fromkeys(("HAS_PADDING", "COUNTED_LENGTHS", "WEIGHTED"), False)
     constants |= {"THREADS": OFFSET_THREADS, "ITEMS": OFFSETS_EACH}
-    return _render(
+    return render_module(
         "lookup_survey",
         "lookup_survey",
         plan,
         "what a lookup must know of a batch's offsets",
         {"offsets": Kernel("lookup_survey", records.SURVEY, OFFSET_THREADS)},
-        _batch_types(types),
+        batch_types(types),
         constants | {"BAG_WORK": _BAG_WORK},
-        (*_BATCH_RECORDS, records.CHUNK, records.SURVEY),
+        (*BATCH_RECORDS, records.CHUNK, records.SURVEY),
     )
 
 
@@ -125,7 +124,7 @@ def _lookup(
     plain = light and not (plan.weighted or pooling or read or row_class.cached)
     registers = plan.tuning.lookup_registers - _SPARE_REGISTERS * plain
     registers += 2 * _DIRECTORY_REGISTERS * row_class.cached
-    constants = _batch_constants(plan, types) | _team_constants(plan, row_class, threads)
+    constants = batch_constants(plan, types) | _team_constants(plan, row_class, threads)
     constants |= {
         "UNROLL": max(1, min(plan.tuning.lookup_unroll, 32 // max(row_words, 1))),
         "LONG_BAG": _LONG_BAG,
@@ -135,15 +134,15 @@ def _lookup(
         registers += _BAG_REGISTERS + row_class.vec * row_class.pieces * pooling.arrays
         registers += _IN_STEP_REGISTERS * pooling.in_step
         constants |= _saved_constants(op) if "saved" in gives else {}
-    return _render(
+    return render_module(
         "lookup",
         name,
         plan,
         f"{job.replace('_', ' ')} of {op.variant.of(op.name)}",
         {"bags": Kernel(f"{name}_bags", arguments, threads)},
-        _batch_types(types) | {"Weight": op.table.dtype, "Output": op.output},
+        batch_types(types) | {"Weight": op.table.dtype, "Output": op.output},
         constants,
-        (*_BATCH_RECORDS, records.CHUNK, records.storage_record(op, plan.cached), arguments),
+        (*BATCH_RECORDS, records.CHUNK, records.storage_record(op, plan.cached), arguments),
         visit=f"embedding/visit_{visit}.j2",
         routines=[*routines, reader := hooks.read(op)],
         read_by_table=reader.by_table,
@@ -152,7 +151,7 @@ def _lookup(
         gives=gives,
         read_uses_step=read is not None,
         blocks=_blocks(plan, registers, row_class, threads),
-        cache=_cache_form(op, row_class.cached),
+        cache=cache_form(op, row_class.cached),
     )
 
 
@@ -169,7 +168,7 @@ def sort_source(plan: GroupPlan, types: BatchTypes) -> Source:
         "scatter_batch": (threads, shared),
         "scatter": (threads, shared),
     }
-    constants = _batch_constants(plan, types) | {
+    constants = batch_constants(plan, types) | {
         "USES_LENGTH": plan.uses_length,
         "SCALED": plan.scaled,
         "SCALED_BY_BAG": plan.scaled_by_bag,
@@ -182,15 +181,15 @@ def sort_source(plan: GroupPlan, types: BatchTypes) -> Source:
         "LEAST_UPDATE_TILE": layout.LEAST_UPDATE_TILE,
         "MOST_TILE": plan.tuning.most_tile,
     }
-    return _render(
+    return render_module(
         "sort",
         "sort",
         plan,
         "the sort that groups a batch's lookups by row",
         {role: Kernel(f"sort_{role}", records.SORT, *shape) for role, shape in shapes.items()},
-        _batch_types(types),
+        batch_types(types),
         constants,
-        (*_BATCH_RECORDS, records.EXTENT, records.TILE, records.SEGMENT, records.SORT),
+        (*BATCH_RECORDS, records.EXTENT, records.TILE, records.SEGMENT, records.SORT),
         coef=hooks.coef(plan.op),
         blocks=plan.tuning.sort_blocks,
     )
@@ -205,7 +204,7 @@ def update_source(
     name = f"{identifier(op.optimizer.name)}_update"
     update, slots = hooks.update(op, op.optimizer), hooks.slots(op)
     is_sink = op is not plan.op
-    cache = _cache_form(op, row_class.cached and not is_sink)
+    cache = cache_form(op, row_class.cached and not is_sink)
     storage = records.storage_record(op, plan.cached and not is_sink)
     aggregates = hooks.aggregates(op, op.optimizer)
     roles = ("tiles", "crossings", *(aggregate.role for aggregate in aggregates))
@@ -232,7 +231,7 @@ def update_source(
         constants |= _saved_constants(op) | {"UNROLL": min(tuning.unroll, 2)}
         arrays = len(pooling.arrays) + bags.saved_by(op).by_forward
         registers += _BAG_REGISTERS + held * (1 + arrays + pooling.reads_row)
-    return _render(
+    return render_module(
         "update",
         name,
         plan,
@@ -254,7 +253,7 @@ def update_source(
         crossing_blocks=_blocks(plan, _CROSSING_REGISTERS, row_class, threads),
         blocks=_blocks(plan, registers, row_class, threads),
         cache=cache,
-        group_cache=_cache_form(op, plan.cached and not is_sink),
+        group_cache=cache_form(op, plan.cached and not is_sink),
     )
 
 
@@ -272,53 +271,27 @@ def _lookup_gradient(plan: GroupPlan, row_class: RowClass) -> LookupGradient:
         tuple(C_KINDS[each.kind] for each in saved.singles),
         saved.reads_row,
         records.storage_record(op, plan.cached),
-        _cache_form(op, row_class.cached),
+        cache_form(op, row_class.cached),
         hooks.read(op),
         tuple(hooks.states_read(op, hooks.read_hook(op))),
     )
 
 
-def cache_source(plan: GroupPlan, row_class: RowClass, types: BatchTypes) -> Source:
-    op, roles = plan.op, ("begin", "probe", "claim", "order", "evict", "exchange", "flush")
-    constants = _batch_constants(plan, types) | {
-        "THREADS": THREADS,
-        "BINS": pools.BINS,
-        "REACH_BYTES": pools.REACH_BYTES,
-        "REACHES": pools.REACHES,
-        "MOVE_BYTES": pools.MOVE_BYTES,
-        "COUNTS_BYTES": pools.COUNTS_BYTES,
-        "VEC": row_class.vec,
-        "LANES": min(row_class.most_lanes * row_class.pieces, _MOST_MOVERS),
-    }
-    return _render(
-        "cache",
-        "cache",
-        plan,
-        "moving rows between host memory and the cache",
-        {role: Kernel(f"cache_{role}", records.CACHE, THREADS) for role in roles},
-        _batch_types(types),
-        constants | {"IO_ALIGN": 1},
-        (*_BATCH_RECORDS, records.TALLY, records.storage_record(op, True), records.CACHE),
-        slots=hooks.slots(op),
-        cache=_cache_form(op, True),
-    )
-
-
 def inspect_source(plan: GroupPlan, types: BatchTypes) -> Source:
-    return _render(
+    return render_module(
         "inspect",
         "inspect",
         plan,
         "checking and holding batches",
         {job: Kernel(f"batch_{job}", records.INSPECT, THREADS) for job in ("inspect", "append")},
-        _batch_types(types),
-        _batch_constants(plan, types) | {"THREADS": THREADS},
-        (*_BATCH_RECORDS, records.INSPECT),
+        batch_types(types),
+        batch_constants(plan, types) | {"THREADS": THREADS},
+        (*BATCH_RECORDS, records.INSPECT),
     )
 
 
 def unique_source(plan: GroupPlan) -> Source:
-    return _render(
+    return render_module(
         "unique",
         "unique",
         plan,
@@ -331,7 +304,7 @@ def unique_source(plan: GroupPlan) -> Source:
 
 
 def fill_source(plan: GroupPlan) -> Source:
-    return _render(
+    return render_module(
         "fill",
         "fill",
         plan,
@@ -344,20 +317,12 @@ def fill_source(plan: GroupPlan) -> Source:
     )
 
 
-def training_sources(plan: GroupPlan, types: BatchTypes) -> tuple[Source, ...]:
-    """What `forward` and `backward` launch; without an optimizer, `forward` and `gradient`."""
-    op = plan.op if plan.op.optimizer else hooks.gradient_sink(plan.op)
-    return (
-        *(update_source(plan, op, row_class, types) for row_class in plan.classes),
-        sort_source(plan, types),
-        *(forward_source(plan, row_class, types) for row_class in plan.classes),
-        *(saving_source(plan, row_class, types) for row_class in plan.classes if op.pooling),
-        survey_source(plan, types),
-        *(cache_source(plan, row_class, types) for row_class in plan.classes if row_class.cached),
-    )
+def tables_of(at: int) -> dict[str, str | int]:
+    first = f"class_slots[{at}]"
+    return {"first_table": first, "table_count": f"class_slots[{at + 1}] - {first}"}
 
 
-def _cache_form(op: ir.Embedding, cached: bool) -> CacheForm | None:
+def cache_form(op: ir.Embedding, cached: bool) -> CacheForm | None:
     line = op.cache
     return (
         CacheForm(pools.WAYS, c_type(line.dtype), line.stochastic, line != op.table)
@@ -375,11 +340,11 @@ def _blocks(plan: GroupPlan, registers: int, row_class: RowClass, threads: int) 
     return max(1, min(fitting, plan.target.resident_waves * plan.target.wave) // threads)
 
 
-def _batch_types(types: BatchTypes) -> dict[str, DType]:
+def batch_types(types: BatchTypes) -> dict[str, DType]:
     return {"Id": types.ids, "Offset": types.offsets}
 
 
-def _batch_constants(plan: GroupPlan, types: BatchTypes) -> dict[str, int]:
+def batch_constants(plan: GroupPlan, types: BatchTypes) -> dict[str, int]:
     return {
         "POOLED": plan.op.pooled,
         "WEIGHTED": plan.weighted,
@@ -399,7 +364,7 @@ def _team_constants(plan: GroupPlan, row_class: RowClass, threads: int) -> dict[
     }
 
 
-def _render(
+def render_module(
     template: str,
     name: str,
     plan: GroupPlan,

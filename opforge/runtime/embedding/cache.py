@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from opforge.errors import ArgumentError
-from opforge.lowering.embedding import records
+from opforge.lowering.embedding.cache import TALLY
 from opforge.lowering.embedding.pools import COUNTS_BYTES, WAYS
 from opforge.runtime.device import Command
 from opforge.runtime.embedding.batch import Batch
@@ -44,7 +44,7 @@ class Cache:
     def __init__(self, memory: GroupMemory, workspace: Workspace, jobs: Jobs) -> None:
         self._memory, self._workspace, self._jobs = memory, workspace, jobs
         self._device, self.misses = memory.device, Scratch(memory.device)
-        self._tally, self._counts = memory.zeros(records.TALLY.size), memory.zeros(COUNTS_BYTES)
+        self._tally, self._counts = memory.zeros(TALLY.size), memory.zeros(COUNTS_BYTES)
         jobs.constants |= {"tally": self._tally.pointer, "cache_counts": self._counts.pointer}
         self._types: Types | None = None  # Of the last batch that was admitted.
         self._current: Batch | None = None
@@ -102,7 +102,7 @@ class Cache:
     def stats(self, stream: int, reset: bool) -> CacheStats:
         """Waits."""
         self._device.submit(self.join(stream))
-        tally = records.TALLY.unpack(self._device.download(self._tally).tobytes())
+        tally = TALLY.unpack(self._device.download(self._tally).tobytes())
         if reset:
             self._device.zero(self._tally.pointer, 8 * len(_COUNTED))
         lookups, misses, *others = (tally[name] for name in _COUNTED)
