@@ -48,7 +48,7 @@ def build_kernels(
     `target`. `dtype` is that of the activations; by default, the model's. It gives the number of
     modules of kernels.
     """
-    from opforge.torch.rehearsal import needs_of
+    from opforge.torch.needs import needs_of
 
     span = _span(tokens)
     jobs = None if jobs is None else whole_number("jobs", jobs, 1, 1024)

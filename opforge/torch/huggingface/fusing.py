@@ -168,7 +168,7 @@ class _Layer(_Subclass):
                 reasons[name] = str(reason)
         return reasons
 
-    def _rehearse(self, tokens: int) -> set[nn.Module]:
+    def _trace_uses(self, tokens: int) -> set[nn.Module]:
         """Makes the fused calls, on fake tensors, and gives the layers that they stand for."""
         gain, covered = self.input_layernorm.weight, set()
         x = torch.empty(1, tokens, len(gain), dtype=gain.dtype, device=gain.device)

@@ -39,17 +39,17 @@ def needs_of(model: nn.Module, dtype: torch.dtype | None, span: range) -> Iterat
     many = range(max(span.start, decoder_ops.MANY_TOKENS), span.stop)
     cases = [(1, span), (2, span), *[(many.start, many)] * bool(many)]
     for name, module in model.named_modules():
-        rehearse = getattr(module, "_rehearse", None)
-        if module in fused or not (rehearse or isinstance(module, FP8Linear | FP8Experts)):
+        trace = getattr(module, "_trace_uses", None)
+        if module in fused or not (trace or isinstance(module, FP8Linear | FP8Experts)):
             continue
         where = next(module.buffers(), torch.empty(0)).device
         device = torch_device(torch.device("cpu") if where.type == "meta" else where)
         for tokens, served in cases:
             with FakeTensorMode(allow_non_fake_inputs=True), torch.no_grad(), noting_uses() as uses:
-                if rehearse:
-                    fused |= rehearse(tokens)
+                if trace:
+                    fused |= trace(tokens)
                 else:
-                    _rehearse(name, module, tokens, dtype, where)
+                    _trace_uses(name, module, tokens, dtype, where)
             for op, (rows, *rest) in uses:
                 each = rows // tokens
                 yield Need(op, device, range(served[0] * each, served[-1] * each + 1), tuple(rest))
@@ -63,7 +63,7 @@ def _dtype_of(model: nn.Module) -> torch.dtype:
     raise ArgumentError("the model has no tensor that tells its activations' dtype; give `dtype`")
 
 
-def _rehearse(
+def _trace_uses(
     name: str, layer: nn.Module, tokens: int, dtype: torch.dtype, where: torch.device
 ) -> None:
     def blank(width: int, dtype: torch.dtype = dtype) -> torch.Tensor:
