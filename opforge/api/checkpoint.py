@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from opforge.api.equations import trained_by
-from opforge.api.parameters import as_held, broken_rules, of_table
+from opforge.api.parameters import as_held, check_each_table
 from opforge.dsl import ir
 from opforge.dsl.reference.signature import fingerprint, signature
 from opforge.errors import ArgumentError, CheckpointError
@@ -141,10 +141,11 @@ def _match(
     if not trained_by(op, saved.spec, saved.parameters, saved.signature, saved.fingerprint):
         raise refuse("its spec looks up or updates rows by other equations")
     # A file with no fingerprint is older than ranges, and goes on as it was trained.
-    tables = max((len(x) for x in parameters.values() if type(x) is tuple), default=1)
-    for table in range(tables if saved.fingerprint is not None else 0):
-        if broken := broken_rules(op, {}, of_table(parameters, table)):
-            raise Unreadable(f"{op.name} refuses its {broken[0]}")
+    if saved.fingerprint is not None:
+        try:
+            check_each_table(op, parameters, {})
+        except ArgumentError as error:
+            raise Unreadable(str(error)) from None
     return parameters
 
 

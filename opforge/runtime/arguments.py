@@ -47,19 +47,14 @@ def no_memory(name: str) -> ArgumentError:
     return ArgumentError(f"{name} has no memory; its storage has been freed")
 
 
-def refuse_overlap(
-    name: str, start: int, nbytes: int, others: Iterable[tuple[str, int, int]]
-) -> None:
-    """Each of the `others` is a name, an address and bytes too."""
-    for other, first, count in others:
-        if first < start + nbytes and start < first + count and nbytes and count:
-            raise ArgumentError(f"{name} shares memory with {other}; pass a separate array")
+def shared_memory(name: str, other: str) -> ArgumentError:
+    return ArgumentError(f"{name} shares memory with {other}; pass a separate array")
 
 
 def refuse_sharing(
     name: str, view: View, others: Iterable[tuple[str, View]], updates: Container[str] = ()
 ) -> None:
-    """The same for views. An output may be the very array of an input that it `updates`."""
+    """An output may be the very array of an input that it `updates`."""
     for other, seen in others:
         if overlap(view, seen):
             same = (view.pointer, view.shape, strides_of(view)) == (
@@ -68,7 +63,7 @@ def refuse_sharing(
                 strides_of(seen),
             )
             if not (same and other in updates):
-                raise ArgumentError(f"{name} shares memory with {other}; pass a separate array")
+                raise shared_memory(name, other)
 
 
 def strides_of(view: View, written: bool = False) -> tuple[int, ...]:

@@ -14,7 +14,7 @@ from opforge.errors import DeviceError
 from opforge.lowering.embedding import hooks, records
 from opforge.lowering.embedding.plan import GroupPlan, PlacedTable
 from opforge.lowering.embedding.pools import CachePlan
-from opforge.runtime.arguments import refuse_overlap
+from opforge.runtime.arguments import shared_memory
 from opforge.runtime.device import Array, Command, Device
 from opforge.runtime.embedding.jobs import Jobs
 from opforge.runtime.views import View, view_of
@@ -152,8 +152,9 @@ class GroupMemory:
 
     def refuse_overlap(self, name: str, pointer: int, nbytes: int) -> None:
         at = bisect(self._extents, (pointer + 1,))
-        for end, start, other in self._extents[at : at + 1]:
-            refuse_overlap(name, pointer, nbytes, [(other, start, end - start)])
+        for _, start, other in self._extents[at : at + 1]:
+            if nbytes and start < pointer + nbytes:
+                raise shared_memory(name, other)
 
     def is_adopted(self, name: str, table: int) -> bool:
         return name in self._adopted and self._adopted[name][table] is not None
