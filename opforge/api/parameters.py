@@ -2,7 +2,6 @@
 
 import difflib
 import warnings
-from array import array
 from collections.abc import Mapping
 from dataclasses import replace
 from itertools import pairwise
@@ -12,7 +11,7 @@ import numpy as np
 
 from opforge.dsl import ir
 from opforge.dsl.reference.embedding import initial_values
-from opforge.dsl.reference.scalars import holds
+from opforge.dsl.reference.scalars import verdicts
 from opforge.errors import ArgumentError, OpforgeWarning
 from opforge.runtime.arguments import real_number
 
@@ -163,15 +162,11 @@ def _numbers(name: str, value: Any) -> float | tuple[float, ...]:
 
 def broken_rules(op: ir.Op, values: Mapping[str, float], changed: Mapping[str, float]) -> list[str]:
     """The values that each broken rule reads, and its reason."""
-    broken = []
-    for rule in op.constraints:
-        if changed.keys().isdisjoint(names := rule.names):
-            continue
-        known: list[Any] = [changed[n] if n in changed else values.get(n) for n in names]
-        if None in known:
-            defaults = {param.name: param.default for param in op.params}
-            known = [defaults[n] if x is None else x for n, x in zip(names, known, strict=True)]
-        if None not in known and not holds(rule, dict(zip(names, array("f", known), strict=True))):
-            read = ", ".join(f"{n}={x!r}" for n, x in zip(names, known, strict=True))
-            broken.append(f"{read}: {rule.reason}")
-    return broken
+    if all(holding := verdicts(op, known := {**values, **changed})):
+        return []
+    known = {param.name: param.default for param in op.params if param.default is not None} | known
+    return [
+        f"{', '.join(f'{name}={known[name]!r}' for name in rule.names)}: {rule.reason}"
+        for rule, holds in zip(op.constraints, holding, strict=True)
+        if not holds and changed.keys() & rule.names and known.keys() >= {*rule.names}
+    ]

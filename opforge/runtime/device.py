@@ -55,6 +55,7 @@ class Device(ABC):
 
     def __init__(self) -> None:
         self.bound: dict[Hashable, Any] = {}  # For `bound.run`.
+        self.pool: View | None = None  # For `scratch.Pooled`.
         self._modules: dict[Source, dict[str, Launcher]] = {}
         self._submitting: Any = threading.RLock()
         self._counters: dict[Hashable, View] = {}

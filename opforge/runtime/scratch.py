@@ -8,6 +8,8 @@ from collections.abc import Hashable
 from opforge.runtime.device import Device
 from opforge.runtime.views import View
 
+_MOST_POOLED = 2**26  # Bytes. Kernels that need more take far longer than an allocation.
+
 
 class Scratch:
     """A buffer for each stream, which only ever grows."""
@@ -37,6 +39,18 @@ class Borrowed(Scratch):
 
     def take(self, nbytes: int, stream: int) -> View:
         return self._device.scratch(nbytes)
+
+
+class Pooled(Scratch):
+    """Like `Borrowed`, but small calls on the default stream share one buffer of the device's."""
+
+    def take(self, nbytes: int, stream: int) -> View:
+        device = self._device
+        if stream or nbytes > _MOST_POOLED:
+            return device.scratch(nbytes)
+        if (held := device.pool) is None or held.shape[0] < nbytes:
+            held = device.pool = device.scratch(nbytes)
+        return held
 
 
 class Shared:

@@ -186,8 +186,9 @@ class EmbeddingTables(TableModule):
             changed = {name: (*numbers[name][:table], own[name], *numbers[name][table + 1 :])}
             slot = self._slots[name] + table * len(self._op.per_table)
             groups = [each.param_groups[table] for each in OPTIMIZERS.get(self, ())]
-            self._tables.in_turn(
-                (self._tables.cells(self._values)[slot].fill_, own[name]),
+            self._tables.set(
+                self._values,
+                [(slot, own[name])],
                 (self._numbers.update, changed),
                 *[(dict.update, group, own) for group in groups],
             )

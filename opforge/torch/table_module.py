@@ -1,7 +1,7 @@
 """What `EmbeddingTables` and the FBGEMM drop-in share: tables as a module's own tensors."""
 
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any, Self
@@ -253,14 +253,11 @@ class TableModule(nn.Module):
         with self._tables.lock:
             new = {name: x for name, x in numbers.items() if self._numbers.get(name) != x}
             if new or then:
-                cells = self._tables.cells(self._buffers["_values"])
+                placed: Iterable[tuple[int, float]] = hooks.placed(self._op, self._slots, new)
                 if self._op.per_table:
-                    old = {*hooks.placed(self._op, self._slots, self._numbers)}
-                    placed = {*hooks.placed(self._op, self._slots, new)} - old
-                    fills = [(cells[slot].fill_, x) for slot, x in placed]
-                else:
-                    fills = [(cells[self._slots[name]].fill_, x) for name, x in new.items()]
-                self._tables.in_turn(*fills, (self._numbers.update, new), *then)
+                    placed = {*placed} - {*hooks.placed(self._op, self._slots, self._numbers)}
+                values = self._buffers["_values"]
+                self._tables.set(values, placed, (self._numbers.update, new), *then)
 
     def _by_rank(self, name: str, batch_sizes: Any) -> BatchSizes:
         if batch_sizes is None:

@@ -5,7 +5,8 @@ import math
 import operator
 import threading
 import uuid
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
@@ -101,7 +102,6 @@ class Tables:
         self.watch: Watch | None = None  # The module's, if updates write what it watches.
         self.current: TableGroup | None = None  # No other group has rows in its cache.
         self._groups: dict[tuple[int, ...], TableGroup] = {}
-        self._cells: tuple[int | None, Sequence[Tensor]] = None, ()
         self._flushed: Watch | None = None  # Of the host tensors, if the cache has rows.
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -186,20 +186,22 @@ class Tables:
                 commands.append(watch.excusing(written))
         return commands
 
-    def in_turn(self, *commands: Command) -> None:
-        """On the current stream, after the calls that have been made on any other."""
-        with self.lock:
-            group = self.current
-            if not group or (group._order.default_only and not current_stream(self._where)):
-                return uninterrupted(commands)
-            with group._turn():
-                return uninterrupted(commands)
+    def set(self, values: Tensor, placed: Iterable[tuple[int, float]], *then: Command) -> None:
+        """Stores numbers by slot, after the calls on any other stream, with the lock held.
 
-    def cells(self, values: Tensor) -> Sequence[Tensor]:
-        """Each of its elements. Through `data`, so that a waiting backward sees no change."""
-        if self._cells[0] != values.data_ptr():
-            self._cells = values.data_ptr(), values.data.unbind()
-        return self._cells[1]
+        `then` happens in the same instant. A backward that waits sees no change of version.
+        """
+        group = self.current
+        if not group or group._memory.pointers[0] != values.data_ptr():
+            commands = [*[(values.data[slot].fill_, x) for slot, x in placed], *then]
+            with self._turn():
+                return uninterrupted(commands)
+        stream = current_stream(self._where)
+        commands = [*group._memory.storing(stream, placed), *then]
+        if group._order.default_only and not stream:
+            return group._device.submit(commands)
+        with group._turn():
+            return group._device.submit(commands)
 
     def unscale_by(self, stored: Sequence[Tensor], factor: Tensor) -> None:
         stored[1].data[self.unscale_slot : self.unscale_slot + 1] = factor
@@ -285,9 +287,13 @@ class Tables:
         if torch.compiler.is_dynamo_compiling() and not self.on_host:
             return
         self.flush()
-        self.in_turn()
-        if self.on_host and where.type == "cuda":
-            torch.cuda.current_stream(where).synchronize()
+        with self.lock, self._turn():
+            if self.on_host and where.type == "cuda":
+                torch.cuda.current_stream(where).synchronize()
+
+    def _turn(self) -> AbstractContextManager[Any]:
+        """Puts the current stream after the calls that have been made on any other."""
+        return self.current._turn() if self.current else nullcontext()
 
     def _follow_moves(self) -> None:
         """A tensor's memory changes when it is shared with a process, or `data` is assigned."""

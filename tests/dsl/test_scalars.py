@@ -7,7 +7,7 @@ import pytest
 
 import opforge
 from opforge.dsl.reference.evaluator import evaluate
-from opforge.dsl.reference.scalars import holds
+from opforge.dsl.reference.scalars import verdicts
 
 
 @pytest.mark.parametrize(
@@ -21,8 +21,9 @@ from opforge.dsl.reference.scalars import holds
 )
 def test_a_rule_holds_where_the_reference_says(condition):
     text = f'optimizer o(x, y) {{ require {condition} because "so"\nw\'[d] = x * y * g[d] }}'
-    rule = opforge.loads(text, emulate=True).op()._ir.constraints[-1]
+    op = opforge.loads(text, emulate=True).op()._ir
+    rule = op.constraints[-1]
     numbers = np.float32([0, -1, 0.1, 0.5, 3, np.inf, -np.inf]).tolist()
     points = [{"x": x, "y": y} for x, y in product(numbers, numbers)]
-    found = [holds(rule, point) for point in points]
+    found = [verdicts(op, point)[-1] for point in points]
     assert found == [evaluate(rule.condition, point) for point in points] and len(set(found)) == 2

@@ -45,7 +45,9 @@ def test_a_range_is_judged_as_the_kernel_sees_the_value():
 def test_a_checkpoint_brings_in_no_illegal_value(tmp_path):
     make(True, [(4, 8)], RANGED.replace("<= 1", "<= 9"), lr=2, wd=2).save(tmp_path / "file")
     group = make(True, [Table(4, 8, init=0)], RANGED, lr=0.5)
-    with pytest.raises(CheckpointError, match=r"cannot load .*refuses lr=2\.0, wd=2\.0: weights would"):
+    with pytest.raises(
+        CheckpointError, match=r"cannot load .*refuses lr=2\.0, wd=2\.0: weights would"
+    ):
         group.load(tmp_path / "file")
     assert group.parameters["lr"] == 0.5 and not group.read(0).any()
 

@@ -23,7 +23,7 @@ from opforge.runtime.embedding.faults import Faults
 from opforge.runtime.embedding.jobs import Jobs
 from opforge.runtime.embedding.memory import Adopted, GroupMemory
 from opforge.runtime.embedding.workspace import Workspace
-from opforge.runtime.scratch import Borrowed, Scratch, Shared
+from opforge.runtime.scratch import Borrowed, Pooled, Scratch, Shared
 from opforge.runtime.views import View, view_of
 
 _UNREPORTED = (0, 0)
@@ -73,7 +73,9 @@ class Engine:
         self.faults, self.workspace = Faults(device, plan), Workspace(device, plan, self._jobs)
         self.cache = Cache(self.memory, self.workspace, self._jobs) if cache else None
         scratch = Borrowed if adopted else Scratch  # A module's memory is PyTorch's.
-        self.lookups, self.sorts, self._saves = scratch(device), scratch(device), scratch(device)
+        self.sorts, self._saves = scratch(device), scratch(device)  # They may outlast a call.
+        self.lookups = (Pooled if adopted else Scratch)(device)
+        self._updates = self.lookups if adopted else self.sorts
         self._trains = any(table.trained for table in plan.tables)
         self._soon = ("update",) * bool(plan.op.optimizer and self._trains) + ("admit",) * bool(
             cache
@@ -177,7 +179,7 @@ class Engine:
         memory = self.early and self._presorted(batch, align)
         given = bool(memory), gradient, *self._use_saved(stream, batch, commands)
         return commands + self._commands(
-            "update", stream, memory or self.sorts, batch, align, *given
+            "update", stream, memory or self._updates, batch, align, *given
         )
 
     def distinct_rows(self, stream: int, batch: Batch, gradient: int) -> tuple[list[Any], Shared]:

@@ -1,15 +1,16 @@
 """What a table group keeps: tables, optimizer state, cache lines, parameters and the step."""
 
 import math
+from array import array
 from bisect import bisect
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from opforge.dsl import ir
-from opforge.dsl.dtypes import F32, I64, DType
+from opforge.dsl.dtypes import I64, DType
 from opforge.errors import DeviceError
 from opforge.lowering.embedding import hooks, records
 from opforge.lowering.embedding.plan import GroupPlan, PlacedTable
@@ -171,10 +172,16 @@ class GroupMemory:
             self._fill(weights.pointer, math.prod(weights.shape), self.dtypes["w"], 0)
 
     def setting(self, values: Mapping[str, Any]) -> list[Command]:
+        with self.device.on() as stream:
+            return self.storing(stream, hooks.placed(self.plan.op, self.slots, values))
+
+    def storing(self, stream: int, placed: Iterable[tuple[int, float]]) -> list[Command]:
         """By a kernel, whose arguments a graph can record, unlike a copy from the host."""
-        placed = hooks.placed(self.plan.op, self.slots, values)
-        starts = {self.values.pointer + 4 * slot: v for slot, v in placed}
-        return [c for at, v in starts.items() for c in self._filling(at, 1, _bits(F32, v), 4)]
+        fill, start, commands = self._jobs.get("fill", (1, 8, 8)), self.pointers[0], []
+        for slot, value in placed:
+            bits = int.from_bytes(array("f", (value,)), "little")
+            commands += fill(stream, None, start + 4 * slot, 1, bits, 4, 0, 0)
+        return commands
 
     def read_value(self, name: str) -> float:
         return float(self.device.download(self.values).view(np.float32)[self.slots[name]])
@@ -191,7 +198,8 @@ class GroupMemory:
         return view
 
     def _fill(self, pointer: int, count: int, dtype: DType, value: float) -> None:
-        self.device.submit(self._filling(pointer, count, _bits(dtype, value), dtype.size))
+        bits = int.from_bytes(dtype.round(value).tobytes(), "little")
+        self.device.submit(self._filling(pointer, count, bits, dtype.size))
 
     def _filling(
         self, to: int, count: int, bits: int, size: int, table: int = 0, scale: float = 0
@@ -200,10 +208,6 @@ class GroupMemory:
             fill = self._jobs.get("fill", (1, 8, 8))
             commands: list[Command] = fill(stream, None, to, count, bits, size, table, scale)
         return commands
-
-
-def _bits(dtype: DType, value: float) -> int:
-    return int.from_bytes(dtype.round(value).tobytes(), "little")
 
 
 def _shape(storage: ir.Storage, table: PlacedTable, kept: bool) -> tuple[int, ...]:
