@@ -103,3 +103,16 @@ def test_strict_mode_raises_before_anything_changes(emulate):
     assert (everything(group), group.step, out.any()) == (before, 0, False)
     group.backward(out + 1, IDS, OFFSETS)
     assert group.step == 1
+
+
+def test_long_bags_are_whole_though_an_offset_elsewhere_is_bad(emulate):
+    group, rng = make(emulate, SHAPES, variant={"pooling": "sum"}), np.random.default_rng(0)
+    lengths = rng.integers(0, 9, 600)
+    lengths[[5, 299, 450]] = 257, 5000, 2049
+    offsets = np.cumsum([0, *lengths])
+    ids, out = rng.integers(0, 90, offsets[-1]), np.full((300, 32), np.nan, np.float32)
+    want = group.forward(ids, offsets)
+    offsets[100], want[99:101, :16] = -1, 0
+    with pytest.raises(BatchError, match=r"offsets\[100\] is -1"):
+        group.forward(ids, offsets, out=out)
+    np.testing.assert_allclose(out, want, rtol=1e-4, atol=1e-4)  # The order of the sums differs.

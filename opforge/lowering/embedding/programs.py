@@ -258,6 +258,8 @@ def _sort(build: Builder, plan: GroupPlan, types: BatchTypes, when: str = "") ->
         _inspect(build, plan, types, when)
     module, tiles = sources.sort_source(plan, types), ["tile_capacity"]
     checked = dict(module.kernels)["survey"].threads
+    waves = plan.tuning.sort_threads // plan.target.wave
+    with_listers = [f"tile_capacity + 1 + ceil(2 * tile_capacity, {waves})"]
     build.let("long", f"tile_capacity > {_LONG_SCAN} * table_count")
     for number in range(-(-MOST_ROWS.bit_length() // plan.tuning.most_digit_bits)):
         given, first = {"pass": number}, "" if number else "_batch"
@@ -266,7 +268,7 @@ def _sort(build: Builder, plan: GroupPlan, types: BatchTypes, when: str = "") ->
             build.launch(
                 module, "survey", [f"1 + min(bag_count // {checked} + 1, {CHECKERS})"], given, due
             )
-        build.launch(module, f"count{first}", tiles, given, due)
+        build.launch(module, f"count{first}", tiles if number else with_listers, given, due)
         for role, fits in (("scan", "not long"), ("scan_long", "long")):
             grid: list[Expression] = ["table_count", plan.bins // plan.target.wave]
             build.launch(module, role, grid, given, f"{due} and {fits}" if due else fits)
