@@ -26,15 +26,13 @@ _USUAL = {"tables": 32, "rows": 1_000_000, "dim": 128, "batch": 4096, "bag": 20}
 _MOST = {"tables": 65536, "rows": MOST_ROWS, "dim": MOST_DIM}
 _CACHE_BYTES = 2**33  # Only the grid of a flush depends on it.
 _JOBS = {  # By role, in running order.
-    "begin": "starts the cache's round for a batch",
     "probe": "finds which of the batch's rows the cache holds",
     "claim": "chooses a line of the cache for each missing row",
     "order": "lists the rows to move, by their address",
-    "evict": "moves displaced rows to spare lines, or else to host memory",
-    "exchange": "copies missing rows into the cache, and spare lines to host memory",
+    "exchange": "copies missing rows into the cache, and displaced rows to host memory",
     "offsets": "weighs each span's work, and lists the chunks of very long bags",
     "bags": "checks the ids, gathers the rows{pools}",
-    "survey": "cuts the batch into tiles, and checks its offsets",
+    "survey": "gives each span its place in the sort, and checks the offsets",
     "count_batch": "counts the first digit of each id",
     "scan": "turns a pass's counts into places",
     "scan_long": "the same, where tables have many tiles",

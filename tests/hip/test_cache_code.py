@@ -18,7 +18,7 @@ def writers(target, cache, dim=128):
     (rows,), types = plan.classes, BatchTypes(plan.io_align)
     moves = machine_code(cache_source(plan, rows, types))
     update = machine_code(update_source(plan, op, rows, types))
-    return moves["evict"], moves["exchange"], moves["flush"], update["tiles"], update["crossings"]
+    return moves["exchange"], moves["flush"], update["tiles"], update["crossings"]
 
 
 def is_wide(kernel):

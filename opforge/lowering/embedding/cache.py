@@ -20,6 +20,8 @@ from opforge.lowering.program import Builder, Expression
 from opforge.lowering.source import Kernel, Source
 
 _CACHE_BLOCKS = 8  # For each processor.
+_PROBES = 4  # Ids that a thread looks up at a time.
+_RUN = 8  # Rows that a wave takes at a time.
 _MOST_MOVERS = 32  # Lanes that copy one row to or from the cache.
 
 TALLY = record(
@@ -53,7 +55,11 @@ CACHE = record(
 
 
 def cache_source(plan: GroupPlan, row_class: RowClass, types: BatchTypes) -> Source:
-    op, roles = plan.op, ("begin", "probe", "claim", "order", "evict", "exchange", "flush")
+    op, early = plan.op, plan.target.has_wgmma
+    kernels = {
+        role: Kernel(f"cache_{role}", CACHE, THREADS, overlaps=early and role != "flush")
+        for role in ("probe", "claim", "order", "exchange", "flush")
+    }
     constants = batch_constants(plan, types) | {
         "THREADS": THREADS,
         "BINS": pools.BINS,
@@ -61,6 +67,8 @@ def cache_source(plan: GroupPlan, row_class: RowClass, types: BatchTypes) -> Sou
         "REACHES": pools.REACHES,
         "MOVE_BYTES": pools.MOVE_BYTES,
         "COUNTS_BYTES": pools.COUNTS_BYTES,
+        "PROBES": _PROBES,
+        "RUN": _RUN,
         "VEC": row_class.vec,
         "LANES": min(row_class.most_lanes * row_class.pieces, _MOST_MOVERS),
     }
@@ -69,7 +77,7 @@ def cache_source(plan: GroupPlan, row_class: RowClass, types: BatchTypes) -> Sou
         "cache",
         plan,
         "moving rows between host memory and the cache",
-        {role: Kernel(f"cache_{role}", CACHE, THREADS) for role in roles},
+        kernels,
         batch_types(types),
         constants | {"IO_ALIGN": 1},
         (*BATCH_RECORDS, TALLY, records.storage_record(op, True), CACHE),
@@ -94,7 +102,7 @@ def scratch(build: Builder, plan: GroupPlan) -> None:
 def admit(build: Builder, plan: GroupPlan, types: BatchTypes) -> None:
     build.let("room", "capacity(id_count)")
     scratch(build, plan)
-    build.let("many", _cache_blocks("id_count", _CACHE_BLOCKS))
+    build.let("probing", _cache_blocks(f"ceil(id_count, {_PROBES})", _CACHE_BLOCKS))
     shared: dict[str, Expression] = {
         "counts": "cache_counts",
         "ordered": f"moves + {MOVE_BYTES} * room",
@@ -105,12 +113,10 @@ def admit(build: Builder, plan: GroupPlan, types: BatchTypes) -> None:
         given["starts_epoch"] = 0 if nth else "not ahead"
         spans = build.let("own_spans", f"class_spans[{at + 1}] - class_spans[{at}]")
         grids: Mapping[str, list[Expression]] = {
-            "begin": [1],
             # One feature may have most of the ids, so each gets more than an even share.
-            "probe": [spans, f"ceil(many, min({spans}, 8))"],
-            "claim": ["many"],
-            "order": [_cache_blocks("id_count", 1)],
-            "evict": ["many"],
+            "probe": [spans, f"ceil(probing, min({spans}, 8))"],
+            "claim": [_cache_blocks("id_count", 3)],
+            "order": [_cache_blocks("id_count", 2)],
             # Few blocks fill the bus, so a prefetch leaves most of the chip to the step.
             "exchange": ["max(1, min(id_count, processors // (1 + ahead)))"],
         }
