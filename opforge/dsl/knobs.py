@@ -8,6 +8,7 @@ OPTIONS: dict[str, tuple[int, ...]] = {
     "prefetch": (0, 1),
     "streaming": (0, 1),
     "run_ahead": (0, 1),
+    "adaptive": (0, 1),
     "direct": (0, 1),
 }
 KNOBS: dict[str, dict[str, tuple[int, ...]]] = {

@@ -82,7 +82,8 @@ def test_large_products_with_block_scales_run_ahead_by_default(sizes):
     assert plan(op, HOPPER, sizes).layouts[0].tiling.run_ahead
 
 
-def test_an_accumulated_gradient_is_staged_by_default():
+def test_an_accumulated_gradient_is_read_during_the_products_by_default():
     """Read in the epilogue, with no registers to spare, it would double the time."""
     op = gemm(SCALED.replace(" // BLOCK", ""), target="sm_90")._resolve("sm_90")
-    assert plan(op, HOPPER, Sizes(4096, 7168, 16384)).layouts[0].staged_inputs
+    (layout,) = plan(op, HOPPER, Sizes(4096, 7168, 16384)).layouts
+    assert layout.staged_inputs or layout.held

@@ -6,6 +6,7 @@ from typing import Any
 
 from opforge.dsl import ir
 from opforge.lowering.gemm import spare_rows, statements
+from opforge.lowering.gemm.layout import Layout
 from opforge.lowering.gemm.passes import Sweep
 from opforge.lowering.gemm.plan import Plan
 from opforge.lowering.marks import mark, unmark
@@ -65,6 +66,7 @@ def _fields(
 def _tile_source(plan: Plan, at: int, spelling: Spelling) -> Source:
     layout = plan.layouts[at]
     work, tiling = layout.work, layout.tiling
+    widths = [_width(each, spelling) for each in layout.choices]
     loaded, swapped = {x.tensor.name: x for x in layout.operands(spelling)}, layout.weights_first
     last = at == len(plan.layouts) - 1
     cleared = plan.op.results if last and work.group_sizes else ()
@@ -84,21 +86,13 @@ def _tile_source(plan: Plan, at: int, spelling: Spelling) -> Source:
     fields += [
         Field("int", "steps", "Blocks of k that each tile adds up."),
         Field("int", "tiles_m", "These count a cluster's tiles as one."),
-        Field("int", "tiles_n"),
+        *(Field("int", f"tiles_n{each.suffix}") for each in layout.choices),
         Field("int", "band", "Tiles are visited in bands this many high, to be found in L2."),
     ]
     name = tiles_name(plan.op) if last else f"{identifier(plan.op.name)}_part{at}"
     record = Record("Arguments", tuple(layout.fields(spelling, fields)))
-    dynamic = 0 if layout.static_smem else layout.smem
+    dynamic = 0 if layout.static_smem else max(x.smem for x in layout.choices)
     kernel = Kernel(name, record, layout.threads, dynamic, layout.overlaps)
-    products = []
-    for product in work.products:
-        pair = (loaded[product.left], loaded[product.right])
-        rows, columns = reversed(pair) if swapped else pair
-        lines, factor = statements.block_scale(product, layout, spelling)
-        head = {"name": spelling[product.name], "citation": cite(product.loc)}
-        head["mark"] = mark(product.loc)
-        products.append(head | {"rows": rows, "columns": columns, "lines": lines, "factor": factor})
     formats = [(loaded[p.left].tensor.dtype, loaded[p.right].tensor.dtype) for p in work.products]
     return render(
         layout.template,
@@ -107,18 +101,35 @@ def _tile_source(plan: Plan, at: int, spelling: Spelling) -> Source:
         {"tiles": kernel},
         header=[title(plan.op, plan.target), *map(comment, str(plan).splitlines())],
         op=plan.op,
-        layout=layout,
         tiling=tiling,
         work=work,
         spelling=spelling,
-        operands=list(loaded.values()),
-        products=products,
+        widths=widths,
+        nested=False,
         formats=[pair[::-1] if swapped else pair for pair in dict.fromkeys(formats)],
         cleared={tensor: spare_rows.columns(tensor) for tensor in cleared},
         size_fault=spare_rows.SIZE_FAULT,
-        epilogue=statements.epilogue(layout, spelling),
+        **widths[0],
         **_gathering(gathers, spelling),
     )
+
+
+def _width(layout: Layout, spelling: Spelling) -> dict[str, Any]:
+    """What the templates see that depends on a tile's width."""
+    loaded, products = {x.tensor.name: x for x in layout.operands(spelling)}, []
+    for product in layout.work.products:
+        pair = (loaded[product.left], loaded[product.right])
+        rows, columns = reversed(pair) if layout.weights_first else pair
+        lines, factor = statements.block_scale(product, layout, spelling)
+        head = {"name": spelling[product.name], "citation": cite(product.loc)}
+        head["mark"] = mark(product.loc)
+        products.append(head | {"rows": rows, "columns": columns, "lines": lines, "factor": factor})
+    return {
+        "layout": layout,
+        "operands": list(loaded.values()),
+        "products": products,
+        "epilogue": statements.epilogue(layout, spelling),
+    }
 
 
 def _gathering(gathers: Mapping[ir.Gather, ir.Expr], spelling: Spelling) -> dict[str, Any]:

@@ -151,6 +151,16 @@ class Layout(ABC):
         """Whether a fused block lies across several tiles, which no portable kernel can do."""
         return False
 
+    @property
+    def choices(self) -> tuple["Layout", ...]:
+        """Itself, and narrower ones that its kernel may pick once it has read the groups' sizes."""
+        return (self,)
+
+    @property
+    def suffix(self) -> str:
+        """Of the arguments that a narrower one has to itself."""
+        return ""
+
     # The loop along k.
 
     @property

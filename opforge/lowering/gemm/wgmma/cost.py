@@ -13,6 +13,8 @@ if TYPE_CHECKING:
 _MACS = 4096  # Per cycle, for FP8.
 _SMEM_BYTES = 128  # Per cycle.
 _LANES, _SPECIAL_LANES = 128, 16  # That start an instruction, or a special function, in a cycle.
+# For an adaptive kernel's choice: a tile of 128 rows takes as long as its columns and so many more.
+OVERHEAD_COLUMNS = 32
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,7 @@ class Costs:
     ragged: float = 0  # Its extra share, where a tile's rows end inside a line of 128 bytes.
     ahead: float = -0.02  # The share of a step that `run_ahead` saves. It takes scales to gain.
     ahead_start: float = 1900  # What it loses once, to its longer code and its spare last batch.
+    adapting: float = 600  # To count the groups' tiles, and pick their width.
     async_span: float = 700  # To exchange the totals of a cluster's warps.
 
 
@@ -126,13 +129,32 @@ def cycles(layout: "WgmmaLayout", sizes: Sizes, processors: int, costs: Costs = 
     down, m, g = (
         sizes.routed(height) if work.routed else sizes.expected(height, bool(work.group_sizes))
     )
+    # The sizes are those at the top of a bucket, and only the device knows the groups' own.
+    downs = range(max(g, down - costs.doubt) if work.group_sizes else down, down + 1)
+    times = (
+        _cycles(picked(layout, each, sizes.n, processors), sizes, processors, costs, each, down, m, g)
+        for each in downs
+    )
+    return sum(times) / len(downs) + costs.adapting * tiling.adaptive
+
+
+def picked(layout: "WgmmaLayout", down: int, n: int, processors: int) -> "WgmmaLayout":
+    """As its kernel picks, where the groups have so many tiles along m."""
+
+    def time(each: "WgmmaLayout") -> int:
+        width = each.tiling.tile_n
+        return _ceil(down * _ceil(n, width), processors) * (width + OVERHEAD_COLUMNS)
+
+    return min(layout.choices, key=time)
+
+
+def _cycles(layout: "WgmmaLayout", sizes: Sizes, processors: int, costs: Costs, actual: int, down: int, m: int, g: int) -> float:
+    work, tiling = layout.work, layout.tiling
     across = _ceil(sizes.n, tiling.tile_n * tiling.cluster_n) * tiling.cluster
     # Wide clusters cannot use the multiprocessors that are left over in each part of the chip.
     usable = processors if tiling.cluster <= 2 else processors * 10 // 11
     steps, step, epilogue = layout.steps(sizes.k), _step(layout, costs), _epilogue(layout, costs)
-    # The sizes are those at the top of a bucket, and only the device knows the groups' own.
-    downs = range(max(g, down - costs.doubt) if work.group_sizes else down, down + 1)
-    waves = sum(_ceil(each * across, usable) for each in downs) / len(downs)
+    waves = _ceil(actual * across, usable)
     busy = _waves(layout, costs, waves, costs.tile + steps * step, epilogue, steps)
     if tiling.split_last:
         last = layout.last_wave(sizes, processors)

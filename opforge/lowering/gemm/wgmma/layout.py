@@ -16,7 +16,7 @@ from opforge.lowering.gemm.sizes import Sizes
 from opforge.lowering.gemm.warpgroups import WarpgroupLayout, WarpgroupTiling
 from opforge.lowering.gemm.wgmma import cost
 from opforge.lowering.gemm.wgmma.logistic import quickened
-from opforge.lowering.gemm.wgmma.tiling import WgmmaTiling, tilings
+from opforge.lowering.gemm.wgmma.tiling import WIDTHS, WgmmaTiling, tilings
 from opforge.lowering.integers import times
 from opforge.lowering.program import Builder, elements
 from opforge.lowering.records import Field
@@ -35,10 +35,13 @@ _MOST_EARLY_SCALES = 9  # Each takes three of the 40 registers that a fetching l
 class WgmmaLayout(WarpgroupLayout):
     tiling: WgmmaTiling
     staged_inputs: tuple[ir.Tensor, ...] = ()  # Copied to shared memory during the products.
+    narrower: tuple["WgmmaLayout", ...] = ()
+    suffix: str = ""
 
     instruction = "wgmma"
     template = "gemm/wgmma/kernel.j2"
     overlaps = spare_warp = unmasked_interior = True
+    overhead_columns = cost.OVERHEAD_COLUMNS
 
     # Legality.
 
@@ -50,14 +53,33 @@ class WgmmaLayout(WarpgroupLayout):
     def candidates(
         cls, work: TilePass, schedule: ir.Schedule, target: Target, aligned: bool
     ) -> Iterator["WgmmaLayout"]:
-        """The [m, n] inputs are staged if there is room."""
         allowed = KNOBS["gemm"] | dict(schedule.knobs)
         for tiling in tilings(work, allowed):
-            direct = cls(work, tiling, aligned, target.smem_limit)
-            if direct.registers <= direct._most_registers:
-                staged = replace(direct, staged_inputs=direct.matrix_inputs)
-                found = staged.staged_inputs and staged._depths(schedule, allowed["stages"])
-                yield from found or direct._depths(schedule, allowed["stages"])
+            plain = cls(work, tiling, aligned, target.smem_limit)
+            for layout in plain._legal(schedule, allowed["stages"]):
+                if not tiling.adaptive:
+                    yield layout
+                elif narrower := layout._narrowed(schedule, target.smem_limit):
+                    yield replace(layout, narrower=narrower)
+
+    def _legal(self, schedule: ir.Schedule, stages: Sequence[int]) -> list["WgmmaLayout"]:
+        """The [m, n] inputs are staged if there is room."""
+        if self.registers > self._most_registers:
+            return []
+        staged = replace(self, staged_inputs=self.matrix_inputs)
+        found = staged.staged_inputs and staged._depths(schedule, stages)
+        return found or self._depths(schedule, stages)
+
+    def _narrowed(self, schedule: ir.Schedule, room: int) -> tuple["WgmmaLayout", ...]:
+        """At each lesser width that is legal, with as many stages as are of use there."""
+        found = []
+        for width in WIDTHS[WIDTHS.index(self.tiling.tile_n) + 1 :]:
+            tiling = replace(self.tiling, tile_n=width)
+            plain = WgmmaLayout(self.work, tiling, self.aligned, room, suffix=str(width))
+            whole = not (self.work.fused_block and width % self.work.fused_block)
+            if whole and all(map(plain.partner, self.work.distances)):
+                found += plain._legal(schedule, KNOBS["gemm"]["stages"])
+        return tuple(found)
 
     def _depths(self, schedule: ir.Schedule, stages: Sequence[int]) -> list["WgmmaLayout"]:
         """With the most stages that are of use, if it is legal with any."""
@@ -106,6 +128,10 @@ class WgmmaLayout(WarpgroupLayout):
         """Finding a tile's matrix or job takes some, while fast sums are all in flight."""
         finding = self.work.stacked * (1 + self.tiling.stagger) + self.tiling.split_last
         return _MOST_REGISTERS - 16 * finding * (not self.work.promoted)
+
+    @property
+    def choices(self) -> tuple["WgmmaLayout", ...]:
+        return self, *self.narrower
 
     def cycles(self, sizes: Sizes, target: Target) -> float:
         return cost.cycles(self, sizes, target.processors, cost.costs_for(self.work, sizes))
@@ -166,6 +192,12 @@ class WgmmaLayout(WarpgroupLayout):
             and 2 * tiling.columns <= _MOST_COLUMNS
             and work.rights[0].dtype == work.rights[1].dtype
         )
+
+    @property
+    def instruction_shapes(self) -> list[tuple[int, bool]]:
+        """Of the kernel's wgmmas: a thread's sums of one product, and whether it is `paired`."""
+        shapes = ((x.tiling.columns // 2 // x.parts, x.paired) for x in self.choices)
+        return list(dict.fromkeys(shapes))
 
     @property
     def step_k(self) -> int:
@@ -378,14 +410,18 @@ class WgmmaLayout(WarpgroupLayout):
         kinds = ("map", "endmap") if self.trimmed else ("map",)
         boxes = [x for x in self.operands(spelling) if x.tensor not in self.gathered]
         maps = [operand.name + kind for kind in kinds for operand in boxes]
+        weights = [operand.name for operand in boxes if operand.axis == "n"]
+        maps += [f"{name}map{each.suffix}" for name in weights for each in self.narrower]
         outputs = [spelling.field(tensor) for tensor in self.staged_outputs]
-        maps += [f"{name}map{width}" for name in outputs for width in self.piece_widths]
+        pieces = ((name, w) for name in outputs for x in self.choices for w in x.piece_widths)
+        maps += dict.fromkeys(f"{name}map{width}" for name, width in pieces)
         fields = [Field("of_tensor_map", name) for name in maps]
         if self.trimmed:  # TMA stores all of a staged output.
             fields += [field for field in common if field.name not in outputs]
         else:
             note = "Fewer than STAGE_BYTES for a short operand."
-            fields += [Field("int", "stage_bytes", note), *common]
+            fields += [Field("int", f"stage_bytes{x.suffix}", note) for x in self.choices]
+            fields += common
         if self.tiling.split_last:
             fields += [Field("int", name) for name in LastWave._fields]
             fields.append(Field("of_u8*", "partials", "Scratch, for each warp of each piece."))
@@ -395,6 +431,8 @@ class WgmmaLayout(WarpgroupLayout):
         self, build: Builder, spelling: Spelling, target: Target, tiles: str, common: Arguments
     ) -> Grid:
         tiling, given, partials = self.tiling, self._tensor_maps(spelling, common), ""
+        for each in self.narrower:
+            given |= each._tensor_maps(spelling, common)
         clusters, slots = tiles, "processors" + f" // {tiling.cluster}" * (tiling.cluster > 1)
         if tiling.split_last:
             wave = f"last_wave({tiles}, {slots}, {common['steps']}, {tiling.split_k})"
@@ -424,7 +462,8 @@ class WgmmaLayout(WarpgroupLayout):
             fetch = 128 if self.tiling.streaming and operand.axis == "n" else 256
             for kind, high in heights.items():
                 described = f"1, {rows}, pitch, {pitch}, {high}, {row_bytes}, {fetch}"
-                given[operand.name + kind] = f"tensor_map({tensors[operand.name]}, {described})"
+                name = operand.name + kind + self.suffix * (operand.axis == "n")
+                given[name] = f"tensor_map({tensors[operand.name]}, {described})"
             stage.append(f"{heights['map']} * {operand.sharers * row_bytes}")
         for tensor in self.staged_outputs:
             field, size = spelling.field(tensor), tensor.dtype.size
@@ -432,4 +471,4 @@ class WgmmaLayout(WarpgroupLayout):
                 pitch = times(spelling.row_stride(tensor), size)
                 described = f"{size}, {elements(tensor.axes[:-1])}, n, {pitch}, 16, {width}, 256"
                 given[f"{field}map{width}"] = f"tensor_map({tensors[field]}, {described})"
-        return given | {"stage_bytes": " + ".join(stage)}
+        return given | {f"stage_bytes{self.suffix}": " + ".join(stage)}

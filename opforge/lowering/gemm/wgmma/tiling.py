@@ -5,9 +5,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
+from opforge.dsl.knobs import KNOBS
 from opforge.lowering.gemm.layout import Allowed
 from opforge.lowering.gemm.passes import TilePass
 from opforge.lowering.gemm.warpgroups import WarpgroupTiling
+
+# That an `adaptive` kernel picks from. Those between them take more scales, or fewer stages.
+WIDTHS = (256, 192, 160, 128)
 
 
 @dataclass(frozen=True)
@@ -21,6 +25,7 @@ class WgmmaTiling(WarpgroupTiling):
     prefetch: int = 0
     streaming: int = 0
     run_ahead: int = 0
+    adaptive: int = 0
 
     @property
     def tile_warpgroups(self) -> int:
@@ -50,6 +55,8 @@ class WgmmaTiling(WarpgroupTiling):
             and not (self.run_ahead and (not paired or self.split_k > 1 or self.stagger))
             and not (self.split_last and (not paired or self.split_k != 4))
             and not (self.streaming and (self.tile_m > 64 or self.cluster_m > 1 or self.pingpong))
+            and not (self.adaptive and (self.tile_m != 128 or self.tile_n not in WIDTHS[:-1]))
+            and not (self.adaptive and self.cluster > 1)
         )
 
     def spans(self, work: TilePass) -> bool:
@@ -63,6 +70,7 @@ class WgmmaTiling(WarpgroupTiling):
             or (self.prefetch and work.group_sizes)
             or (self.run_ahead and (not work.promoted or work.products[1:]))
             or (self.run_ahead and (work.fused_block or work.gathers or work.routed))
+            or (self.adaptive and (not work.group_sizes or work.gathers or work.routed))
         ):
             return False
         gathers = any(gather.tensor in work.lefts for gather in work.gathers)
@@ -89,22 +97,22 @@ def _buildable(knobs: tuple[tuple[str, tuple[int, ...]], ...]) -> list[WgmmaTili
         if plain.buildable and plain.waves in allowed["waves"]:
             short = plain.tile_m <= 64 and not plain.pingpong  # Others gain too little.
             prefetches = sorted(allowed["prefetch"])[: 1 + short]
-            others = (allowed[name] for name in ("stagger", "streaming", "run_ahead"))
-            for stagger, streaming, run_ahead, prefetch in itertools.product(*others, prefetches):
-                tiling = replace(
-                    plain,
-                    stagger=stagger,
-                    prefetch=prefetch,
-                    streaming=streaming,
-                    run_ahead=run_ahead,
-                )
+            others = {name: allowed[name] for name in ("stagger", "streaming", "run_ahead")}
+            others |= {"prefetch": tuple(prefetches), "adaptive": allowed["adaptive"]}
+            for more in itertools.product(*others.values()):
+                tiling = replace(plain, **dict(zip(others, more, strict=True)))
                 if tiling.buildable:
                     found.append(tiling)
     return found
 
 
 def _worth_trying(tiling: WgmmaTiling, work: TilePass, allowed: Allowed) -> bool:
-    """Unless the schedule insists, a streaming tile is narrow, prefetches and shares no loads."""
+    """Unless the schedule insists, a streaming tile is narrow, prefetches and shares no loads.
+
+    Nor does the kernel then adapt a width or a count of stages that the schedule has limited.
+    """
+    if tiling.adaptive and 0 in allowed["adaptive"]:
+        return all({*allowed[knob]} == {*KNOBS["gemm"][knob]} for knob in ("tile_n", "stages"))
     if not tiling.streaming or 0 not in allowed["streaming"]:
         return True
     sharing = tiling.cluster_n > 1 and not tiling.spans(work)
