@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import PurePath
+from typing import Any, TypeGuard
 
 import numpy as np
 
@@ -133,6 +134,11 @@ def _extern(fn: ir.ExternFn) -> str:
     return f"\x03{json.dumps(parts)}\x04"
 
 
+def _is_power_of_two(expr: ir.Expr) -> TypeGuard[Any]:
+    value = expr.value if isinstance(expr, ir.Const) else 0
+    return isinstance(value, int) and value > 0 and value.bit_count() == 1
+
+
 def _print(expr: ir.Expr, leaf: Leaf) -> tuple[str, int]:
     """The text, and the precedence of its outermost operator."""
     if isinstance(expr, ir.Const):
@@ -155,6 +161,10 @@ def _print(expr: ir.Expr, leaf: Leaf) -> tuple[str, int]:
     builtin, last = BUILTINS[expr.function], expr.args[-1]
     if expr.function == "^" and isinstance(last, ir.Const) and last.value in _POWERS:
         return call(_POWERS[last.value], 1)
+    if expr.function in ("//", "%") and expr.kind == "int" and _is_power_of_two(last):
+        # These round down too, and show the compiler which bits are known.
+        by = f">> {last.value.bit_length() - 1}" if expr.function == "//" else f"& {last.value - 1}"
+        return f"({operand(0, _ATOM)} {by})", _ATOM
     if expr.function in _QUICK and len(expr.varies) and expr.kind == "real":
         return call(_QUICK[expr.function])
     level = builtin.precedence

@@ -1,4 +1,4 @@
-"""Inputs of the output's shape, which Hopper copies to shared memory during the products."""
+"""Inputs of the output's shape, which wait in shared memory or registers during the products."""
 
 import re
 from dataclasses import replace
@@ -25,7 +25,8 @@ THREE = (
 ALONE = {"cluster_m": 1, "cluster_n": 1, "split_k": 1, "pingpong": 0, "stagger": 0, "split_last": 0}
 SCHEDULES = [
     {"tile_m": 64, "tile_n": 48},
-    {"tile_m": 128, "tile_n": 48, "pingpong": 1, "cluster_m": 2},
+    {"tile_m": 128, "tile_n": 48, "pingpong": 1, "cluster_m": 2, "stages": 4},
+    {"tile_m": 128, "tile_n": 48, "pingpong": 1, "cluster_m": 2, "stages": 9},  # These hold two.
     {"tile_m": 256, "tile_n": 32, "stagger": 1, "cluster_n": 2},
     {"tile_m": 128, "tile_n": 32, "split_k": 4, "split_last": 1},
     {"tile_m": 64, "tile_n": 64, "split_k": 2},
@@ -42,7 +43,8 @@ def layout_of(op, sizes=(4096, 4096, 4096)):
 @pytest.mark.parametrize("knobs", SCHEDULES, ids=str)
 def test_inputs_of_each_width_with_rows_of_any_length(processors, knobs):
     op = gemm(THREE, False, **ALONE | knobs)
-    assert len(layout_of(op).staged_inputs) == 3
+    counts = len(layout_of(op).staged_inputs), len(layout_of(op).held)
+    assert counts == ((0, 2) if knobs.get("stages") == 9 else (3, 0))
     several_each = (3 * knobs["tile_m"] - 5, knobs["tile_n"] * (processors + 8) - 16, 2200)
     for m, n, k in [several_each, (70, 136, 300), (33, 100, 16), (5, 13, 0), (1, 1, 1)]:
         a, w = whole(0, (m, k)), whole(1, (n, k))
@@ -86,7 +88,7 @@ def test_an_input_at_an_odd_address(processors, offset):
 def test_with_stacks_and_reductions(processors, body, tile_m):
     text = f"gemm op {{\n{body}\n}}\nschedule op {{\ntune tile_m in {{{tile_m}}}\n}}"
     op = loads(text, emulate=False).op()
-    assert layout_of(op).staged_inputs
+    assert layout_of(op).staged_inputs or layout_of(op).held
     assert all(result.ok for result in checker(op._ir, None, {}, seed=0)(op))
 
 
@@ -111,5 +113,5 @@ def test_staging_rules_out_no_tiling():
 def test_the_planner_copies_a_residual_and_nothing_spills(sizes):
     chosen = plan(gemm(ONE)._ir, HOPPER, Sizes(*sizes))
     log = nvrtc.compile_source(*emit.sources(chosen)).log
-    assert chosen.layouts[0].staged_inputs
+    assert chosen.layouts[0].staged_inputs or chosen.layouts[0].held
     assert " 0 bytes spill stores" in log and not re.search(r"C75\d\d", log)

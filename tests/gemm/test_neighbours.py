@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from opforge import ArgumentError, SpecError, VariantError, loads
+from opforge.dsl.dtypes import DTYPES
 from opforge.verify.tensors import verify
 from tests.gemm.support import call, gemm, product, whole
 
@@ -19,6 +20,11 @@ top[m, n // 64] = max(n: abs(z[m, n]))
 v[m, n] = z[m, n] * top[m, n // 64]
 other[m, n] = if n % 64 < 32 then v[m, n + 32] else v[m, n - 32]
 y[m, n] = v[m, n] + turn[place[m], n % 32] * other[m, n]"""
+REPEATS = """input turn[t, u]: {}
+input place[m]: i32
+output y[m, n]: f32
+other[m, n] = z[m, n + 33 - 2 * (n % 2) - 64 * (n // 32 % 2)]
+y[m, n] = z[m, n] * turn[place[m], n % 16] + other[m, n] * turn[place[m], 8 + n % 32]"""
 NORMED = """quantizer normed {
   input x[m, n], gain[n]: f32
   output y[m, n]: f32
@@ -79,3 +85,16 @@ def test_a_schedule_must_hold_the_block():
 def test_mistakes(use, words):
     with pytest.raises(SpecError, match=words):
         gemm(f"{HEAD}{HALVES} + {use}")
+
+
+@pytest.mark.parametrize(("dtype", "width"), [("bf16", 40), ("bf16", 45), ("f32", 42)])
+def test_far_partners_and_a_table_that_repeats(where, dtype, width):
+    """Rows of any length are held, and so is a part of one."""
+    (arrays, z), columns = operands(70, 192), np.arange(192)
+    turn = whole(2, (5, width), DTYPES[dtype].numpy)
+    place = np.arange(70, dtype=np.int32) * 3 % 5
+    op = gemm(HEAD + REPEATS.format(dtype), **where, tile_m=64, tile_n=64)
+    rows = turn.astype(np.float32)[place]
+    want = z * rows[:, columns % 16] + z[:, columns ^ 33] * rows[:, 8 + columns % 32]
+    np.testing.assert_array_equal(call(op, *arrays, turn, place), want)
+    assert ("own_pairs" in op.source()) == ("mfma" not in op.schedule(70, 192, 64).lower())

@@ -9,6 +9,7 @@ from typing import ClassVar, NamedTuple
 from opforge.dsl import ir
 from opforge.dsl.knobs import KNOBS
 from opforge.dsl.reference import evaluate
+from opforge.lowering.gemm.held import Held
 from opforge.lowering.gemm.passes import TILE_K, TilePass
 from opforge.lowering.gemm.sizes import Sizes
 from opforge.lowering.program import Builder, Expression
@@ -236,6 +237,11 @@ class Layout(ABC):
     @abstractmethod
     def partner(self, distance: int) -> tuple[int, int] | None:
         """If a wave holds the column n xor `distance`: what to xor `i` with, and the lane."""
+
+    @property
+    def held(self) -> tuple[Held, ...]:
+        """The matrices that wait in registers during the products."""
+        return ()
 
     @property
     def staged_outputs(self) -> tuple[ir.Tensor, ...]:

@@ -7,8 +7,9 @@ from functools import cached_property, partial
 from opforge.dsl import ir
 from opforge.dsl.dtypes import F32, I32
 from opforge.lowering import precision
+from opforge.lowering.gemm.held import looked_up
 from opforge.lowering.gemm.partials import with_partials
-from opforge.lowering.staging import Partner, cell, reduces, staged
+from opforge.lowering.staging import Element, Partner, cell, reduces, staged
 
 M, N = ir.Index("m"), ir.Index("n")
 TILE_K = 128  # The elements of k in one block, which is what a stage holds.
@@ -47,6 +48,11 @@ class TilePass:
     def distances(self) -> set[int]:
         """Of the partners that its columns read."""
         return {e.expr.distance for e in self.equations if isinstance(e.expr, Partner)}
+
+    @cached_property
+    def lookups(self) -> tuple[Element, ...]:
+        """Those of the epilogue that differ along both m and n."""
+        return tuple(use for use in looked_up(self.equations) if {M, N} <= {*use.varies})
 
     @cached_property
     def arithmetic(self) -> precision.Work:

@@ -1,9 +1,10 @@
 """The C++ statements that a spec's equations become in a GEMM's kernels."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from opforge.dsl import ir
+from opforge.lowering.gemm.held import named
 from opforge.lowering.gemm.layout import Layout
 from opforge.lowering.gemm.partials import Join
 from opforge.lowering.gemm.passes import N, Sweep
@@ -11,6 +12,8 @@ from opforge.lowering.precision import shortened
 from opforge.lowering.printer import C_KINDS, Intrinsic
 from opforge.lowering.spelling import Spelling, Total
 from opforge.lowering.staging import Partner, reduces
+
+_FAR = 16  # Columns that lie so far apart are stored in different chunks.
 
 
 @dataclass(frozen=True)
@@ -62,6 +65,7 @@ class Epilogue:
     Each of the `steps` before it is a reduction, or lines that keep a value for its partners.
     """
 
+    functions: tuple[tuple[str, tuple[str, ...]], ...]  # Values of any `i`, and their lines.
     kept: tuple[tuple[str, str], ...]  # The type and name of values that outlive their loop.
     steps: tuple[Reduction | tuple[str, ...], ...]
     lines: tuple[str, ...]
@@ -75,9 +79,12 @@ class Epilogue:
 def epilogue(layout: Layout, spelling: Spelling) -> Epilogue:
     work, row = layout.work, layout.fragments.row
     fused = shortened(layout.equations, work.writes)
-    waiting = [e for e in fused if isinstance(e.expr, ir.Reduce | Partner)]
+    if layout.held:
+        fused = tuple(replace(e, expr=named(e.expr, layout.held)) for e in fused)
+    again = _computed_again(fused)
+    waiting = [e for e in fused if isinstance(e.expr, ir.Reduce | Partner) and e not in again]
     roots = [ir.names_in(e.expr) for e in waiting] + [{t.name for t in work.writes}]
-    left = tuple(equation for equation in fused if equation not in waiting)
+    left = tuple(equation for equation in fused if equation not in (*waiting, *again))
     loops = []
     for names in roots:
         loops.append(ir.needed(left, names))
@@ -91,20 +98,30 @@ def epilogue(layout: Layout, spelling: Spelling) -> Epilogue:
             return f"{spelling[equation.name]}of[{row}][i / SPAN]"
         (name,), place = ir.names_in(equation.expr), layout.partner(equation.expr.distance)
         assert place
-        value = f"{spelling[name]}kept[i{f' ^ {place[0]}' * bool(place[0])}]"
+        at = "i" + f" ^ {place[0]}" * bool(place[0])
+        value = spelling[name] + (f"at({at})" if equation in again else f"kept[{at}]")
         return f"of_shuffle_xor({value}, {place[1]})" if place[1] else value
 
-    kept: list[ir.Equation] = []
-    bodies = []
-    for at, (equations, used) in enumerate(zip(loops, uses, strict=True)):
+    def reading(used: set[str], known: Iterable[ir.Equation] = ()) -> list[str]:
         sources = {p.name: f"sums.{spelling[p.name]}[s][i]" for p in work.products}
         sources |= {t.name: layout.read(t, spelling) for t in work.reads}
-        sources |= {e.name: result(e) for e in waiting[:at]}
-        lines = [
+        sources |= {each.name: each.value(spelling) for each in layout.held}
+        sources |= {e.name: result(e) for e in known}
+        return [
             f"const {kinds.get(name, 'float')} {spelling[name]} = {text};"
             for name, text in sources.items()
             if name in used
         ]
+
+    functions = {}
+    for equation, equations in again.items():
+        (name,) = names = ir.names_in(equation.expr)
+        lines = reading(_used(equations, names)) + spelling.define(equations)
+        functions[spelling[name]] = tuple(lines)
+    kept: list[ir.Equation] = []
+    bodies = []
+    for at, (equations, used) in enumerate(zip(loops, uses, strict=True)):
+        lines = reading(used, (*waiting[:at], *again))
         lines += [
             f"const auto {spelling[e.name]} = {spelling[e.name]}kept[i];"
             for e in kept
@@ -117,6 +134,7 @@ def epilogue(layout: Layout, spelling: Spelling) -> Epilogue:
         bodies.append(lines)
     stores = [_store(tensor, layout, spelling) for tensor in work.writes]
     return Epilogue(
+        tuple(functions.items()),
         tuple((C_KINDS[equation.expr.kind], spelling[equation.name]) for equation in kept),
         tuple(
             _reduction(e, lines, spelling) if reduces(e) else tuple(lines)
@@ -126,6 +144,19 @@ def epilogue(layout: Layout, spelling: Spelling) -> Epilogue:
         (*bodies[-1], *stores),
         frozenset(x.function for e in fused for x in ir.walk(e.expr) if isinstance(x, Intrinsic)),
     )
+
+
+def _computed_again(
+    equations: tuple[ir.Equation, ...],
+) -> dict[ir.Equation, tuple[ir.Equation, ...]]:
+    """Far partners that wait for nothing, and what they need. Keeping them would spill the sums."""
+    far = (e for e in equations if isinstance(e.expr, Partner) and e.expr.distance >= _FAR)
+    needs = {equation: ir.needed(equations, ir.names_in(equation.expr)) for equation in far}
+    return {
+        equation: needed
+        for equation, needed in needs.items()
+        if not any(isinstance(e.expr, ir.Reduce | Partner) for e in needed)
+    }
 
 
 def _store(tensor: ir.Tensor, layout: Layout, spelling: Spelling) -> str:

@@ -1,12 +1,15 @@
 """The fragment layout that wgmma and mma.sync share: four warps hold slabs of 64 rows."""
 
 import math
+from abc import abstractmethod
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 from opforge.dsl import ir
+from opforge.lowering.gemm.held import Held, fitting, inputs, lookups
 from opforge.lowering.gemm.layout import FragmentLayout, Layout, Tiling, block_along
-from opforge.lowering.gemm.passes import TilePass
+from opforge.lowering.gemm.passes import TilePass, is_real_matrix
 
 _UPRIGHT = FragmentLayout(
     lane_rows=2,
@@ -125,6 +128,28 @@ class WarpgroupLayout(Layout):
         """Of one thread, for accumulators and scales; addresses and the like come on top."""
         sums = self.tiling.columns // 2 * self.tiling.slabs * len(self.work.products)
         return sums + self.scale_registers
+
+    @property
+    @abstractmethod
+    def spare_registers(self) -> int:
+        """Of one thread, during the products."""
+
+    @cached_property
+    def matrix_inputs(self) -> tuple[ir.Tensor, ...]:
+        return tuple(filter(is_real_matrix, self.work.reads))
+
+    @property
+    def held_inputs(self) -> tuple[Held, ...]:
+        return self._fitting(inputs(self.matrix_inputs, self.tiling.tile_n))
+
+    @cached_property
+    def held(self) -> tuple[Held, ...]:
+        repeating = lookups(self.work.lookups, self.tiling.tile_n)
+        return self._fitting((*self.held_inputs, *repeating))
+
+    def _fitting(self, wanted: Iterable[Held]) -> tuple[Held, ...]:
+        room = 0 if self.tiling.swapped else self.spare_registers // self.tiling.slabs
+        return tuple(fitting(wanted, room))
 
     @property
     def column_bytes(self) -> int:

@@ -48,6 +48,10 @@ class MmaSyncLayout(WarpgroupLayout):
                 if deepest.fragments.transposed:
                     yield from (layout for layout in legal if layout.tiling.stages == 4)
 
+    @property
+    def spare_registers(self) -> int:
+        return _MOST_REGISTERS - self.registers
+
     def cycles(self, sizes: Sizes, target: Target) -> float:
         return cost.cycles(self, sizes, target.processors)
 

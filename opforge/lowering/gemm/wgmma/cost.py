@@ -43,7 +43,9 @@ class Costs:
     stores: float = 0.07  # The part of `element` that a long epilogue's arithmetic does not hide.
     direct_element: float = 0.49  # For each output that is not staged.
     staged_read: float = 0.06  # For each [m, n] input.
+    held_read: float = 0.09
     direct_read: float = 0.5
+    lookup: float = 1.35  # For each that is not held.
     crowded_read: float = 2.5  # With no registers to spare, the loads go one at a time.
     last_epilogue: float = 0.48  # The share that a ping-pong leaves exposed at the end.
     unstaggered: float = 0.68  # The share of an epilogue that a stagger does not hide.
@@ -132,7 +134,9 @@ def cycles(layout: "WgmmaLayout", sizes: Sizes, processors: int, costs: Costs = 
     # The sizes are those at the top of a bucket, and only the device knows the groups' own.
     downs = range(max(g, down - costs.doubt) if work.group_sizes else down, down + 1)
     times = (
-        _cycles(picked(layout, each, sizes.n, processors), sizes, processors, costs, each, down, m, g)
+        _cycles(
+            picked(layout, each, sizes.n, processors), sizes, processors, costs, each, down, m, g
+        )
         for each in downs
     )
     return sum(times) / len(downs) + costs.adapting * tiling.adaptive
@@ -148,7 +152,16 @@ def picked(layout: "WgmmaLayout", down: int, n: int, processors: int) -> "WgmmaL
     return min(layout.choices, key=time)
 
 
-def _cycles(layout: "WgmmaLayout", sizes: Sizes, processors: int, costs: Costs, actual: int, down: int, m: int, g: int) -> float:
+def _cycles(
+    layout: "WgmmaLayout",
+    sizes: Sizes,
+    processors: int,
+    costs: Costs,
+    actual: int,
+    down: int,
+    m: int,
+    g: int,
+) -> float:
     work, tiling = layout.work, layout.tiling
     across = _ceil(sizes.n, tiling.tile_n * tiling.cluster_n) * tiling.cluster
     # Wide clusters cannot use the multiprocessors that are left over in each part of the chip.
@@ -236,7 +249,10 @@ def _epilogue(layout: "WgmmaLayout", costs: Costs) -> float:
     each += costs.direct_element * direct
     direct_read = costs.crowded_read if tiling.run_ahead else costs.direct_read
     read = costs.staged_read if layout.staged_inputs else direct_read
-    each += read * len(layout.matrix_inputs)
+    held = layout.held if layout.matrix_inputs or work.lookups else ()
+    held_lookups = sum(x.lookup is not None for x in held)
+    each += costs.held_read * len(held) + costs.lookup * (len(work.lookups) - held_lookups)
+    each += read * (len(layout.matrix_inputs) + held_lookups - len(held))
     gather = costs.split + costs.inbox_byte * layout.inbox_bytes if tiling.cluster_k > 1 else 0
     gather += costs.async_span if layout.async_reduction else costs.span * layout.spanning
     return costs.epilogue + tiling.tile_m * tiling.tile_n * each + gather

@@ -8,6 +8,7 @@ from functools import cached_property
 from opforge.dsl import ir
 from opforge.dsl.dtypes import F32
 from opforge.dsl.knobs import KNOBS
+from opforge.lowering.gemm.held import Held
 from opforge.lowering.gemm.last_wave import LastWave, last_wave
 from opforge.lowering.gemm.layout import Arguments, FragmentLayout, Grid, Layout, block_along
 from opforge.lowering.gemm.mma_sync.layout import MmaSyncLayout
@@ -63,12 +64,15 @@ class WgmmaLayout(WarpgroupLayout):
                     yield replace(layout, narrower=narrower)
 
     def _legal(self, schedule: ir.Schedule, stages: Sequence[int]) -> list["WgmmaLayout"]:
-        """The [m, n] inputs are staged if there is room."""
+        """The [m, n] inputs are staged if there is room, and held where that gains a stage."""
         if self.registers > self._most_registers:
             return []
         staged = replace(self, staged_inputs=self.matrix_inputs)
-        found = staged.staged_inputs and staged._depths(schedule, stages)
-        return found or self._depths(schedule, stages)
+        found = staged._depths(schedule, stages) if staged.staged_inputs else []
+        if found and not self.held_inputs:
+            return found
+        most = max((layout.tiling.stages for layout in found), default=0)
+        return found + [x for x in self._depths(schedule, stages) if x.tiling.stages > most]
 
     def _narrowed(self, schedule: ir.Schedule, room: int) -> tuple["WgmmaLayout", ...]:
         """At each lesser width that is legal, with as many stages as are of use there."""
@@ -78,7 +82,7 @@ class WgmmaLayout(WarpgroupLayout):
             plain = WgmmaLayout(self.work, tiling, self.aligned, room, suffix=str(width))
             whole = not (self.work.fused_block and width % self.work.fused_block)
             if whole and all(map(plain.partner, self.work.distances)):
-                found += plain._legal(schedule, KNOBS["gemm"]["stages"])
+                found += plain._legal(schedule, KNOBS["gemm"]["stages"])[:1]
         return tuple(found)
 
     def _depths(self, schedule: ir.Schedule, stages: Sequence[int]) -> list["WgmmaLayout"]:
@@ -290,9 +294,13 @@ class WgmmaLayout(WarpgroupLayout):
         whole = [t for t in self.work.writes if is_real_matrix(t) and not (t.strided and t.stacked)]
         return tuple(sorted(whole, key=lambda t: -t.dtype.size)[:_MOST_STAGED_OUTPUTS])
 
-    @cached_property
-    def matrix_inputs(self) -> tuple[ir.Tensor, ...]:
-        return tuple(filter(is_real_matrix, self.work.reads))
+    @property
+    def spare_registers(self) -> int:
+        return self._most_registers - self.registers
+
+    @property
+    def held_inputs(self) -> tuple[Held, ...]:
+        return () if self.staged_inputs else super().held_inputs
 
     def read(self, tensor: ir.Tensor, spelling: Spelling) -> str:
         if tensor not in self.staged_inputs:
