@@ -70,7 +70,7 @@ def source(plan: Plan) -> Source:
             Field("float*", "partials", "For each reduction, one from each block."),
             Field("int", "parts", "The blocks that share a region."),
         ]
-    steps = [_statements(stage, spelling) for stage in stages(op)]
+    steps = [_statements(stage, spelling, plan.vectors) for stage in stages(op)]
     widths, whole = inner_blocks(op.equations), [set(_MATRIX), set(held_region(op.equations))]
     by_block = [tensor for tensor in op.results if set(tensor.indices) not in whole]
     for tensor in by_block:
@@ -104,12 +104,12 @@ def source(plan: Plan) -> Source:
     )
 
 
-def _statements(stage: Stage, spelling: Spelling) -> Statements:
+def _statements(stage: Stage, spelling: Spelling, vectors: tuple[ir.Tensor, ...]) -> Statements:
     region = [spelling.load(t, f"*({spelling.address(t)})") for t in stage.region_reads]
     vector, element = [], []
     for tensor in stage.reads:
         name, address = spelling[tensor.name], spelling.address(tensor)
-        if tensor.indices == _MATRIX:
+        if tensor.indices == _MATRIX or tensor in vectors:
             element.append(
                 f"const {C_KINDS[tensor.kind]} {name} = of_element({name}held[piece], i);"
             )
@@ -132,9 +132,9 @@ def _statements(stage: Stage, spelling: Spelling) -> Statements:
     if stage.reduction:
         total = spelling.total(stage.reduction)
         element.append(f"{total.name} = {total.join}()({total.name}, {total.term});")
-    matrices = [tensor for tensor in stage.reads if tensor.indices == _MATRIX]
+    matrices = [tensor for tensor in stage.reads if tensor.indices == _MATRIX or tensor in vectors]
     blocks = [
-        (each.reduction.indices[1].block, _statements(each, spelling))
+        (each.reduction.indices[1].block, _statements(each, spelling, vectors))
         for each in stage.blocks
         if each.reduction
     ]

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from itertools import accumulate
 
 from opforge.dsl import ir
 from opforge.dsl.regions import extents_of, held_region, inner_blocks
@@ -33,6 +34,17 @@ class Plan:
     @property
     def threads(self) -> int:
         return self.region_threads if self.region_threads > self.target.wave else _BLOCK
+
+    @property
+    def vectors(self) -> tuple[ir.Tensor, ...]:
+        """The inputs along n that are loaded with a region, while they take no more than it does.
+
+        A thread would else wait for each of their pieces in turn, which is most of a small call.
+        """
+        room = sum(t.dtype.size for t in self.op.inputs if t.indices == (ir.M, ir.N))
+        along = [t for t in self.op.inputs if t.indices == (ir.N,) and not self.streamed]
+        taken = accumulate(tensor.dtype.size for tensor in along)
+        return tuple(tensor for tensor, size in zip(along, taken, strict=True) if size <= room)
 
     def __str__(self) -> str:
         held = f"{self.region_threads} threads x {self.pieces} vectors x {self.vec} elements"
