@@ -156,8 +156,8 @@ class _Tape:
             return
         if to.at:
             return self._give_to_neighbours(to, share, over)
-        value, own = share.value, _blocks(to.varies)
-        for index, block in sorted(_blocks(over).items()):
+        value, own = share.value, ir.blocks_of(to.varies)
+        for index, block in sorted(ir.blocks_of(over).items()):
             if own.get(index) != block:
                 if block > 1:  # A sum meets a block's value once for each of its elements.
                     value = _build(to.loc)("/", value, _count(index, block, to.loc))
@@ -174,7 +174,7 @@ class _Tape:
             cause = f"`{to.name}` is gathered here, and a gather has no derivative"
             raise Problem(loc, cause, "gather it beforehand, and pass the result")
         value = share.value
-        if (block := _blocks(over)["n"]) > 1:
+        if (block := ir.blocks_of(over)["n"]) > 1:
             value = f("/", value, float(block))
         for distance in found:
             partner, name = _partner(distance, loc), fresh(f"d{to.name}_sent", self._taken)
@@ -246,14 +246,6 @@ def _partner(distance: int, loc: ir.Loc) -> Expr:
 
 def _count(index: str, block: int | None, loc: ir.Loc) -> Expr:
     return nodes.reduce("sum", index, nodes.const(1.0, loc), block, loc)
-
-
-def _blocks(indices: Iterable[ir.Index]) -> dict[str, int]:
-    """The longest stretch of each index over which a value is constant."""
-    blocks: dict[str, int] = {}
-    for index in indices:
-        blocks[index.name] = math.gcd(index.block, blocks.get(index.name, 0))
-    return blocks
 
 
 def _build(loc: ir.Loc) -> Build:

@@ -6,6 +6,7 @@ builtin. Indices carry the names of their roles whatever the spec calls them: `j
 embedding, `m`, `n` and `k` in a GEMM, and `m` and `n` in a quantizer.
 """
 
+import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -45,6 +46,14 @@ G = Index("g")
 DIM = "@dim"
 # The names of further indices, which only a computed subscript reaches.
 EXTENTS = ("t", "u", "v", "w")
+
+
+def blocks_of(indices: Iterable[Index]) -> dict[str, int]:
+    """The longest stretch of each index over which a value that varies with these is constant."""
+    blocks: dict[str, int] = {}
+    for index in indices:
+        blocks[index.name] = math.gcd(index.block, blocks.get(index.name, 0))
+    return blocks
 
 
 def ordered(indices: Iterable[Index]) -> tuple[Index, ...]:

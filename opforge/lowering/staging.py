@@ -1,6 +1,5 @@
 """Gives each reduction of a GEMM or a quantizer an equation of its own."""
 
-import math
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 
@@ -109,8 +108,5 @@ def reduces(equation: ir.Equation) -> bool:
 
 def cell(varies: Collection[ir.Index]) -> tuple[ir.Index, ...]:
     """The coarsest indices that tell apart all values of something."""
-    return tuple(
-        ir.Index(axis, math.gcd(*blocks))
-        for axis in "mn"
-        if (blocks := [index.block for index in varies if index.name == axis])
-    )
+    blocks = ir.blocks_of(varies)
+    return tuple(ir.Index(axis, blocks[axis]) for axis in "mn" if axis in blocks)
