@@ -166,10 +166,14 @@ def _constraint(constraint: ir.Constraint) -> str:
     return f'require {format_expr(constraint.condition)} because "{constraint.reason}"'
 
 
+def format_key(schedule: ir.Schedule) -> str:
+    sizes = (f"bucket({size})" if bucketed else size for size, bucketed in schedule.key)
+    return f"key {', '.join(sizes)}"
+
+
 def _schedule(schedule: ir.Schedule) -> list[str]:
     lines = [f"tune {knob} in {{{', '.join(map(str, values))}}}" for knob, values in schedule.knobs]
     lines += map(_constraint, schedule.constraints)
     if schedule.key:
-        sizes = (f"bucket({size})" if bucketed else size for size, bucketed in schedule.key)
-        lines.append(f"key {', '.join(sizes)}")
+        lines.append(format_key(schedule))
     return format_block("schedule", lines) if lines else []

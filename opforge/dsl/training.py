@@ -23,6 +23,8 @@ from opforge.dsl.writing import Indices, Writer, Written, dtype_name, file_of
 DTypes = Mapping[str, DType]  # Of each input and output of a call.
 _NB, _KB = Index("n", 128), Index("k", 128)
 _LEAST = "1e-30"  # Of a region's largest magnitude. Gradients may be tiny.
+# A weight's gradient sums over the tokens, so its k is the size that changes from call to call.
+_SUMS_TOKENS = ir.Schedule(key=(("m", False), ("n", False), ("k", True)))
 
 
 class Step(NamedTuple):
@@ -443,7 +445,8 @@ def _product_steps(
     before = f"{spec.declare('input', 'before', (M, N), dtype)} + " if adds else ""
     spec.declare("output", "y", (M, N), dtype)
     spec.define("y", (M, N), f"{before}sum(k: {' * '.join(factors)})")
-    yield Step(spec.written(), (*arguments, *[result] * adds), (result,), adds)
+    written = spec.written(schedule=None if left else _SUMS_TOKENS)
+    yield Step(written, (*arguments, *[result] * adds), (result,), adds)
 
 
 def _transposing(gemm: Unscaled, operand: ir.Tensor, dtype: DType, forms: _Forms) -> Step:

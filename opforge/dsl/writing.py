@@ -1,6 +1,5 @@
 """Writes a GEMM or a quantizer from IR, as the text of a spec that loads."""
 
-import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
@@ -9,7 +8,7 @@ from opforge.dsl.builtins import approximates, exact_name
 from opforge.dsl.dtypes import OCP_OF, DType
 from opforge.dsl.expressions import FUNCTIONS
 from opforge.dsl.folding import fresh
-from opforge.dsl.printing import format_block, format_expr, format_indexed
+from opforge.dsl.printing import format_block, format_expr, format_indexed, format_key
 
 Indices = tuple[ir.Index, ...]
 
@@ -83,7 +82,7 @@ class Writer:
 
     def equation(self, name: str, indices: Indices, expr: ir.Expr) -> str:
         self._exprs.append(expr)
-        indices = _finest(indices)
+        indices = tuple(ir.Index(*each) for each in ir.blocks_of(indices).items())
         return self.define(name, indices, format_expr(self._as_written(expr, name, indices)))
 
     def written(
@@ -134,15 +133,11 @@ class Writer:
             yield f"extern fn {name}({', '.join(fn.params)}) = {meaning}{''.join(bodies)}"
 
 
-def _finest(indices: Indices) -> Indices:
-    """Each index once: with both `n` and `n // 128`, a value varies with `n`."""
-    names = dict.fromkeys(index.name for index in indices)
-    return tuple(ir.Index(x, math.gcd(*(i.block for i in indices if i.name == x))) for x in names)
-
-
 def _schedule(schedule: ir.Schedule) -> Iterator[str]:
     for knob, values in schedule.knobs:
         yield f"tune {knob} in {{{', '.join(map(str, values))}}}"
     for rule in schedule.constraints:
         reason = f' because "{rule.reason}"' * bool(rule.reason)
         yield f"require {format_expr(rule.condition)}{reason}"
+    if schedule.key:
+        yield format_key(schedule)

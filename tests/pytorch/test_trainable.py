@@ -3,6 +3,7 @@
 import pytest
 
 import opforge
+from opforge.api.gemm_planner import Planner
 from opforge.dsl import training
 from opforge.torch import trainable
 from tests.hip.machine_code import need_clang
@@ -165,3 +166,12 @@ def test_misuse():
     )
     with pytest.raises(opforge.ArgumentError, match="why"):
         trainable(ruled)(a, w, alpha=-1)
+
+
+def test_a_new_number_of_tokens_is_not_planned_again(monkeypatch):
+    def step(rows):
+        linear()(*leaves([A[:rows], W, BIAS], "cpu")).sum().backward()
+
+    step(M)
+    monkeypatch.setattr(Planner, "program", lambda *_: pytest.fail("it was planned again"))
+    step(M - 2)
