@@ -65,6 +65,11 @@ class LookupGradient:
     read: Routine
     read_states: tuple[str, ...]
 
+    @property
+    def selects(self) -> bool:
+        """Whether it reads the positions that won, so that most of it may be zero."""
+        return any(kind != "float" for kind in self.arrays)
+
 
 def survey_source(plan: GroupPlan, types: BatchTypes) -> Source:
     """No table's class and no spec matters to it."""
