@@ -50,6 +50,9 @@ class Trainable:
         except Problem as problem:
             raise problem.as_error() from None
         self.labels = {name: (labels or {}).get(own, own) for name, own in gemm.labels}
+        given = {self.labels[param.name] for param in gemm.params}
+        rules = tuple(rule for rule in self._ir.constraints if given >= set(rule.names))
+        self._ruled = replace(self._ir, constraints=rules)
         signature = replace(self._ir, inputs=gemm.inputs, outputs=gemm.outputs, lookups=())
         self._measure = measure(signature, self.labels, limit=False)
         self.forward, self.backward = cache(self._forward), cache(self._backward)
@@ -87,8 +90,8 @@ class Trainable:
     def _named(self, params: Sequence[float]) -> dict[str, float]:
         pairs = list(zip(self.gemm.params, params, strict=True))
         own = {self.labels[p.name]: real_number(self.labels[p.name], x) for p, x in pairs}
-        if rules := tuple(c for c in self._ir.constraints if own.keys() >= set(c.names)):
-            check_ranges(replace(self._ir, constraints=rules), own)
+        if self._ruled.constraints:
+            check_ranges(self._ruled, own)
         return {param.name: own[self.labels[param.name]] for param, _ in pairs}
 
     def _dtypes_of(

@@ -5,6 +5,7 @@ import pytest
 import opforge
 from opforge.api.gemm_planner import Planner
 from opforge.dsl import training
+from opforge.dsl.reference import scalars
 from opforge.torch import trainable
 from tests.hip.machine_code import need_clang
 
@@ -175,3 +176,12 @@ def test_a_new_number_of_tokens_is_not_planned_again(monkeypatch):
     step(M)
     monkeypatch.setattr(Planner, "program", lambda *_: pytest.fail("it was planned again"))
     step(M - 2)
+
+
+def test_rules_are_not_compiled_again_for_each_call(monkeypatch):
+    body = 'require alpha > 0 because "why"; output y[m, n]: f32; y[m, n] = alpha * z[m, n]'
+    ours, (a, w) = trainable(spec_of(body)), leaves([A, W], "cpu")
+    ours(a, w, alpha=1)
+    monkeypatch.setattr(scalars, "_python", lambda *_: pytest.fail("they were compiled again"))
+    with pytest.raises(opforge.ArgumentError, match="why"):
+        ours(a, w, alpha=-1)
