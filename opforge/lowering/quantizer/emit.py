@@ -106,10 +106,11 @@ def source(plan: Plan) -> Source:
 
 def _statements(stage: Stage, spelling: Spelling, vectors: tuple[ir.Tensor, ...]) -> Statements:
     region = [spelling.load(t, f"*({spelling.address(t)})") for t in stage.region_reads]
+    matrices = [tensor for tensor in stage.reads if tensor.indices == _MATRIX or tensor in vectors]
     vector, element = [], []
     for tensor in stage.reads:
         name, address = spelling[tensor.name], spelling.address(tensor)
-        if tensor.indices == _MATRIX or tensor in vectors:
+        if tensor in matrices:
             element.append(
                 f"const {C_KINDS[tensor.kind]} {name} = of_element({name}held[piece], i);"
             )
@@ -132,7 +133,6 @@ def _statements(stage: Stage, spelling: Spelling, vectors: tuple[ir.Tensor, ...]
     if stage.reduction:
         total = spelling.total(stage.reduction)
         element.append(f"{total.name} = {total.join}()({total.name}, {total.term});")
-    matrices = [tensor for tensor in stage.reads if tensor.indices == _MATRIX or tensor in vectors]
     blocks = [
         (each.reduction.indices[1].block, _statements(each, spelling, vectors))
         for each in stage.blocks
