@@ -1,4 +1,4 @@
-"""A bundle that an earlier release wrote, with `store.py`. Never build it again."""
+"""The stored bundle of format 2. `store.py` wrote it, and says when to leave it alone."""
 
 import platform
 import tarfile
