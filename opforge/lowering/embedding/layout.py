@@ -54,8 +54,8 @@ class Layout(NamedTuple):
 
 def capacity(id_count: int) -> int:
     """Rounded up by at most a sixteenth, so that batches of about one size share their memory."""
-    step = 1 << max(id_count.bit_length() - 5, 0)
-    return -(-id_count // step) * step
+    step = 1 << (id_count >> 5).bit_length()
+    return id_count + step - 1 & -step
 
 
 def lay_out(plan: GroupPlan, batches: Sequence[BatchSizes]) -> Layout:

@@ -94,9 +94,6 @@ def form(plan: GroupPlan) -> str:
 def constants(plan: GroupPlan) -> dict[str, Any]:
     """All but the addresses: `tables`, `features`, `storage`, `tally` and `cache_counts`."""
     trained = [any(plan.tables[slot].trained for slot in c.slots) for c in plan.classes]
-    widest = dict.fromkeys(_team_counts(plan), 0)
-    for table in plan.tables:
-        widest[table.teams] = max(widest[table.teams], table.dim)
     return {
         "table_count": len(plan.tables),
         "feature_count": len(plan.features),
@@ -104,8 +101,8 @@ def constants(plan: GroupPlan) -> dict[str, Any]:
         "class_slots": plan.class_slots,
         "trained": tuple(trained),
         "last_trained": max((at for at, some in enumerate(trained) if some), default=-1),
-        "widest": tuple(widest.values()),  # The dim, for each count of teams in a block.
-        "chunk_stride": max(widest.values()) + 3 & -4,
+        "partial_rates": {share: _partial_rate(plan, share) for share in _team_shares(plan)},
+        "chunk_stride": max(table.dim for table in plan.tables) + 3 & -4,
         "least_chunk": min(table.chunk for table in plan.tables),
         "mean_dim": plan.width // len(plan.features),
         "dims": sum(table.dim for table in plan.tables),
@@ -122,9 +119,19 @@ def training_scratch(plan: GroupPlan) -> Program:
     return build.build()
 
 
-def _team_counts(plan: GroupPlan) -> list[int]:
-    lanes = [(c, 1 << bits) for c in plan.classes for bits in range(c.most_lanes.bit_length())]
-    return sorted({c.update_threads // each for c, each in lanes if c.fixed_lanes in (None, each)})
+def _team_shares(plan: GroupPlan) -> list[int]:
+    """The lookups that each team may get in a tile of the update, from the largest batch's."""
+    # A kernel ends with some blocks idle for about half a tile, and heavy rows make that longer.
+    shares = [plan.tuning.team_share * (2 if plan.element_bytes <= 2 else 1)]
+    while len(shares) < 2 or shares[-1] > 4:
+        shares.append(shares[-1] // 2)
+    return shares
+
+
+def _partial_rate(plan: GroupPlan, share: int) -> int:
+    """The most floats in one partial sum of each tile, for as many ids as the largest tile has."""
+    most, kinds = plan.tuning.most_tile, {(table.dim, table.teams) for table in plan.tables}
+    return max(dim * -(-most // max(teams * share, LEAST_UPDATE_TILE)) for dim, teams in kinds)
 
 
 def _lengths(build: Builder, plan: GroupPlan) -> None:
@@ -200,30 +207,21 @@ def _lookup(build: Builder, plan: GroupPlan, types: BatchTypes, job: str, when: 
 
 def _sort_scratch(build: Builder, plan: GroupPlan) -> None:
     """All programs that follow a sort lay it out alike, so that they can share one."""
-    tuning, teams = plan.tuning, _team_counts(plan)
+    tuning, (largest, *shares, smallest) = plan.tuning, _team_shares(plan)
+    teams = min(c.update_threads // (c.fixed_lanes or c.most_lanes) for c in plan.classes)
     build.let("room", "capacity(id_count)")
     build.let("tile_capacity", f"room // {tuning.sort_threads * tuning.sort_items} + span_count")
-    # A kernel ends with some blocks idle for about half a tile, and heavy rows make that longer.
-    share = tuning.team_share // (1 if plan.element_bytes <= 2 else 2)
-    choices = f"{2 * share} if room >= {_HUGE * tuning.least_tiles * teams[0] * share} else "
-    while share > 4:
-        choices += f"{share} if room >= {tuning.least_tiles * teams[0] * share} else "
-        share //= 2
-    build.let("team_share", f"{choices}{share}")
+    enough = tuning.least_tiles * teams
+    choices = f"{largest} if room >= {_HUGE * enough * largest // 2} else "
+    choices += "".join(f"{share} if room >= {enough * share} else " for share in shares)
+    build.let("team_share", f"{choices}{smallest}")
     # The survey kernel's tiles are no smaller.
-    tiles = [
-        build.let(
-            "tiles_of",
-            f"room // min(max({n} * team_share, {LEAST_UPDATE_TILE}), {tuning.most_tile})",
-        )
-        for n in teams
-    ]
-    build.let("update_tiles", f"{tiles[0]} + table_count")
-    partials = ", ".join(f"widest[{at}] * ({count} + 1)" for at, count in enumerate(tiles))
-    least = f"chunk_stride * (room // {tuning.most_tile} + 1)"
-    allowed = f"max({least}, max({_PARTIALS_FOR_AN_ID // 2} * room, {_LEAST_PARTIALS // 2}))"
-    most = f"max({partials})" if len(tiles) > 1 else partials
-    floats = f"min({most}, {allowed}) + dims + 2 * table_count"
+    least_tile = f"min(max({teams} * team_share, {LEAST_UPDATE_TILE}), {tuning.most_tile})"
+    build.let("update_tiles", f"room // {least_tile} + table_count")
+    build.let("fewest_tiles", f"room // {tuning.most_tile} + 1")
+    usual = f"max({_PARTIALS_FOR_AN_ID // 2} * room, {_LEAST_PARTIALS // 2})"
+    allowed = f"max(chunk_stride * fewest_tiles, {usual})"
+    floats = f"min(partial_rates[team_share] * fewest_tiles, {allowed}) + dims + 2 * table_count"
     build.let("partial_capacity", f"2 * max({floats}, {_AGGREGATE_BLOCKS})")
     _lengths(build, plan)
     buffers: Arguments = {

@@ -1,0 +1,122 @@
+"""The text of the Python function that a program is bound as.
+
+Step `n` launches through `_launch{n}`, with arguments that `_pack{n}` has packed.
+"""
+
+import ast
+from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache
+from itertools import groupby
+from typing import Any, NamedTuple
+
+from opforge.lowering.program import Copy, Fill, Program
+from opforge.runtime.expressions import evaluate, inputs_of, names_in
+
+_WRITTEN_OUT = {
+    "ceil": "-(-({}) // ({}))",
+    "min": "{t}a if ({t}a := ({})) <= ({t}b := ({})) else {t}b",
+    "max": "{t}a if ({t}a := ({})) >= ({t}b := ({})) else {t}b",
+}
+
+
+class _Due(NamedTuple):
+    """A step that runs if all these conditions hold."""
+
+    conditions: tuple[str, ...]
+    number: int
+
+
+def function_text(program: Program, arguments: Sequence[str], known: Mapping[str, Any]) -> str:
+    """It leaves out the conditions, steps and sizes that the `known` inputs decide."""
+    lines = [f"def _bound(_stream, _take, {', '.join(arguments)}):"]
+    lines += (f"if not ({_inlined(guard)}): return None" for guard in program.guards)
+    lines += ["counters = _counters(_stream)"] * ("counters" in inputs_of(program))
+    lines += (f"{name} = {_inlined(value)}" for name, value in program.values)
+    lines += _scratch(program, known) if program.scratch else ["_commands = []"]
+    lines += _steps(program, [*_due(program, known)], {})
+    return "\n ".join([*lines, "return _commands"])
+
+
+def _scratch(program: Program, known: Mapping[str, Any]) -> Iterator[str]:
+    """All buffers are parts of one, which the first command keeps alive."""
+    names, sizes = [name for name, _ in program.scratch], []
+    for name, nbytes in program.scratch:
+        if names_in(nbytes) <= known.keys() and not evaluate(nbytes, known):
+            sizes.append("")
+        else:
+            sizes.append(f"_size_{name}")
+            yield f"{sizes[-1]} = ({_inlined(nbytes)}) + 255 & -256"
+    yield f"if _size := {' + '.join(filter(None, sizes)) or 0}:"
+    yield f" _memory = _take(_size, _stream); {names[0]} = _memory.pointer"
+    yield " _commands = [(_keep, _memory)]"
+    for name, before, size in zip(names[1:], names, sizes, strict=False):
+        yield f" {name} = {before}" + f" + {size}" * bool(size)
+    yield f"else: _commands = []; {' = '.join(names)} = 0"
+
+
+def _due(program: Program, known: Mapping[str, Any]) -> Iterator[_Due]:
+    for number, step in enumerate(program.steps):
+        undecided = []
+        for condition in _conjuncts(step.when):
+            if not names_in(condition) <= known.keys():
+                undecided.append(condition)
+            elif not evaluate(condition, known):
+                break
+        else:
+            yield _Due(tuple(undecided), number)
+
+
+@lru_cache(4096)
+def _conjuncts(condition: str) -> tuple[str, ...]:
+    whole = ast.parse(condition or "True", mode="eval").body
+    if isinstance(whole, ast.BoolOp) and isinstance(whole.op, ast.And):
+        return tuple(map(ast.unparse, whole.values))
+    return (ast.unparse(whole),)
+
+
+def _steps(program: Program, due: Sequence[_Due], packed: dict[Any, str]) -> Iterator[str]:
+    """Neighbours share their first conditions. `packed` names the arguments that are at hand."""
+    for first, alike in groupby(due, lambda step: step.conditions[:1]):
+        if first:
+            inner = [_Due(conditions[1:], number) for conditions, number in alike]
+            yield f"if {_inlined(*first)}:"
+            yield from (f" {line}" for line in _steps(program, inner, dict(packed)))
+        else:
+            yield from (line for _, number in alike for line in _step(program, number, packed))
+
+
+def _step(program: Program, number: int, packed: dict[Any, str]) -> Iterator[str]:
+    step = program.steps[number]
+    if isinstance(step, Fill):
+        command = f"_fill({_inlined(step.to, step.nbytes)}, _stream)"
+    elif isinstance(step, Copy):
+        command = f"_copy({_inlined(step.to, step.source, step.nbytes)}, _stream)"
+    else:
+        key, own = (program.kernel(step).arguments, step.arguments), f"_packed{number}"
+        if packed.setdefault(key, own) == own:
+            yield f"{own} = _pack{number}({_inlined(*step.arguments)})"
+        grid = _inlined(*(*step.grid, "1", "1")[:3])
+        command = f"_launch{number}({grid}, {packed[key]}, _stream)"
+    yield f"_commands.append({command})"
+
+
+def _inlined(*expressions: str) -> str:
+    return ", ".join(map(_inline, expressions))
+
+
+@lru_cache(4096)
+def _inline(expression: str) -> str:
+    if not any(f"{function}(" in expression for function in _WRITTEN_OUT):
+        return expression
+    return f"({ast.unparse(_Inlined().visit(ast.parse(expression, mode='eval')))})"
+
+
+class _Inlined(ast.NodeTransformer):
+    """Writes out the functions of two numbers, whose calls would cost more than their work."""
+
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        self.generic_visit(node)
+        if (form := _WRITTEN_OUT.get(ast.unparse(node.func))) is None or len(node.args) != 2:
+            return node
+        place = f"_{node.col_offset}"
+        return ast.parse(form.format(*map(ast.unparse, node.args), t=place), mode="eval").body
