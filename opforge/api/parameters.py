@@ -11,7 +11,7 @@ import numpy as np
 
 from opforge.dsl import ir
 from opforge.dsl.reference.embedding import initial_values
-from opforge.dsl.reference.scalars import verdicts
+from opforge.dsl.reference.scalars import failing
 from opforge.errors import ArgumentError, OpforgeWarning
 from opforge.runtime.arguments import real_number
 
@@ -22,7 +22,7 @@ def check_ranges(
     op: ir.Op, changed: Mapping[str, float], others: Mapping[str, float] | None = None
 ) -> None:
     """Refuses `changed` if, beside the `others`, it breaks a `require` of the spec."""
-    if broken := broken_rules(op, others or {}, changed):
+    if failing(op, others or {}, changed) and (broken := broken_rules(op, others or {}, changed)):
         raise ArgumentError(f"{op.name} refuses {broken[0]}")
 
 
@@ -162,11 +162,10 @@ def _numbers(name: str, value: Any) -> float | tuple[float, ...]:
 
 def broken_rules(op: ir.Op, values: Mapping[str, float], changed: Mapping[str, float]) -> list[str]:
     """The values that each broken rule reads, and its reason."""
-    if all(holding := verdicts(op, known := {**values, **changed})):
-        return []
-    known = {param.name: param.default for param in op.params if param.default is not None} | known
+    known = {param.name: param.default for param in op.params if param.default is not None}
+    known |= {**values, **changed}
     return [
         f"{', '.join(f'{name}={known[name]!r}' for name in rule.names)}: {rule.reason}"
-        for rule, holds in zip(op.constraints, holding, strict=True)
-        if not holds and changed.keys() & rule.names and known.keys() >= {*rule.names}
+        for rule in map(op.constraints.__getitem__, failing(op, values, changed))
+        if known.keys() >= {*rule.names}
     ]

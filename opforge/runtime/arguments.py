@@ -14,12 +14,16 @@ from opforge.runtime.views import View, note_write, overlap, row_strides, view_o
 
 Shape = tuple[int | None, ...] | None  # None takes any size, or any shape.
 
+_LARGEST = F32.largest
+
 
 def real_number(name: str, value: Any) -> float:
-    if type(value) is not float and not isinstance(value, numbers.Real):
+    if type(value) is float and abs(value) <= _LARGEST:
+        return value
+    if not isinstance(value, numbers.Real):
         raise ArgumentError(f"{name} is a {type(value).__name__}; expected a real number")
     number = float(value)
-    if math.isnan(number) or F32.largest < abs(number) < math.inf:
+    if math.isnan(number) or _LARGEST < abs(number) < math.inf:
         raise ArgumentError(f"{name} is {value}; expected a number that f32 can hold")
     return number
 

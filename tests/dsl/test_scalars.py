@@ -7,7 +7,7 @@ import pytest
 
 import opforge
 from opforge.dsl.reference.evaluator import evaluate
-from opforge.dsl.reference.scalars import verdicts
+from opforge.dsl.reference.scalars import failing
 
 
 @pytest.mark.parametrize(
@@ -25,5 +25,5 @@ def test_a_rule_holds_where_the_reference_says(condition):
     rule = op.constraints[-1]
     numbers = np.float32([0, -1, 0.1, 0.5, 3, np.inf, -np.inf]).tolist()
     points = [{"x": x, "y": y} for x, y in product(numbers, numbers)]
-    found = [verdicts(op, point)[-1] for point in points]
+    found = [len(op.constraints) - 1 not in failing(op, p, {"y": p["y"]}) for p in points]
     assert found == [evaluate(rule.condition, point) for point in points] and len(set(found)) == 2

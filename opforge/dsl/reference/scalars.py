@@ -13,28 +13,44 @@ from opforge.dsl.builtins import meaning
 # These mean the same on Python's reals as on NumPy's, which are far slower one at a time.
 _OPERATORS = ("and", "or", "==", "!=", "<", "<=", ">", ">=", "+", "-", "*")
 _EXTREMES = ("min", "max")  # And these, if no value is NaN.
-_KNOWN: dict[int, Callable[..., Any]] = {}  # By an op's id, since hashing one walks all of it.
+Judge = Callable[[Mapping[str, float], Mapping[str, float]], list[int]]
+# By an op's id, since hashing one walks all of it, and by the names that change.
+_KNOWN: dict[tuple[Any, ...], Judge] = {}
 
 
-def verdicts(op: ir.Op, values: Mapping[str, float]) -> list[bool]:
-    """Whether each rule holds in f32. A parameter with no value has its default, or else is NaN."""
-    if (function := _KNOWN.get(id(op))) is None:
-        calls: list[ir.Call] = []
-        scope: dict[str, Any] = {"general": _general, "calls": calls, "array": array}
-        scope |= {"inf": np.inf, "nan": np.nan}
-        read = {name for rule in op.constraints for name in rule.names}
-        defaults = {
-            p.name: np.nan if p.default is None else p.default for p in op.params if p.name in read
-        }
-        given = ", ".join(f"values.get({name!r}, {x})" for name, x in defaults.items())
-        rules = ", ".join(_python(rule.condition, calls) for rule in op.constraints)
-        names = ", ".join(f"{name}_" for name in defaults)
-        text = f"def judge(values):\n [{names}] = array('f', [{given}])\n return [{rules}]"
-        exec(text, scope)
-        function = _KNOWN[id(op)] = scope.pop("judge")
-        weakref.finalize(op, _KNOWN.pop, id(op), None)
-    found: list[bool] = function(values)
-    return found
+def failing(op: ir.Op, values: Mapping[str, float], changed: Mapping[str, float]) -> list[int]:
+    """The numbers of the rules that read something `changed`, and do not hold in f32.
+
+    A parameter with no value has its default, or else is NaN.
+    """
+    if (judge := _KNOWN.get(key := (id(op), *changed))) is None:
+        judge = _KNOWN[key] = _judge(op, {*changed})
+        weakref.finalize(op, _KNOWN.pop, key, None)
+    return judge(values, changed)
+
+
+def _judge(op: ir.Op, changed: set[str]) -> Judge:
+    calls: list[ir.Call] = []
+    scope: dict[str, Any] = {"general": _general, "calls": calls, "array": array}
+    scope |= {"inf": np.inf, "nan": np.nan}
+    rules = {at: rule for at, rule in enumerate(op.constraints) if changed & {*rule.names}}
+    read = [p for p in op.params if any(p.name in rule.names for rule in rules.values())]
+    given = (
+        f"changed[{p.name!r}]"
+        if p.name in changed
+        else f"values.get({p.name!r}, {np.nan if p.default is None else p.default})"
+        for p in read
+    )
+    lines = [
+        "def judge(values, changed):",
+        f"[{', '.join(f'{p.name}_' for p in read)}] = array('f', [{', '.join(given)}])",
+        "found = []",
+        *(f"if not {_python(r.condition, calls)}: found.append({at})" for at, r in rules.items()),
+        "return found",
+    ]
+    exec("\n ".join(lines), scope)
+    judge: Judge = scope.pop("judge")
+    return judge
 
 
 def _python(expr: ir.Expr, calls: list[ir.Call]) -> str:
