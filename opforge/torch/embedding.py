@@ -26,9 +26,11 @@ from opforge.dsl.reference.signature import fingerprint, same_fingerprint
 from opforge.errors import ArgumentError, CheckpointError
 from opforge.runtime.arguments import real_number, refuse_other_fp8, whole_number
 from opforge.runtime.torch_device import TORCH_DTYPES
+from opforge.torch.embedding_ops import look_up
+from opforge.torch.lookups import Lookups
 from opforge.torch.scheduling import OPTIMIZERS, TableOptimizer
 from opforge.torch.table_module import TableModule, checked_tensors, draw, resolved
-from opforge.torch.tables import Lookups, Place, Tables, storages, stored_shape
+from opforge.torch.tables import Place, Tables, storages, stored_shape
 
 # The state_dict's `version` has its format in the low byte, and from format 2 on the equations'
 # fingerprint above that. A new key would keep torch.distributed.checkpoint from loading format 1.
@@ -147,7 +149,7 @@ class EmbeddingTables(TableModule):
         ids, offsets, weights = checked_tensors(_BATCH, ids, offsets, sample_weights)
         weights = None if weights is None else weights.float()
         lookups = Lookups(ids, offsets, weights, self._by_rank("batch_sizes", batch_sizes))
-        return self._look_up(lookups)
+        return look_up(self, lookups)
 
     def prefetch(self, ids: Tensor, offsets: Tensor, *, batch_sizes: Any = None) -> None:
         """Starts to bring a later batch's rows into the cache, beside the step under way."""

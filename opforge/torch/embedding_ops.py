@@ -10,10 +10,10 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from opforge.errors import ArgumentError
-from opforge.runtime.torch_device import empty
 from opforge.runtime.torch_tensors import plain
+from opforge.torch.lookups import GRADIENT, BatchSizes, Lookups, new_lookups
 from opforge.torch.loop import Gradient, Loop, Uses, in_backward, trains
-from opforge.torch.tables import GRADIENT, BatchSizes, Lookups, Tables
+from opforge.torch.tables import Tables
 
 _LIBRARY = torch.library.Library("opforge", "FRAGMENT")
 # They keep scratch memory between calls, which the compiler's own graphs do not allow for.
@@ -31,11 +31,14 @@ class Owner(Protocol):
     _loop: Loop
     _uses: Uses
     _sparse: bool
+    _output_dtype: torch.dtype
 
     def _anchor(self) -> Tensor | None:
         """The empty parameter that makes autograd call backward, if that updates the tables."""
 
     def _stored(self) -> list[Tensor]: ...
+
+    def _output_shape(self, lookups: Lookups) -> tuple[int, ...]: ...
 
     def _check_use(self, training: bool) -> None: ...
 
@@ -70,13 +73,7 @@ def nested(sizes: Sequence[int], features: int) -> BatchSizes:
     return tuple(rows) if sizes else None
 
 
-def look_up(
-    owner: Owner,
-    lookups: Lookups,
-    wanted: Tensor | None,
-    shape: tuple[int, ...],
-    dtype: torch.dtype,
-) -> Tensor:
+def look_up(owner: Owner, lookups: Lookups, wanted: Tensor | None = None) -> Tensor:
     """Backward updates the tables if they have an anchor, and else gives them gradients.
 
     `wanted` says which features' sample weights get one.
@@ -85,21 +82,20 @@ def look_up(
     recorded = torch.is_grad_enabled()
     training = recorded and anchor is not None and anchor.requires_grad
     if training or (recorded and anchor is None and tables.clips):
-        owner._loop.check_scaling("cuda" if stored[0].is_cuda else stored[0].device.type)
+        owner._loop.check_scaling(stored[0])
     if traced() or stored[0].is_meta:
         if owner._sparse and recorded:
             raise ArgumentError("sparse gradients cannot be traced or compiled")
         sizes, use = flat(lookups.batch_sizes), (anchor, _number()) if training else (None, 0)
+        kind = owner._output_shape(lookups), owner._output_dtype
         return _ops.embedding_forward(
-            handle_of(tables), stored, *lookups[:3], sizes, wanted, *use, shape, dtype
+            handle_of(tables), stored, *lookups[:3], sizes, wanted, *use, *kind
         )[0]
     _begin(owner, training, False)
-    out = empty(stored[0].device, shape, dtype)
     if not recorded and forward_ad._current_level < 0:  # Autograd refuses a tangent.
-        tables.forward(stored, lookups, out, False)
-        return out
+        return tables.forward(stored, lookups, False)[0]
     apply = _LookUp.apply if torch._C._are_functorch_transforms_active() else _APPLY
-    call = owner, stored, lookups, wanted, out
+    call = owner, stored, lookups, wanted, training
     if anchor is None:
         return apply(call, None, lookups[2], *stored[2:])
     return apply(call, anchor, lookups[2])
@@ -134,16 +130,17 @@ def _updates(owner: Owner) -> int:
 
 class _LookUp(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: Any, anchor: Tensor | None, *others: Tensor | None) -> Tensor:
-        owner, stored, lookups, wanted, out = call
-        updates_before = None
-        if anchor is not None and anchor.requires_grad:
+    def forward(ctx: Any, call: Any, anchor: Any, *others: Tensor | None) -> Tensor:
+        owner, stored, lookups, wanted, training = call
+        tables, updates_before = owner._tables, None
+        if training:
             updates_before = anchor._version
             owner._uses.open(ctx)
-        elif anchor is None and owner._tables.rereads:
+        elif anchor is None and tables.rereads:
             ctx.versions = [tensor._version for tensor in stored[2:]]
-        ctx.call = owner, stored, anchor, lookups.batch_sizes, updates_before
-        ctx.save_for_backward(wanted, *owner._tables.forward(stored, lookups, out, True)[:3])
+        out, (ids, offsets, weights, batch_sizes) = tables.forward(stored, lookups, True)
+        ctx.call = owner, stored, anchor, batch_sizes, updates_before
+        ctx.save_for_backward(ids, offsets, weights, wanted)
         return out
 
     @staticmethod
@@ -151,8 +148,8 @@ class _LookUp(torch.autograd.Function):
         _refuse_second_order()
         owner, stored, anchor, batch_sizes, updates_before = ctx.call
         tables, loop = owner._tables, owner._loop
-        features, *saved = ctx.saved_tensors
-        lookups = Lookups._make((*saved, batch_sizes))
+        ids, offsets, weights, features = ctx.saved_tensors
+        lookups = new_lookups((ids, offsets, weights, batch_sizes))
         _, updates, weighs, *wanted = ctx.needs_input_grad
         if updates and anchor._version != updates_before:
             if tables.rereads:
@@ -242,11 +239,10 @@ def _output(stored: Sequence[Tensor], shape: Sequence[int], dtype: torch.dtype) 
 
 
 def _forward(
-    owner: Owner, stored: Any, lookups: Lookups, _: Any, anchor: Any, __: int, *kind: Any
+    owner: Owner, stored: Any, lookups: Lookups, _: Any, anchor: Any, *__: Any
 ) -> tuple[Tensor, ...]:
     _begin(owner, anchor is not None, True)
-    tables, out = owner._tables, _output(stored, *kind)
-    kept = tables.forward(stored, lookups, out, True)
+    out, kept = (tables := owner._tables).forward(stored, lookups, True)
     return out, *(kept[:2] if tables.copies else _copies(tables, *lookups[:2]))
 
 

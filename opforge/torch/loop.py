@@ -19,7 +19,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from opforge.errors import ArgumentError
-from opforge.torch.tables import Lookups, Tables
+from opforge.torch.lookups import Lookups
+from opforge.torch.tables import Tables
 
 _UNPICKLED = "unpickled"  # A scaler's copy would never follow the loop's.
 _MARK = object()
@@ -93,10 +94,10 @@ class Loop:
             raise ArgumentError(f"scaler is {scaler!r:.60}; expected a GradScaler, or False")
         self.told, self.scales = scaler, bool(scaler and scaler.is_enabled())
 
-    def check_scaling(self, device_type: str) -> None:
+    def check_scaling(self, like: Tensor) -> None:
         """Before a lookup that is to be trained."""
         if self.told is None:
-            if torch._C._is_any_autocast_enabled() and _casts_to_f16(device_type):
+            if torch._C._is_any_autocast_enabled() and _casts_to_f16(like.device.type):
                 raise ArgumentError(
                     "these tables take their gradient inside backward, before a GradScaler could "
                     "unscale it. Under f16 autocast, give them scaler=your GradScaler, or "
@@ -118,11 +119,11 @@ class Loop:
             self._contexts.pop(context, None)
 
     def _accumulating(self) -> bool:
-        return bool(self._contexts) and any([*self._contexts.values()][-1:])
+        return any([*self._contexts.values()][-1:])
 
     def current(self) -> Pass | None:
         """The running backward pass, or one that it is nested in. Other threads have their own."""
-        for task, reference in sorted(self._passes.copy().items()) if self._passes else ():
+        for task, reference in sorted(self._passes.copy().items()):
             if _is_running(task) and (callback := reference()):
                 found: Pass = callback.args[0]
                 return found
@@ -148,7 +149,8 @@ class Loop:
 
     def waits(self) -> bool:
         """Whether even the tables' only lookup cannot update them at once."""
-        return bool(self.scales or self._accumulating() or self.accumulated or self.current())
+        under_way = (self._contexts and self._accumulating()) or (self._passes and self.current())
+        return bool(self.scales or self.accumulated or under_way)
 
     def hold(self, gradient: Gradient) -> None:
         current = self.join()

@@ -15,18 +15,18 @@ from opforge.dsl import ir
 from opforge.dsl.reference.embedding import initial_values
 from opforge.errors import ArgumentError, CheckpointError
 from opforge.lowering.embedding import hooks
-from opforge.lowering.embedding.layout import RankSizes
 from opforge.runtime.arguments import whole_number
 from opforge.runtime.device import Command
 from opforge.runtime.embedding.cache import CacheStats
 from opforge.runtime.torch_device import TORCH_DTYPES, torch_device
 from opforge.runtime.torch_tensors import plain
 from opforge.torch.callers import called_from
-from opforge.torch.embedding_ops import LIVE, look_up, traced
+from opforge.torch.embedding_ops import LIVE, traced
 from opforge.torch.host_tensors import SettlingBuffers, host_tensor, reachable
+from opforge.torch.lookups import BatchSizes, Lookups
 from opforge.torch.loop import Loop, Uses
 from opforge.torch.replicas import Wrappers
-from opforge.torch.tables import BatchSizes, Lookups, Tables
+from opforge.torch.tables import Tables
 from opforge.torch.watch import Watch
 
 _DRAWN_AT_ONCE = 2**26  # Elements.
@@ -196,7 +196,7 @@ class TableModule(nn.Module):
     def _stored(self) -> list[Tensor]:
         buffers = self._buffers
         own = self._parameters if self._learned else buffers
-        return [buffers["_step"], buffers["_values"], *[own[n] for n in self._tables.on_device]]
+        return [buffers["_step"], buffers["_values"], *map(own.get, self._tables.on_device)]
 
     def _check_use(self, training: bool) -> None:
         if self._half_loaded:
@@ -269,17 +269,13 @@ class TableModule(nn.Module):
         except ArgumentError as error:
             raise ArgumentError(str(error).replace("batch_sizes", name)) from None
 
-    def _look_up(self, lookups: Lookups, wanted: Tensor | None = None) -> Tensor:
-        shape: tuple[int, ...]
+    def _output_shape(self, lookups: Lookups) -> tuple[int, ...]:
+        """For a trace, whose sizes may be symbols."""
         if not self._pooled:
-            shape = (lookups.ids.numel(), self._dims[0])
-        elif lookups.batch_sizes is None:
-            shape = (max(lookups.offsets.numel() - 1, 0) // len(self._dims), self._width)
-        else:
-            sizes = lookups.batch_sizes
-            bags = sizes.by_feature if isinstance(sizes, RankSizes) else map(sum, sizes)
-            shape = (sum(map(operator.mul, bags, self._dims)),)
-        return look_up(self, lookups, wanted, shape, self._output_dtype)
+            return lookups.ids.numel(), self._dims[0]
+        if (sizes := lookups.batch_sizes) is None:
+            return max(lookups.offsets.numel() - 1, 0) // len(self._dims), self._width
+        return (sum(map(operator.mul, map(sum, sizes), self._dims)),)
 
     def _link(self) -> None:
         """Takes up the tensors, after any of them may have been replaced."""

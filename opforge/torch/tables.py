@@ -13,7 +13,7 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
-from opforge.api.batches import io_shape, sizes_of
+from opforge.api.batches import io_shape
 from opforge.api.embedding import EmbeddingOp, Table
 from opforge.api.export import export
 from opforge.api.table_group import TableGroup
@@ -22,7 +22,7 @@ from opforge.errors import ArgumentError, DeviceError
 from opforge.lowering.embedding import hooks, records
 from opforge.runtime.arguments import Arguments
 from opforge.runtime.device import Command, uninterrupted
-from opforge.runtime.embedding.batch import Batch
+from opforge.runtime.embedding.batch import Batch, new_batch
 from opforge.runtime.embedding.cache import CacheStats
 from opforge.runtime.embedding.engine import Mending
 from opforge.runtime.embedding.memory import Adopted
@@ -34,16 +34,12 @@ from opforge.runtime.torch_device import (
     torch_view,
 )
 from opforge.runtime.torch_tensors import address_of, plain
-from opforge.runtime.views import View
 from opforge.torch.host_tensors import host_tensor, reachable
+from opforge.torch.lookups import Lookups, batch_of, is_batch_of, upstream, views_of, with_batch
 from opforge.torch.watch import Watch
 
 _HANDLES = map("module{}".format, itertools.count())
 _address, _increment_versions = Tensor.data_ptr, torch._C._increment_version
-GRADIENT = "the output's gradient"
-INDEX_TYPES, _WEIGHT_TYPES = (torch.int64, torch.int32), (torch.float32,)
-
-BatchSizes = Sequence[Sequence[int]] | None  # By feature and rank.
 
 
 class Place(NamedTuple):
@@ -56,13 +52,6 @@ class Place(NamedTuple):
     def of(self, whole: Tensor) -> Tensor:
         size = math.prod(self.shape)
         return whole.detach().view(-1)[self.offset : self.offset + size].view(self.shape)
-
-
-class Lookups(NamedTuple):
-    ids: Tensor
-    offsets: Tensor
-    sample_weights: Tensor | None
-    batch_sizes: BatchSizes
 
 
 @dataclass(eq=False)
@@ -108,23 +97,24 @@ class Tables:
         return type(self), tuple(getattr(self, name) for name in self.__match_args__)
 
     def forward(
-        self, stored: Sequence[Tensor], lookups: Lookups, out: Tensor, keeps: bool
-    ) -> Lookups:
-        """Fills `out`. Gives what a backward needs, if it `keeps` that."""
+        self, stored: Sequence[Tensor], lookups: Lookups, keeps: bool
+    ) -> tuple[Tensor, Lookups]:
+        """The output; and what a backward needs, if it `keeps` that."""
         with self.lock:
-            group, where = self.group(stored, lookups.sample_weights is not None), self._where
+            group, where = self.group(stored, lookups[2] is not None), self._where
             waiting, stream = group._forwards.begin(), current_stream(where)
-            batch = _batch(group, lookups, where, stream)
+            batch = batch_of(group, lookups, where, stream)
+            out = empty(where, io_shape(group._plan, batch), self._io_types[0])
             lookups, later, mending = self._for_backward(group, lookups, batch, keeps)
             output = out.data_ptr(), out.nbytes
             group._look_up(stream, batch, later, output, waiting, False, mending, keeps)
-        return lookups
+        return out, lookups
 
     def _for_backward(
         self, group: TableGroup, lookups: Lookups, batch: Batch, keeps: bool
     ) -> tuple[Lookups, Batch, Mending | None]:
         """The caller's own tensors, which autograd guards."""
-        return lookups, Batch._make((*batch[:9], False, None)), None
+        return lookups, new_batch((*batch[:9], False, None)), None
 
     def update(
         self,
@@ -143,12 +133,14 @@ class Tables:
                 stream = current_stream(self._where)
                 group._update(stream, last[0], address, grad.nbytes, False, after)
             else:
-                group._backward(*_with_batch(group, lookups, grad), then=after)
+                group._backward(*with_batch(group, lookups, grad), then=after)
 
     def _usual(self, group: TableGroup, last: list[Batch], lookups: Lookups, grad: Tensor) -> int:
         """The address of `grad`, if kernels can read it as it is, and it is for the last batch."""
-        fits = last and _same(last[0], lookups) and grad.shape == io_shape(group._plan, last[0])
-        return address_of(grad, self._where, self._grad_types) if fits else 0
+        fits = (
+            last and is_batch_of(last[0], lookups) and grad.shape == io_shape(group._plan, last[0])
+        )
+        return address_of(grad, self._where, self._io_types) if fits else 0
 
     def update_once(
         self,
@@ -167,8 +159,8 @@ class Tables:
                     if weighted and weights is None:
                         weights = torch.ones_like(ids, dtype=torch.float32)
                     arrays = [None if t is None else t.to(where) for t in (ids, offsets, weights)]
-                    views = _views(Lookups._make((*arrays, sizes)), where)
-                    given, more = (_upstream(grad.to(where)), *views, sizes), number < len(parts)
+                    views = views_of(Lookups._make((*arrays, sizes)), where)
+                    given, more = (upstream(grad.to(where)), *views, sizes), number < len(parts)
                     group._backward(
                         *given, accumulate=more, reports=False, then=() if more else last
                     )
@@ -217,7 +209,7 @@ class Tables:
                 batch = last[0]
             else:
                 arguments = Arguments(group._device, stream)
-                batch, view, _ = group._with_grad(arguments, *_with_batch(group, lookups, grad))
+                batch, view, _ = group._with_grad(arguments, *with_batch(group, lookups, grad))
                 address = view.pointer
             out = empty(where, (batch.id_count,), torch.float32)
             chosen = 0 if wanted is None else wanted.data_ptr()
@@ -330,7 +322,7 @@ class Tables:
             with self.lock:
                 weighted = any(key[0] for key, one in self._groups.items() if one is self.current)
                 group = self.group(stored, weighted)
-                group.prefetch(*_views(lookups, self._where)[:2], batch_sizes=lookups.batch_sizes)
+                group.prefetch(*views_of(lookups, self._where)[:2], batch_sizes=lookups.batch_sizes)
 
     def export(self, stored: Sequence[Tensor], path: Any, *arguments: Any) -> None:
         weighted = any(key[0] for key, one in self._groups.items() if one is self.current)
@@ -363,8 +355,8 @@ class Tables:
     def _gradient(self, stored: Sequence[Tensor], lookups: Lookups, grad: Tensor, out: Any) -> Any:
         with self.lock:
             group = self.group(stored, lookups.sample_weights is not None)
-            upstream, *views, sizes = _with_batch(group, lookups, grad)
-            return group.gradient(upstream, *views, batch_sizes=sizes, out=out)
+            given, *views, sizes = with_batch(group, lookups, grad)
+            return group.gradient(given, *views, batch_sizes=sizes, out=out)
 
     def _trained(self) -> list[tuple[int, Place]]:
         places = enumerate(self.places["w"])
@@ -387,7 +379,7 @@ class Tables:
         }
         self._updated = [False, False, *(name in updated for name in self.on_device)]
         self._updated_on_host = [t for name, t in self.on_host.items() if name in updated]
-        before, self._where, self._grad_types = self.current, where, [TORCH_DTYPES[op._ir.output]]
+        before, self._where, self._io_types = self.current, where, [TORCH_DTYPES[op._ir.output]]
         self._note_memory()
         # The other variant over the same tensors is worth keeping, unless it has a second cache.
         kept = (not key[0], *key[1:]) if self.cache_bytes is None else None
@@ -448,76 +440,6 @@ def _check(place: Place, tensor: Tensor, storage: ir.Storage, where: torch.devic
         raise ArgumentError(f"{place.tensor} must be a plain tensor, with memory of its own")
     if not tensor.is_contiguous() or tensor.data_ptr() % 16:
         raise ArgumentError(f"{place.tensor} must be contiguous, and aligned to 16 bytes")
-
-
-def _batch(group: TableGroup, lookups: Lookups, where: torch.device, stream: int) -> Batch:
-    """Tensors that kernels cannot read as they are take the long way, which copies or refuses."""
-    (ids, offsets, weights, batch_sizes), plan = lookups, group._plan
-    first, second = address_of(ids, where, INDEX_TYPES), address_of(offsets, where, INDEX_TYPES)
-    third = 0 if weights is None else address_of(weights, where, _WEIGHT_TYPES)
-    weighs = weights is None or (third and weights.shape == ids.shape)
-    if (
-        first
-        and second
-        and weighs
-        and ids.dim() == offsets.dim() == 1
-        and plan.weighted == bool(third)
-    ):
-        sizes = sizes_of(plan, count := ids.numel(), offsets.numel(), batch_sizes)
-        shape, types = (
-            group._engine.workspace.shaped(sizes, stream),
-            (ids.itemsize, offsets.itemsize),
-        )
-        return Batch._make(
-            (first, second, third, count, *types, sizes, shape, lookups[:3], True, None)
-        )
-    batch = group._batch(Arguments(group._device, stream), *_views(lookups, where), batch_sizes)
-    return batch._replace(owners=tuple(view and view.owner for view in batch.owners))
-
-
-def _views(lookups: Lookups, where: torch.device) -> list[Any]:
-    ids, offsets, weights, _ = lookups
-    return [
-        checked_view("ids", ids, where),
-        checked_view("offsets", offsets, where),
-        None if weights is None else checked_view("sample_weights", weights, where),
-    ]
-
-
-def check_device(name: str, tensor: Tensor, where: torch.device) -> None:
-    if tensor.device != where:
-        raise ArgumentError(f"{name} is on {tensor.device}, but the tables are on {where}")
-
-
-def checked_view(name: str, tensor: Tensor, where: torch.device) -> View:
-    check_device(name, tensor, where)
-    try:
-        return torch_view(plain(name, tensor).contiguous())
-    except KeyError:
-        raise ArgumentError(f"{name} has dtype {tensor.dtype}; expected int64 or int32") from None
-
-
-def _upstream(grad: Tensor) -> View:
-    return torch_view(plain(GRADIENT, grad).contiguous())
-
-
-def _with_batch(group: TableGroup, lookups: Lookups, grad: Tensor) -> tuple[Any, ...]:
-    """Only the batch of the last forward lets a prefetch overlap, and reports nothing again."""
-    if (last := group._forwards.waiting()) and _same(last[0], lookups):
-        return _upstream(grad), None, None, None, None
-    return _upstream(grad), *_views(lookups, grad.device), lookups.batch_sizes
-
-
-def _same(batch: Batch, lookups: Lookups) -> bool:
-    (sizes,), given = batch.sizes, lookups.batch_sizes
-    if (None if isinstance(sizes, int) else sizes) is not given and sizes != given:
-        return False
-    if all(map(operator.is_, batch.owners, lookups)):
-        return batch[:2] == (lookups.ids.data_ptr(), lookups.offsets.data_ptr())
-    return all(
-        own is other or (own is not None and other is not None and own.is_set_to(other))
-        for own, other in zip(batch.owners, lookups, strict=False)
-    )
 
 
 def _sparse(like: Tensor, rows: Tensor, values: Tensor) -> Tensor:

@@ -26,7 +26,7 @@ class Lookup(torch.nn.Module):
         """A rank with no tables must refuse with the others, and learn of their overflows."""
         output = super().forward(sparse_features)
         if output.requires_grad and torch.is_grad_enabled():
-            self._loop.check_scaling(output.device.type)
+            self._loop.check_scaling(output)
             if self._loop.scales:
                 output = output.view_as(output)
                 output.register_hook(self._join)

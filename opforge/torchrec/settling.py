@@ -16,7 +16,8 @@ from opforge.dsl import ir, nodes
 from opforge.dsl.dtypes import DTYPES
 from opforge.dsl.reference.embedding import Batch, forward, initial_values, update
 from opforge.errors import ArgumentError
-from opforge.torch.tables import Lookups, Tables
+from opforge.torch.lookups import Lookups
+from opforge.torch.tables import Tables
 
 _MOST_STATES = 3
 _ROWS, _DIM = 6, 4

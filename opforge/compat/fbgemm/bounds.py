@@ -10,11 +10,12 @@ from torch import Tensor
 from opforge.api.table_group import TableGroup
 from opforge.compat.fbgemm.options import BoundsCheckMode
 from opforge.errors import BatchError, OpforgeWarning
-from opforge.runtime.embedding.batch import Batch
+from opforge.runtime.embedding.batch import Batch, new_batch
 from opforge.runtime.embedding.engine import Mending
 from opforge.runtime.embedding.faults import Faults
 from opforge.runtime.torch_device import empty
-from opforge.torch.tables import Lookups, Tables
+from opforge.torch.lookups import Lookups, new_lookups
+from opforge.torch.tables import Tables
 
 
 @dataclass(eq=False)
@@ -33,34 +34,31 @@ class CheckedTables(Tables):
         self._tells = self._counts or self.mode is BoundsCheckMode.FATAL  # A warning comes once.
 
     def forward(
-        self, stored: Sequence[Tensor], lookups: Lookups, out: Tensor, keeps: bool
-    ) -> Lookups:
+        self, stored: Sequence[Tensor], lookups: Lookups, keeps: bool
+    ) -> tuple[Tensor, Lookups]:
         if self._faults and self._faults.arrived[0]:
             self._report("an earlier forward skipped it, and this one did nothing")
-        lookups = Tables.forward(self, stored, lookups, out, keeps)
-        if out.is_cpu:
+        found = Tables.forward(self, stored, lookups, keeps)
+        if self._where.index is None:  # The emulator has finished.
             self._report("no table was changed")
-        return lookups
+        return found
 
     def _for_backward(
         self, group: TableGroup, lookups: Lookups, batch: Batch, keeps: bool
     ) -> tuple[Lookups, Batch, Mending | None]:
         (ids, offsets, weights, sizes), where = lookups, self._where
-        if self._faults is None or self._faults.device is not group._device:
+        if (faults := self._faults) is None or faults.device is not group._device:
             with group._device.on():
-                self._faults = Faults(group._device, group._plan, self.names)
+                faults = self._faults = Faults(group._device, group._plan, self.names)
                 group._device.wait()  # So that the next call may come on any stream.
         offsets = empty(where, (offsets.numel(),), offsets.dtype)
         if keeps:
             ids = empty(where, (batch.id_count,), ids.dtype)
-        pointers = ids.data_ptr() if keeps else batch.ids, offsets.data_ptr()
         owners = ids if keeps else batch.owners[0], offsets, batch.owners[2]
+        address = ids.data_ptr() if keeps else batch.ids
+        later = new_batch((address, offsets.data_ptr(), *batch[2:8], owners, False, None))
         repairs = self.repairs.data_ptr() if self._counts and self.repairs is not None else 0
-        return (
-            Lookups._make((ids, offsets, weights, sizes)),
-            Batch._make((*pointers, *batch[2:8], owners, False, None)),
-            Mending._make((repairs, self._faults.pointers)),
-        )
+        return new_lookups((ids, offsets, weights, sizes)), later, (repairs, faults.pointers)
 
     def _report(self, if_fatal: str) -> None:
         assert self._faults is not None

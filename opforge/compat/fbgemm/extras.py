@@ -9,7 +9,7 @@ from torch import Tensor
 from opforge.errors import ArgumentError
 from opforge.runtime.torch_tensors import address_of
 from opforge.torch.embedding_ops import traced
-from opforge.torch.tables import BatchSizes
+from opforge.torch.lookups import BatchSizes
 
 
 def wanted_features(wanted: Tensor, features: int, where: torch.device) -> Tensor:

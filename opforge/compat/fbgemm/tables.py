@@ -28,8 +28,10 @@ from opforge.compat.fbgemm.options import (
 from opforge.compat.fbgemm.recipe import PARAMETERS, Default, recipe, refuse
 from opforge.errors import ArgumentError, OpforgeWarning
 from opforge.runtime.arguments import real_number, whole_number
+from opforge.torch.embedding_ops import look_up
+from opforge.torch.lookups import INDEX_TYPES, Lookups
 from opforge.torch.table_module import checked_tensors, resolved
-from opforge.torch.tables import INDEX_TYPES, Lookups, storages
+from opforge.torch.tables import storages
 
 _BATCH = ("indices", "offsets", "per_sample_weights")
 # Arguments that must be left off, and why.
@@ -194,7 +196,7 @@ class SplitTableBatchedEmbeddingBagsCodegen(FlatTables):
         if feature_requires_grad is not None and weights is not None and weights.requires_grad:
             where = self._buffers["_values"].device
             wanted = extras.wanted_features(feature_requires_grad, len(self._dims), where)
-        output = self._look_up(Lookups(indices, offsets, weights, sizes), wanted)
+        output = look_up(self, Lookups(indices, offsets, weights, sizes), wanted)
         if redirected:
             return extras.redirect(output, sizes, self._dims, vbe_output, vbe_output_offsets)
         return output

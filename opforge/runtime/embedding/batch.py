@@ -1,6 +1,8 @@
 """A checked batch on the device."""
 
 import threading
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 from opforge.lowering.embedding.layout import BatchSizes
@@ -21,6 +23,10 @@ class Batch(NamedTuple):
     owners: Any  # Keep the arrays alive.
     reports: bool = True  # False once kernels have had the chance to report its faults.
     copy: Any = None  # The memory of its arrays, if they are a copy of `owners`.
+
+
+# Like `Batch._make`, which runs Python of its own at each call.
+new_batch: Callable[[tuple[Any, ...]], Batch] = partial(tuple.__new__, Batch)
 
 
 class Held(NamedTuple):

@@ -94,7 +94,7 @@ class Cache:
         """Brings the host's rows up to date. With `drop`, they may then be changed."""
         commands, state = self.join(stream), (*self._memory.pointers, seed)
         if self._types:
-            flush = self._jobs.get("flush", self._types)
+            flush = self._jobs["flush", *self._types]
             for pool in self._memory.pools:
                 commands += flush(stream, None, *state, pool.slots[0], pool.sets * WAYS, drop)
         return commands + [self._change(_current=None, _ahead=None, _waiting=())] * drop
@@ -120,7 +120,7 @@ class Cache:
     ) -> list[Command]:
         types = (self._memory.plan.io_align, batch.id_size, batch.offset_size)
         given = (*batch[:4], *batch.shape.inputs, 0, 0, *self._memory.pointers, seed, ahead)
-        commands = self._jobs.get("admit", types)(stream, scratch.take, *given)
+        commands = self._jobs["admit", *types](stream, scratch.take, *given)
         return [*commands, self._change(_types=types)]
 
     def _change(self, **attributes: Any) -> Command:

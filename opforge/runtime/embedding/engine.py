@@ -17,7 +17,7 @@ from opforge.lowering.embedding.layout import capacity
 from opforge.lowering.embedding.plan import GroupPlan
 from opforge.lowering.embedding.pools import CachePlan
 from opforge.runtime.device import Command, Device
-from opforge.runtime.embedding.batch import Batch, Held
+from opforge.runtime.embedding.batch import Batch, Held, new_batch
 from opforge.runtime.embedding.cache import Cache
 from opforge.runtime.embedding.faults import Faults
 from opforge.runtime.embedding.jobs import Jobs
@@ -29,13 +29,8 @@ from opforge.runtime.views import View, view_of
 _UNREPORTED = (0, 0)
 _NOT_KEPT = (0, 0, 0)
 _NOT_SAVED = (0, 0)
-
-
-class Mending(NamedTuple):
-    """Has a forward read its batch by FBGEMM's rules. Any of these addresses may be null."""
-
-    repairs: int
-    faults: tuple[int, int]
+# Has a forward read its batch by FBGEMM's rules. Where it counts repairs, and `Faults.pointers`.
+Mending = tuple[int, tuple[int, int]]
 
 
 class Sorted(NamedTuple):
@@ -68,7 +63,9 @@ class Engine:
         initials: Mapping[str, float],
     ) -> None:
         self.device, self.plan, self.seed = device, plan, seed
-        self._jobs = Jobs(device, plan)
+        self._trains = any(table.trained for table in plan.tables)
+        soon = ("update",) * bool(plan.op.optimizer and self._trains) + ("admit",) * bool(cache)
+        self._jobs, self._io_size = Jobs(device, plan, soon), plan.op.output.size
         self.memory = GroupMemory(device, plan, cache, adopted, initials, self._jobs)
         self.faults, self.workspace = Faults(device, plan), Workspace(device, plan, self._jobs)
         self.cache = Cache(self.memory, self.workspace, self._jobs) if cache else None
@@ -76,10 +73,6 @@ class Engine:
         self.sorts, self._saves = scratch(device), scratch(device)  # They may outlast a call.
         self.lookups = (Pooled if adopted else Scratch)(device)
         self._updates = self.lookups if adopted else self.sorts
-        self._trains = any(table.trained for table in plan.tables)
-        self._soon = ("update",) * bool(plan.op.optimizer and self._trains) + ("admit",) * bool(
-            cache
-        )
         self.early: Sorted | None = None  # What a forward has started, and no call has waited for.
         saved = bags.saved_by(plan.op) if plan.op.pooling and self._trains else None
         self._saving = saved if saved and saved.by_forward else None
@@ -89,7 +82,7 @@ class Engine:
 
     def align_of(self, pointer: int) -> int:
         """In elements, of every row of an output or a gradient that starts at `pointer`."""
-        return math.gcd(self.plan.io_align, pointer // self.plan.op.output.size)
+        return math.gcd(self.plan.io_align, pointer // self._io_size)
 
     def inspect(self, stream: int, batch: Batch) -> list[Command]:
         """Reports the batch's faults."""
@@ -99,7 +92,7 @@ class Engine:
         """Memory that `forward` can fill, so that the caller's arrays may change."""
         memory, kept = self.workspace.kept(batch.id_count, batch.shape.layout.bag_count, stream)
         self.workspace.note_use(stream, memory)
-        return Batch._make((*kept, *batch[3:9], False, memory))
+        return new_batch((*kept, *batch[3:9], False, memory))
 
     def forward(
         self,
@@ -116,10 +109,11 @@ class Engine:
         `out` is an address and its bytes. Unless it `saves`, a backward would take longer.
         """
         kept = _NOT_KEPT if presort else map(mul, later[:3], map(ne, later[:3], batch))
-        rules, faults = ((True, mending.repairs), mending.faults) if mending else ((False, 0), None)
+        repairs, faults = mending or (0, None)
         saved = self._room_to_save(stream, later) if self._saving and saves else None
-        given = self.align_of(out[0]), *out, *kept, *rules, *(saved[3] if saved else _NOT_SAVED)
-        lookup = self._commands("forward", stream, self.lookups, batch, *given, faults=faults)
+        given = *out, *kept, mending is not None, repairs, *(saved[3] if saved else _NOT_SAVED)
+        align = self.align_of(out[0])
+        lookup = self._commands("forward", stream, self.lookups, batch, align, given, faults)
         if self._saving:
             lookup.append((setattr, self, "_saved", saved))
         if not (self.cache or self.early or presort):
@@ -166,7 +160,7 @@ class Engine:
         """`wanted` is null, or the address of an int32 for each feature."""
         joins, align = self.cache.join(stream, batch) if self.cache else [], self.align_of(gradient)
         given = gradient, out, wanted, ignores_length
-        return joins + self._commands("weight_grad", stream, self.lookups, batch, align, *given)
+        return joins + self._commands("weight_grad", stream, self.lookups, batch, align, given)
 
     def update(self, stream: int, batch: Batch, gradient: int) -> list[Command]:
         commands = self._unsorted(stream) if self.early else []
@@ -177,10 +171,9 @@ class Engine:
             commands += self.cache.join(stream, None if whole else batch)
         align = self.align_of(gradient)
         memory = self.early and self._presorted(batch, align)
-        given = bool(memory), gradient, *self._use_saved(stream, batch, commands)
-        return commands + self._commands(
-            "update", stream, memory or self._updates, batch, align, *given
-        )
+        saved = self._use_saved(stream, batch, commands) if self._saved else _NOT_SAVED
+        given, scratch = (memory is not None, gradient, *saved), memory or self._updates
+        return commands + self._commands("update", stream, scratch, batch, align, given)
 
     def distinct_rows(self, stream: int, batch: Batch, gradient: int) -> tuple[list[Any], Shared]:
         """Each slot's, and the sort for `gradient`. This one is submitted here, and waits."""
@@ -191,11 +184,11 @@ class Engine:
         given = bool(early), counted.pointer
         device.submit(
             self._unsorted(stream)
-            + self._commands("count_rows", stream, memory, batch, align, *given)
+            + self._commands("count_rows", stream, memory, batch, align, given)
         )
         rows = [device.empty((int(n),), I64.numpy) for n in device.download(counted).view(np.int32)]
         table = device.upload(np.array([view_of("rows", r).pointer for r in rows], np.uint64))
-        device.submit(self._commands("number_rows", stream, memory, batch, align, table.pointer))
+        device.submit(self._commands("number_rows", stream, memory, batch, align, (table.pointer,)))
         return rows, memory
 
     def gradient(
@@ -208,7 +201,7 @@ class Engine:
         joins = self.cache.join(stream, batch) if self.cache and self.plan.op.pooling else []
         saved = self._use_saved(stream, batch, joins)
         given = bool(memory), gradient, targets.pointer, bool(numbered), *saved
-        sums = self._commands("gradient", stream, memory or self.sorts, batch, align, *given)
+        sums = self._commands("gradient", stream, memory or self.sorts, batch, align, given)
         return [*self._unsorted(stream), *joins, *sums]
 
     def hold(
@@ -226,7 +219,7 @@ class Engine:
         )
         given = gradient, nbytes, ids, bags, *buffers[:3], buffers[3] + kept
         longer = Held((held.sizes, *batch.sizes), more_ids, more_bags, kept + nbytes, buffers)
-        return self._commands("hold", stream, self.lookups, batch, 1, *given), longer
+        return self._commands("hold", stream, self.lookups, batch, 1, given), longer
 
     def joined(self, stream: int, held: Held) -> tuple[Batch, int]:
         """As one batch, and where its gradient is."""
@@ -253,17 +246,20 @@ class Engine:
         scratch: Scratch | Shared,
         batch: Batch,
         align: int,
-        *more: int,
+        more: tuple[Any, ...] = (),
         faults: tuple[int, int] | None = None,
     ) -> list[Command]:
-        soon = self._soon if job == "forward" else ()
-        bound = self._jobs.get(job, (align, batch.id_size, batch.offset_size), soon)
-        commands: list[Command] = bound(
-            *(stream, scratch.take, *batch[:4], *batch.shape.inputs),
+        """`more` has the job's own inputs."""
+        return self._jobs[job, align, batch.id_size, batch.offset_size](
+            stream,
+            scratch.take,
+            *batch[:4],
+            *batch.shape.inputs,
             *(faults or (self.faults.pointers if batch.reports else _UNREPORTED)),
-            *(*self.memory.pointers, self.seed, *more),
+            *self.memory.pointers,
+            self.seed,
+            *more,
         )
-        return commands
 
     def _presorted(self, batch: Batch, align: int) -> Shared | None:
         early = self.early

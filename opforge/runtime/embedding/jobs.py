@@ -50,28 +50,28 @@ def bundled_plan(
     return planned(min(forms, key=rank)) if forms else None
 
 
-class Jobs:
-    """The group adds its addresses to `constants` before a program that reads them is bound."""
+class Jobs(dict[tuple[str, int, int, int], Bound]):
+    """By a job's name and its `Types`.
 
-    def __init__(self, device: Device, plan: GroupPlan) -> None:
-        self._device, self._plan = device, plan
+    The group adds its addresses to `constants` before a program that reads them is bound. If the
+    forward's modules must be compiled, those of the jobs that come `soon` are compiled beside them.
+    """
+
+    def __init__(self, device: Device, plan: GroupPlan, soon: Sequence[str]) -> None:
+        self._device, self._plan, self._soon = device, plan, soon
         self.constants: dict[str, Any] = programs.constants(plan)
         self._lower = cache(partial(programs.program, plan))
-        self._bound: dict[tuple[str, Types], Bound] = {}
 
-    def get(self, job: str, types: Types, soon: Sequence[str] = ()) -> Bound:
-        """If its modules must be compiled, those of `soon` are compiled beside them."""
-        if (bound := self._bound.get((job, types))) is None:
-            device = self._device
-            named = BatchTypes(types[0], _INDEX_TYPES[types[1]], _INDEX_TYPES[types[2]])
-            if soon:
-                expect(device, [partial(self._lower, each, named) for each in (job, *soon)])
-            program = self._program(job, named)
-            if job in _RECORDED_WITH and is_recording(device):
-                with suppress(MissingKernelError):
-                    self._program(_RECORDED_WITH[job], named)
-            bound = bind(device, program, programs.JOBS[job].inputs, self.constants)
-            self._bound[job, types] = bound
+    def __missing__(self, key: tuple[str, int, int, int]) -> Bound:
+        device, (job, align, id_size, offset_size) = self._device, key
+        types = BatchTypes(align, _INDEX_TYPES[id_size], _INDEX_TYPES[offset_size])
+        if job == "forward" and self._soon:
+            expect(device, [partial(self._lower, each, types) for each in (job, *self._soon)])
+        program = self._program(job, types)
+        if job in _RECORDED_WITH and is_recording(device):
+            with suppress(MissingKernelError):
+                self._program(_RECORDED_WITH[job], types)
+        bound = self[key] = bind(device, program, programs.JOBS[job].inputs, self.constants)
         return bound
 
     def _program(self, job: str, types: BatchTypes) -> Program:

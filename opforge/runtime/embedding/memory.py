@@ -177,7 +177,7 @@ class GroupMemory:
 
     def storing(self, stream: int, placed: Iterable[tuple[int, float]]) -> list[Command]:
         """By a kernel, whose arguments a graph can record, unlike a copy from the host."""
-        fill, start, commands = self._jobs.get("fill", (1, 8, 8)), self.pointers[0], []
+        fill, start, commands = self._jobs["fill", 1, 8, 8], self.pointers[0], []
         for slot, value in placed:
             bits = int.from_bytes(array("f", (value,)), "little")
             commands += fill(stream, None, start + 4 * slot, 1, bits, 4, 0, 0)
@@ -205,7 +205,7 @@ class GroupMemory:
         self, to: int, count: int, bits: int, size: int, table: int = 0, scale: float = 0
     ) -> list[Command]:
         with self.device.on() as stream:
-            fill = self._jobs.get("fill", (1, 8, 8))
+            fill = self._jobs["fill", 1, 8, 8]
             commands: list[Command] = fill(stream, None, to, count, bits, size, table, scale)
         return commands
 

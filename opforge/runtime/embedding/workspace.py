@@ -54,7 +54,7 @@ class Workspace:
         count, ranks = layout.span_count, layout.span_count // len(self._plan.features)
         memory = device.scratch((SPAN.size + 4) * count + 4 * len(self._plan.tables) + 4)
         spans, all_sizes = memory.pointer, memory.pointer + SPAN.size * count
-        first_spans, launch = all_sizes + 4 * count, self._jobs.get("lay_out", (1, 8, 8))
+        first_spans, launch = all_sizes + 4 * count, self._jobs["lay_out", 1, 8, 8]
         commands = []
         for sizes, part in zip(batches, layout.parts, strict=True):
             if isinstance(sizes, int):
