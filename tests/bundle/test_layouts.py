@@ -21,6 +21,7 @@ from tests.bundle.specs import EMBEDDING, GEMM, HELPERS, QUANTIZER
 KNOWN = {
     ("embedding", 1): "ceff70b625a4",
     ("embedding", 2): "ceff70b625a4",
+    ("embedding", 3): "c4a54243d2a5",
     ("gemm", 1): "8ccebd7a56f4",
     ("clear_batch", 1): "762e15fd6d00",
     ("quantizer", 1): "79a0823c9a21",

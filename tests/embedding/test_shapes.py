@@ -80,6 +80,19 @@ def test_a_bag_gives_the_same_bits_beside_any_others(emulate, blocks):
     np.testing.assert_allclose(whole[:, :16], expected, atol=1e-5)
 
 
+@pytest.mark.parametrize("blocks", [0, 128])
+def test_bags_of_one_length_give_the_bits_that_ranked_ones_do(emulate, blocks):
+    """The second table's only seem to have one length. A long bag has all of them ranked."""
+    group = make(emulate, [(500, 16), (90, 16)], variant={"pooling": "sum"})
+    object.__setattr__(group._plan.tuning, "lookup_blocks", blocks)
+    lengths = np.array([[7] * 301, [5] + [0, 10] * 150])
+    ids, offsets = np.arange(lengths.sum() + 300) * 7 % 90, np.cumsum([0, *lengths.ravel()])
+    even = group.forward(ids[:-300], offsets)
+    ranked = group.forward(ids, np.append(offsets[:-1], len(ids)))
+    assert np.array_equal(even[:-1], ranked[:-1]) and not np.array_equal(even[-1], ranked[-1])
+    train(group, lengths, steps=1)
+
+
 def test_a_wide_table_with_most_ids_gets_larger_tiles(emulate, monkeypatch):
     monkeypatch.setattr(programs, "_LEAST_PARTIALS", 0)
     group = make(emulate, [(9, 1024), (5, 8)], variant={"wt": "f16", "output_type": "f16"})

@@ -107,7 +107,7 @@ INSPECT = record(
 _SURVEYED = (
     "of_u64* work_before: Each span.",
     "Chunk* chunks",
-    "int* chunk_count",
+    "int* chunk_count: Or -1, if no bag is long or bad.",
     "const int* wanted: If not null, the features whose sample weights get a gradient.",
     "of_u64* repairs: If not null, counts the bad ids and offsets.",
     "int mends: Whether the batch is read by FBGEMM's rules.",

@@ -65,11 +65,6 @@ class LookupGradient:
     read: Routine
     read_states: tuple[str, ...]
 
-    @property
-    def selects(self) -> bool:
-        """Whether it reads the positions that won, so that most of it may be zero."""
-        return any(kind != "float" for kind in self.arrays)
-
 
 def survey_source(plan: GroupPlan, types: BatchTypes) -> Source:
     """No table's class and no spec matters to it."""
@@ -82,7 +77,7 @@ def survey_source(plan: GroupPlan, types: BatchTypes) -> Source:
         "what a lookup must know of a batch's offsets",
         {"offsets": Kernel("lookup_survey", records.SURVEY, OFFSET_THREADS)},
         batch_types(types),
-        constants | {"BAG_WORK": _BAG_WORK},
+        constants | {"BAG_WORK": _BAG_WORK, "LONG_BAG": _LONG_BAG},
         (*BATCH_RECORDS, records.CHUNK, records.SURVEY),
     )
 
@@ -234,8 +229,10 @@ def update_source(
     if op.pooling:
         pooling = _lookup_gradient(plan, row_class)
         constants |= _saved_constants(op) | {"UNROLL": min(tuning.unroll, 2)}
-        arrays = len(pooling.arrays) + bags.saved_by(op).by_forward
-        registers += _BAG_REGISTERS + held * (1 + arrays + pooling.reads_row)
+        registers += _BAG_REGISTERS
+        if pooling.reads_row or "float" in pooling.arrays:  # Positions are mostly single bytes.
+            arrays = len(pooling.arrays) + bags.saved_by(op).by_forward
+            registers += held * (1 + arrays + pooling.reads_row)
     return render_module(
         "update",
         name,
