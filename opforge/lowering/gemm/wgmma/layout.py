@@ -179,6 +179,14 @@ class WgmmaLayout(WarpgroupLayout):
         return self.tiling.cluster_k == 1 and (self.async_reduction or not self.spanning)
 
     @property
+    def rests(self) -> bool:
+        """Whether a warpgroup that is past its group's last row leaves the tile's products out."""
+        tiling = self.tiling
+        apart = not (tiling.stagger or self.spanning or tiling.cluster_k > 1)  # With no barrier.
+        shared = tiling.tile_warpgroups == 2 and not tiling.swapped
+        return bool(self.work.group_sizes) and shared and apart
+
+    @property
     def trimmed(self) -> bool:
         """Whether loads stop at an operand's last row. In a stack, the next matrix follows."""
         return not self.work.stacked
