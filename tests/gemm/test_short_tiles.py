@@ -28,7 +28,7 @@ FAST = {"accumulation": "fast"}
 def test_short_and_whole_tiles_in_turn(processors, spec, knobs, variant):
     op, sizes = pinned(spec, PLAIN | knobs, **variant), [64, 65, 1, 0, 192, 128, 257] * 4
     assert plan(op._ir, TARGETS["sm_90"]).layouts[0].rests
-    for k in (128, 1280):
+    for k in (128, 1000, 1280):
         check_groups(op, sizes, sum(sizes) + 5, 16 * processors, k)
 
 
