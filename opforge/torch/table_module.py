@@ -196,7 +196,7 @@ class TableModule(nn.Module):
     def _stored(self) -> list[Tensor]:
         buffers = self._buffers
         own = self._parameters if self._learned else buffers
-        return [buffers["_step"], buffers["_values"], *map(own.get, self._tables.on_device)]
+        return [buffers["_step"], buffers["_values"], *[own[n] for n in self._tables.on_device]]
 
     def _check_use(self, training: bool) -> None:
         if self._half_loaded:
