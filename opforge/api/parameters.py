@@ -22,7 +22,7 @@ def check_ranges(
     op: ir.Op, changed: Mapping[str, float], others: Mapping[str, float] | None = None
 ) -> None:
     """Refuses `changed` if, beside the `others`, it breaks a `require` of the spec."""
-    if failing(op, others or {}, changed) and (broken := broken_rules(op, others or {}, changed)):
+    if broken := broken_rules(op, others or {}, changed):
         raise ArgumentError(f"{op.name} refuses {broken[0]}")
 
 
@@ -162,10 +162,12 @@ def _numbers(name: str, value: Any) -> float | tuple[float, ...]:
 
 def broken_rules(op: ir.Op, values: Mapping[str, float], changed: Mapping[str, float]) -> list[str]:
     """The values that each broken rule reads, and its reason."""
+    if not (numbers := failing(op, values, changed)):
+        return []
     known = {param.name: param.default for param in op.params if param.default is not None}
     known |= {**values, **changed}
     return [
         f"{', '.join(f'{name}={known[name]!r}' for name in rule.names)}: {rule.reason}"
-        for rule in map(op.constraints.__getitem__, failing(op, values, changed))
+        for rule in map(op.constraints.__getitem__, numbers)
         if known.keys() >= {*rule.names}
     ]

@@ -119,11 +119,11 @@ class Loop:
             self._contexts.pop(context, None)
 
     def _accumulating(self) -> bool:
-        return any([*self._contexts.values()][-1:])
+        return bool(self._contexts) and any([*self._contexts.values()][-1:])
 
     def current(self) -> Pass | None:
         """The running backward pass, or one that it is nested in. Other threads have their own."""
-        for task, reference in sorted(self._passes.copy().items()):
+        for task, reference in sorted(self._passes.copy().items()) if self._passes else ():
             if _is_running(task) and (callback := reference()):
                 found: Pass = callback.args[0]
                 return found
@@ -149,8 +149,7 @@ class Loop:
 
     def waits(self) -> bool:
         """Whether even the tables' only lookup cannot update them at once."""
-        under_way = (self._contexts and self._accumulating()) or (self._passes and self.current())
-        return bool(self.scales or self.accumulated or under_way)
+        return bool(self.scales or self._accumulating() or self.accumulated or self.current())
 
     def hold(self, gradient: Gradient) -> None:
         current = self.join()

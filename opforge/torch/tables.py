@@ -101,7 +101,7 @@ class Tables:
     ) -> tuple[Tensor, Lookups]:
         """The output; and what a backward needs, if it `keeps` that."""
         with self.lock:
-            group, where = self.group(stored, lookups[2] is not None), self._where
+            group, where = self.group(stored, lookups.sample_weights is not None), self._where
             waiting, stream = group._forwards.begin(), current_stream(where)
             batch = batch_of(group, lookups, where, stream)
             out = empty(where, io_shape(group._plan, batch), self._io_types[0])

@@ -171,7 +171,7 @@ class Engine:
             commands += self.cache.join(stream, None if whole else batch)
         align = self.align_of(gradient)
         memory = self.early and self._presorted(batch, align)
-        saved = self._use_saved(stream, batch, commands) if self._saved else _NOT_SAVED
+        saved = self._use_saved(stream, batch, commands)
         given, scratch = (memory is not None, gradient, *saved), memory or self._updates
         return commands + self._commands("update", stream, scratch, batch, align, given)
 
