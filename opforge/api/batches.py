@@ -6,11 +6,11 @@ from typing import Any
 
 from opforge.dsl.dtypes import F32, I32, I64
 from opforge.errors import ArgumentError
-from opforge.lowering.embedding.layout import RankSizes
+from opforge.lowering.embedding.layout import BatchSizes, RankSizes
 from opforge.lowering.embedding.plan import GroupPlan
 from opforge.runtime.arguments import Arguments, whole_number
 from opforge.runtime.embedding.batch import Batch
-from opforge.runtime.embedding.workspace import Workspace
+from opforge.runtime.embedding.workspace import Shaped, Workspace
 
 MOST_IDS = 2**31 - 2**16  # Positions are 32-bit, and kernels look a little past the last.
 _INDEX_TYPES = (I64, I32)
@@ -35,7 +35,7 @@ def checked_batch(
             else "sample_weights is given, but this variant's coef does not read sample_weight"
         )
     (id_count,), weights = id_view.shape, None
-    sizes = sizes_of(plan, id_count, offset_view.shape[0], batch_sizes)
+    shape = shaped(workspace, id_count, offset_view.shape[0], batch_sizes, arguments.stream)
     if sample_weights is not None:
         weights = arguments.input("sample_weights", sample_weights, (F32,), (id_count,))
     return Batch(
@@ -45,40 +45,40 @@ def checked_batch(
         id_count,
         id_view.dtype.itemsize,
         offset_view.dtype.itemsize,
-        sizes,
-        workspace.shaped(sizes, arguments.stream),
+        *shape,
         (id_view, offset_view, weights),
     )
 
 
-def sizes_of(
-    plan: GroupPlan, id_count: int, entries: int, batch_sizes: Any
-) -> tuple[int | RankSizes]:
-    """Those of a `Batch` with so many ids and offsets."""
-    features = len(plan.feature_slots)
+def shaped(
+    workspace: Workspace, id_count: int, entries: int, batch_sizes: Any, stream: int
+) -> tuple[tuple[BatchSizes], Shaped]:
+    """The sizes and the shape of a `Batch` with so many ids and offsets."""
+    features = len(workspace.plan.feature_slots)
     if id_count > MOST_IDS or entries > MOST_IDS:
         raise ArgumentError(f"ids and offsets may have at most {MOST_IDS:,} entries")
-    if batch_sizes is None:
-        if entries % features != 1 % features or not entries:
-            raise ArgumentError(
-                f"offsets has {entries} entries; expected {features} features x batch size + 1"
-            )
-        return ((entries - 1) // features,)
-    sizes = checked_sizes(batch_sizes, features)
-    if (expected := sum(sizes.by_feature) + 1) != entries:
+    if batch_sizes is not None:
+        sizes: tuple[BatchSizes] = (checked_sizes(batch_sizes, features),)
+    elif entries % features != 1 % features or not entries:
+        raise ArgumentError(
+            f"offsets has {entries} entries; expected {features} features x batch size + 1"
+        )
+    else:
+        sizes = ((entries - 1) // features,)
+    shape = workspace.shaped(sizes, stream)
+    if (expected := shape.layout.bag_count + 1) != entries:
         raise ArgumentError(f"offsets has {entries} entries; batch_sizes needs {expected}")
-    return (sizes,)
+    return sizes, shape
 
 
 def checked_sizes(batch_sizes: Any, features: int) -> RankSizes:
     """A size for each feature and rank, from that or from a size for each feature."""
     if isinstance(batch_sizes, RankSizes) and len(batch_sizes) == features:
         return batch_sizes
-    with suppress(TypeError, IndexError, struct.error):  # Lists of ints, as TorchRec gives.
+    with suppress(TypeError, LookupError, struct.error):  # Lists of ints, as TorchRec gives.
         batch_sizes = list(batch_sizes)
-        sizes = RankSizes(map(tuple, batch_sizes))
-        bags = sum(sizes.by_feature)
-        if len(sizes) == features and sizes[0] and type(bags) is int and bags <= MOST_IDS:
+        sizes = RankSizes.of(batch_sizes)
+        if len(batch_sizes) == features and sizes.ranks:
             return sizes
     try:
         rows = [
@@ -92,9 +92,11 @@ def checked_sizes(batch_sizes: Any, features: int) -> RankSizes:
             f"batch_sizes must hold a size for each of the {features} features, or equally long "
             "lists of sizes by rank"
         )
-    return RankSizes(
-        tuple(whole_number(f"batch_sizes[{feature}]", size, 0, MOST_IDS) for size in row)
-        for feature, row in enumerate(rows)
+    return RankSizes.of(
+        [
+            [whole_number(f"batch_sizes[{feature}]", size, 0, MOST_IDS) for size in row]
+            for feature, row in enumerate(rows)
+        ]
     )
 
 

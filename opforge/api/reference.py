@@ -127,7 +127,7 @@ def _batch(
                 f"sample_weights has shape {sample_weights.shape}; expected {ids.shape}"
             )
     if batch_sizes is not None:
-        sizes = (by_rank := checked_sizes(batch_sizes, features)).by_feature
+        sizes = tuple(map(sum, by_rank := checked_sizes(batch_sizes, features)))
     elif not len(offsets) or (len(offsets) - 1) % features:
         raise ArgumentError(
             f"offsets has {len(offsets)} entries; expected {features} features x batch size + 1"

@@ -26,7 +26,7 @@ Launcher = Callable[[int, int, int, bytes, int], Command]  # From a grid, argume
 
 PER_THREAD_STREAM = 2
 INLINE_BYTES = 2**16  # The most that is copied from pageable memory with no wait for the stream.
-_COUNTER_BYTES, _COUNTERS_AT_ONCE = 64, 1024
+_COUNTER_BYTES, _COUNTERS_AT_ONCE = 128, 1024
 
 
 def check_launch(target: Target, kernel: Kernel, blocks: int) -> None:
@@ -105,6 +105,10 @@ class Device(ABC):
         if not stream:
             return 0
         return stream, stream == PER_THREAD_STREAM and threading.get_ident(), self.recording(stream)
+
+    def side_counters(self, stream: int) -> int:
+        """For what is `forked` from it. The side stream's own would be shared by all graphs."""
+        return self.counters(stream) + _COUNTER_BYTES // 2
 
     def counters(self, stream: int) -> int:
         """The address of 64 bytes for this stream's kernels. Every program leaves them at zero."""

@@ -147,7 +147,7 @@ def test_the_manifest_gives_an_embeddings_and_a_gemms_launches_in_numbers():
     (bags,), (tiles,) = first["sgd_forward"]["bags"], first["gemm_tiles"]["tiles"]
     assert bags["for"] == "tables=3 dim=32 batch=64 bag=5" and bags["grid"] == [3 + 12, 1, 1]
     assert {"id_count": 960, "bag_count": 192, "span_count": 3}.items() <= bags["values"].items()
-    assert [launch["values"]["pass"] for launch in first["sort"]["scan"]] == [0]
+    assert [launch["values"]["passes"] for launch in first["sort"]["sort"]] == [1]
     assert tiles["for"] == "m=64 n=256 k=512" and tiles["values"]["k"] == 512
     maps = [value for value in tiles["values"].values() if isinstance(value, dict)]
     assert {(64, 512), (256, 512)} <= {tuple(m["shape"]) for m in maps if m["pitch"] == 512}

@@ -22,6 +22,7 @@ KNOWN = {
     ("embedding", 1): "ceff70b625a4",
     ("embedding", 2): "ceff70b625a4",
     ("embedding", 3): "c4a54243d2a5",
+    ("embedding", 4): "0366d082cbdc",
     ("gemm", 1): "8ccebd7a56f4",
     ("clear_batch", 1): "762e15fd6d00",
     ("quantizer", 1): "79a0823c9a21",
@@ -30,6 +31,7 @@ TUNING = Tuning(
     **{"threads": 128, "per_lane": 8, "vector_bytes": 16, "team_share": 32, "least_tiles": 4096},
     **{"most_tile": 512, "lookup_threads": 64, "sort_threads": 256, "sort_items": 16},
     most_digit_bits=10,
+    least_sort_tiles=128,
 )
 SHAPES = (
     TableShape(10**6, 128),
@@ -52,11 +54,11 @@ def embedding():
     op = op_of(EMBEDDING)
     plan = plan_group(op, TARGETS["sm_90"], SHAPES, (0, 1, 2, 2, 3, 4), TUNING)
     batch, cache = (
-        layout.lay_out(plan, [7, layout.RankSizes([(1, 2)] * 6)]),
+        layout.lay_out(plan, [7, layout.RankSizes.of([(1, 2)] * 6)]),
         pools.plan_cache(plan, 10**6),
     )
     sort = programs.program(plan, "sort", BatchTypes(plan.io_align))
-    shared = ("TABLE", "SPAN", "FEATURE", "FAULT", "EXTENT", "TILE", "SEGMENT")
+    shared = ("TABLE", "SPAN", "FEATURE", "FAULT", "EXTENT", "SEGMENT")
     return [
         fields(
             *(getattr(records, name) for name in shared), TALLY, records.storage_record(op, True)

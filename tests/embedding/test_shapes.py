@@ -163,7 +163,7 @@ def test_frozen_tables_are_read_but_neither_sorted_nor_changed(emulate):
     found = group.gradient(np.ones((1, 28), "f"), np.r_[first, second], np.array([0, 50, 53]))
     assert found[0] is None and found[1].rows.tolist() == [0, 1, 2]
     (memory,) = group._engine.sorts._buffers.values()
-    segments = group._device.download(memory)[3 * 256 :][: 3 * SEGMENT.size]  # The fourth buffer.
+    segments = group._device.download(memory)[256:][: 3 * SEGMENT.size]  # The second buffer.
     assert segments.view(SEGMENT.dtype)["live"][:2].tolist() == [0, 3]
 
 

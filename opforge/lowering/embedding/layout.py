@@ -4,29 +4,42 @@ A span is the bags of one feature that are adjacent in the output: all of them, 
 """
 
 import struct
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from itertools import accumulate, starmap
-from operator import mul
-from typing import NamedTuple
+from operator import add
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from opforge.lowering.embedding.plan import GroupPlan
 
 LEAST_UPDATE_TILE = 32
-CHECKERS = 128  # Blocks that look for bad offsets.
+LEAST_ITEMS = 8  # For each thread, in a tile of the sort.
+GROUP = 16  # Tiles of the sort whose counts are scanned together.
 
 
-class RankSizes(tuple[tuple[int, ...], ...]):
-    """A batch size for each feature and rank. There may be thousands, so they are read only once.
+@dataclass(frozen=True, slots=True)
+class RankSizes(Sequence[tuple[int, ...]]):
+    """A batch size for each feature and rank. There may be thousands, so they are kept packed."""
 
-    Raises `struct.error` unless each has as many as the first, and all fit 32 unsigned bits.
-    """
+    packed: bytes
+    ranks: int
 
-    def __init__(self, _: Iterable[tuple[int, ...]]) -> None:
-        self.packed = b"".join(starmap(struct.Struct(f"{len(self[0])}I").pack, self))
-        self.by_feature: tuple[int, ...] = tuple(map(sum, self))
+    @classmethod
+    def of(cls, rows: Sequence[Sequence[int]]) -> "RankSizes":
+        """Raises `struct.error` unless all are equally long, and their sizes fit 32 bits."""
+        ranks = len(rows[0])
+        return cls(b"".join(starmap(struct.Struct(f"{ranks}I").pack, rows)), ranks)
 
-    def __hash__(self) -> int:
-        return hash(self.packed)
+    def __len__(self) -> int:
+        return len(self.packed) // (4 * self.ranks)
+
+    def __getitem__(self, feature: Any) -> Any:
+        return [*self][feature]
+
+    def __iter__(self) -> Iterator[tuple[int, ...]]:
+        return struct.iter_unpack(f"{self.ranks}I", self.packed)
 
 
 BatchSizes = int | RankSizes  # The first is the same for every feature.
@@ -62,14 +75,15 @@ def lay_out(plan: GroupPlan, batches: Sequence[BatchSizes]) -> Layout:
     parts, first_bag, io_size, ranks = [], 0, 0, 0
     lanes = [0] * len(plan.classes)
     for sizes in batches:
-        bags = (sizes,) * len(plan.features) if isinstance(sizes, int) else sizes.by_feature
-        parts.append(
-            Part(first_bag, io_size, ranks, 1 if isinstance(sizes, int) else len(sizes[0]))
-        )
-        first_bag, ranks = first_bag + sum(bags) + 1, ranks + parts[-1].ranks
-        io_size += sum(map(mul, bags, plan.feature_dims))
-        for at, widths in enumerate(plan.feature_lanes):
-            lanes[at] += sum(map(mul, bags, widths))
-    blocks = (-(-busy // c.lookup_threads) for busy, c in zip(lanes, plan.classes, strict=True))
+        if isinstance(sizes, int):
+            own_ranks, totals = 1, plan.bag_shares.sum(1) * sizes
+        else:
+            own_ranks, flat = sizes.ranks, np.frombuffer(sizes.packed, np.uint32)
+            totals = plan.bag_shares.repeat(own_ranks, 1).dot(flat)
+        parts.append(Part(first_bag, io_size, ranks, own_ranks))
+        bags, elements, *busy = totals.tolist()
+        first_bag, io_size, ranks = first_bag + bags + 1, io_size + elements, ranks + own_ranks
+        lanes = [*map(add, lanes, busy)]
+    blocks = [-(-busy // c.lookup_threads) for busy, c in zip(lanes, plan.classes, strict=True)]
     spans = tuple([first * ranks for first in plan.class_features])
     return Layout(spans[-1], first_bag - 1, spans, (0, *accumulate(blocks)), io_size, tuple(parts))

@@ -7,6 +7,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, groupby
 
+import numpy as np
+from numpy.typing import NDArray
+
 from opforge.dsl import ir
 from opforge.lowering.embedding.tuning import Tuning, tuning_for
 from opforge.lowering.targets import Target
@@ -131,10 +134,6 @@ class GroupPlan:
         return max(1 << self.digit_bits, self.tuning.sort_threads)
 
     @cached_property
-    def scan_threads(self) -> int:
-        return 256 if len(self.tables) <= 128 else 64
-
-    @cached_property
     def class_slots(self) -> tuple[int, ...]:
         """The first of each class, and one past the last."""
         return (*(row_class.slots.start for row_class in self.classes), len(self.tables))
@@ -156,21 +155,16 @@ class GroupPlan:
         return tuple(bisect_left(slots, first) for first in self.class_slots)
 
     @cached_property
-    def feature_dims(self) -> tuple[int, ...]:
-        return tuple(self.tables[slot].dim for slot in self.feature_slots)
-
-    @cached_property
-    def feature_lanes(self) -> tuple[tuple[int, ...], ...]:
-        """For each class, those of each feature's teams; or 0 if it is of another class."""
-        return tuple(
-            tuple((slot in c.slots) << self.tables[slot].lane_bits for slot in self.feature_slots)
-            for c in self.classes
-        )
+    def bag_shares(self) -> NDArray[np.int64]:
+        """What a bag of each feature adds to the bags, the output, and each class's busy lanes."""
+        slots = self.feature_slots
+        lanes = ([(s in c.slots) << self.tables[s].lane_bits for s in slots] for c in self.classes)
+        return np.array([[1] * len(slots), [self.tables[s].dim for s in slots], *lanes], np.int64)
 
     @cached_property
     def width(self) -> int:
         """Of a pooled output."""
-        return sum(self.feature_dims)
+        return sum(self.tables[slot].dim for slot in self.feature_slots)
 
     @cached_property
     def io_align(self) -> int:

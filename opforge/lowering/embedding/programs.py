@@ -11,9 +11,10 @@ from typing import Any
 
 from opforge.dsl import ir
 from opforge.lowering.embedding import bags, cache, hooks, records, sources
-from opforge.lowering.embedding.layout import CHECKERS, LEAST_UPDATE_TILE, Part
-from opforge.lowering.embedding.plan import MOST_ROWS, GroupPlan
+from opforge.lowering.embedding.layout import GROUP, LEAST_ITEMS, LEAST_UPDATE_TILE, Part
+from opforge.lowering.embedding.plan import GroupPlan
 from opforge.lowering.embedding.sources import THREADS, BatchTypes, tables_of
+from opforge.lowering.embedding.tuning import Tuning
 from opforge.lowering.program import Builder, Expression, Program
 from opforge.lowering.source import Source
 
@@ -30,7 +31,6 @@ _IDS_FOR_A_BLOCK = 768  # Of a lookup, at most.
 # The update's partial sums get so many floats for each id, or this many in all, unless even its
 # largest tiles need more. Wide tables with most of a batch's ids then get larger tiles.
 _PARTIALS_FOR_AN_ID, _LEAST_PARTIALS = 8, 2**22
-_LONG_SCAN = 64  # Tiles for each table, past which a scan takes larger blocks.
 _HUGE = 16  # A batch with so many times the least tiles gets larger ones.
 _AGGREGATE_BLOCKS = 512
 _KEPT = ("kept_ids", "kept_offsets", "kept_weights")
@@ -87,8 +87,8 @@ def form(plan: GroupPlan) -> str:
     ]
     unused, slots = {p.name for p in plan.op.params if not p.used}, hooks.value_slots(plan.op)
     values = ",".join(str(slot) for name, slot in slots.items() if name not in unused)
-    sort = f"digit_bits={plan.digit_bits} scan={plan.scan_threads}"
-    return f"rows={','.join(classes)} {sort} values={values}" + " padded" * plan.padded
+    whole = f"rows={','.join(classes)} digit_bits={plan.digit_bits} values={values}"
+    return whole + " padded" * plan.padded
 
 
 def constants(plan: GroupPlan) -> dict[str, Any]:
@@ -162,7 +162,8 @@ def _lookup_scratch(build: Builder, plan: GroupPlan, suffix: str = "") -> None:
     build.let("room", "capacity(id_count)")
     build.let("chunk_capacity", "2 * room // least_chunk")
     _lengths(build, plan)
-    build.scratch(f"chunk_count{suffix}", 4)
+    build.scratch(f"findings{suffix}", records.FINDINGS.size)
+    build.scratch(f"even{suffix}", "4 * span_count")
     build.scratch(f"work_before{suffix}", "8 * (span_count + 1)")
     build.scratch(f"chunks{suffix}", f"{records.CHUNK.size} * chunk_capacity")
     build.scratch("chunk_sums", "4 * chunk_stride * chunk_capacity" if sums else 0)
@@ -185,8 +186,7 @@ def _lookup(build: Builder, plan: GroupPlan, types: BatchTypes, job: str, when: 
         build.fill("weight_grad", "4 * id_count")
     else:
         shared["io"] = 0 if bags.saved_by(plan.op).by_forward else "gradient"
-    each = sources.OFFSET_THREADS * sources.OFFSETS_EACH
-    grid = f"2 + min(bag_count // {each}, 4 * processors)"
+    grid = f"2 + min(bag_count // {sources.OFFSET_THREADS}, 4 * processors)"
     build.launch(sources.survey_source(plan, types), "offsets", [grid], shared, when)
     least = f"{plan.tuning.lookup_blocks} * processors"
     for_bytes = f"id_count * mean_dim * {plan.op.table.dtype.size} // {plan.tuning.lookup_bytes}"
@@ -205,12 +205,23 @@ def _lookup(build: Builder, plan: GroupPlan, types: BatchTypes, job: str, when: 
         build.launch(source(plan, rows, types), "bags", [grid], given, due)
 
 
+def _tile_size(tuning: Tuning) -> str:
+    """Of the sort: the largest of which a batch has enough."""
+    size = tuning.sort_threads * LEAST_ITEMS
+    choices = str(size)
+    while (size := 2 * size) <= tuning.sort_threads * tuning.sort_items:
+        choices = f"{size} if room >= {size * tuning.least_sort_tiles} else {choices}"
+    return choices
+
+
 def _sort_scratch(build: Builder, plan: GroupPlan) -> None:
     """All programs that follow a sort lay it out alike, so that they can share one."""
     tuning, (largest, *shares, smallest) = plan.tuning, _team_shares(plan)
     teams = min(c.update_threads // (c.fixed_lanes or c.most_lanes) for c in plan.classes)
     build.let("room", "capacity(id_count)")
-    build.let("tile_capacity", f"room // {tuning.sort_threads * tuning.sort_items} + span_count")
+    build.let("tile_size", _tile_size(tuning))
+    build.let("tile_capacity", "room // tile_size + span_count")
+    build.let("group_capacity", f"tile_capacity // {GROUP} + table_count")
     enough = tuning.least_tiles * teams
     choices = f"{largest} if room >= {_HUGE * enough * largest // 2} else "
     choices += "".join(f"{share} if room >= {enough * share} else " for share in shares)
@@ -225,12 +236,12 @@ def _sort_scratch(build: Builder, plan: GroupPlan) -> None:
     build.let("partial_capacity", f"2 * max({floats}, {_AGGREGATE_BLOCKS})")
     _lengths(build, plan)
     buffers: Arguments = {
-        "bad_offsets": CHECKERS,
         "extents": f"{records.EXTENT.size} * (span_count + 1)",
-        "tiles": f"{records.TILE.size} * tile_capacity",
         "segments": f"{records.SEGMENT.size} * (table_count + 1)",
+        "progress": "4 * (table_count + group_capacity)",
         "counts": f"{4 * plan.bins} * tile_capacity",
-        "totals": f"{4 * plan.bins} * table_count",
+        "group_counts": f"{4 * plan.bins} * group_capacity",
+        "starts": f"{4 * plan.bins} * table_count",
         "pairs": "8 * room",
         "spare_pairs": "8 * room",
         "scaled": f"8 * {'bag_count' if plan.scaled_by_bag else 'room'}" if plan.scaled else 0,
@@ -250,27 +261,17 @@ def _sort_scratch(build: Builder, plan: GroupPlan) -> None:
         build.scratch("notes", f"{4 * saved.notes} * room")
 
 
-def _sort(build: Builder, plan: GroupPlan, types: BatchTypes, when: str = "") -> None:
+def _sort(
+    build: Builder, plan: GroupPlan, types: BatchTypes, when: str = "", counters: str = "counters"
+) -> None:
     _sort_scratch(build, plan)
     if plan.counts_lengths:
         _inspect(build, plan, types, when)
-    module, tiles = sources.sort_source(plan, types), ["tile_capacity"]
-    checked = dict(module.kernels)["survey"].threads
-    waves = plan.tuning.sort_threads // plan.target.wave
-    with_listers = [f"tile_capacity + 1 + ceil(2 * tile_capacity, {waves})"]
-    build.let("long", f"tile_capacity > {_LONG_SCAN} * table_count")
-    for number in range(-(-MOST_ROWS.bit_length() // plan.tuning.most_digit_bits)):
-        given, first = {"pass": number}, "" if number else "_batch"
-        due = " and ".join(filter(None, [when, f"passes > {number}" * bool(number)]))
-        if not number:
-            build.launch(
-                module, "survey", [f"1 + min(bag_count // {checked} + 1, {CHECKERS})"], given, due
-            )
-        build.launch(module, f"count{first}", tiles if number else with_listers, given, due)
-        for role, fits in (("scan", "not long"), ("scan_long", "long")):
-            grid: list[Expression] = ["table_count", plan.bins // plan.target.wave]
-            build.launch(module, role, grid, given, f"{due} and {fits}" if due else fits)
-        build.launch(module, f"scatter{first}", tiles, given, due)
+    each = plan.tuning.sort_threads * sources.CHECKED
+    build.let("checkers", f"min(bag_count // {each} + 1, 2 * processors)")
+    grid = f"min(max(2 * tile_capacity, 1 + checkers), {plan.tuning.sort_blocks} * processors)"
+    module = sources.sort_source(plan, types)
+    build.launch(module, "sort", [grid], {"counters": counters}, when)
 
 
 def _apply(
@@ -304,14 +305,13 @@ def _gradient(build: Builder, plan: GroupPlan, types: BatchTypes) -> None:
 def _count_rows(build: Builder, plan: GroupPlan, types: BatchTypes) -> None:
     """Sorts the batch, unless it is `sorted`, and gives each table's count of distinct rows."""
     _sort(build, plan, types, "not sorted")
-    build.fill("totals", "4 * table_count")
+    build.fill("counted", "4 * table_count")
     build.launch(sources.unique_source(plan), "count", ["tile_capacity"], {"rows": 0})
-    build.copy("counted", "totals", "4 * table_count")
 
 
 def _number_rows(build: Builder, plan: GroupPlan, types: BatchTypes) -> None:
     _sort_scratch(build, plan)
-    build.launch(sources.unique_source(plan), "number", ["tile_capacity"])
+    build.launch(sources.unique_source(plan), "number", ["tile_capacity"], {"counted": 0})
 
 
 def _fill(build: Builder, plan: GroupPlan, types: BatchTypes) -> None:
@@ -333,7 +333,7 @@ JOBS = {
         (*BATCH, "io", "weight_grad", "wanted", "ignores_length"),
         partial(_lookup, job="weight_grad"),
     ),
-    "sort": Job(BATCH, _sort),
+    "sort": Job((*BATCH, "side_counters"), partial(_sort, counters="side_counters")),
     "update": Job(
         (*BATCH, "sorted", "gradient", *_SAVED), lambda b, p, t: _apply(b, p, p.op, t, {})
     ),

@@ -53,24 +53,14 @@ CHUNK = record(
     "int nth: Of the bag's chunks.",
     "int done: In a bag's first chunk, how many have finished.",
 )
+FINDINGS = record("Findings", "int unusual: Whether any bag is long or bad.", "int chunks")
 EXTENT = record(
     "Extent",
     "int source: A span's first position in the ids.",
     "int count",
     "int start: Its first position in the pairs.",
     "int first_tile",
-)
-TILE = record(
-    "Tile",
-    "int span",
     "int table",
-    "int source",
-    "int start",
-    "int count: After the first pass, without the lookups that are skipped.",
-    "of_u16 passes: 0 for a tile that is not used.",
-    "of_u16 digit_bits",
-    "int first_bag",
-    "int last_bag",
 )
 SEGMENT = record(
     "Segment",
@@ -78,7 +68,6 @@ SEGMENT = record(
     "int start: A table's first position in the pairs.",
     "int live: Its lookups that are not skipped.",
     "int first_tile",
-    "int tiles",
     "int update_tile: Lookups in a tile of the update.",
     "int first_update: Tiles of the update that come before.",
     "int first_batch: Blocks of crossings that come before.",
@@ -106,8 +95,9 @@ INSPECT = record(
 )
 _SURVEYED = (
     "of_u64* work_before: Each span.",
+    "int* even: Whether a span's bags seem to have one length.",
     "Chunk* chunks",
-    "int* chunk_count: Or -1, if no bag is long or bad.",
+    "Findings* findings",
     "const int* wanted: If not null, the features whose sample weights get a gradient.",
     "of_u64* repairs: If not null, counts the bad ids and offsets.",
     "int mends: Whether the batch is read by FBGEMM's rules.",
@@ -143,21 +133,24 @@ SORT = record(
     *BATCH_FIELDS,
     "const float* values",
     "const int* first_spans: Of each table.",
-    "int* bad_offsets",
+    "struct Counters* counters",
     "Extent* extents",
-    "Tile* tiles",
     "Segment* segments",
+    "int* progress: Of each table, and then of each group of tiles.",
     "int* counts: [tile][digit]",
-    "int* totals: [table][digit]",
+    "int* group_counts: [group][digit]",
+    "int* starts: [table][digit]",
     "uint2* pairs",
     "uint2* spare_pairs",
     "uint2* scaled",
     "int span_count",
     "int table_count",
-    "int tile_capacity",
+    "int tile_size",
+    "int group_capacity",
+    "int checkers: Jobs that look for bad offsets.",
     "of_i64 partial_capacity: In floats.",
     "int team_share: Lookups for each team in a tile of the update.",
-    "int pass",
+    "int passes: The most of any table.",
 )
 UPDATE = record(
     "UpdateArguments",
@@ -190,11 +183,13 @@ UNIQUE = record(
     "UniqueArguments",
     "const uint2* pairs",
     "uint2* spare_pairs",
-    "const Tile* tiles",
+    "const Extent* extents",
     "const Segment* segments",
     "int* counts: Of each tile.",
-    "int* totals: Of each table.",
+    "int* counted: Of each table.",
     "of_i64* const* rows",
+    "int tile_size",
+    "int span_count",
 )
 _DIRECTORY = record(
     "Directory",

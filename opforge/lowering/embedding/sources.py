@@ -14,8 +14,8 @@ from opforge.lowering.records import Record
 from opforge.lowering.source import Kernel, Source, render
 
 THREADS = 256  # Of the kernels that are not tuned.
-OFFSET_THREADS, OFFSETS_EACH = 512, 4  # Of a lookup's survey.
-_SURVEY_THREADS = 1024
+OFFSET_THREADS = 256  # Of a lookup's survey.
+CHECKED = 8  # Offsets that a thread of the sort checks at once.
 _LONG_BAG = 256  # A whole block takes a longer one.
 _BAG_WORK = 4  # A bag takes as long as so many more ids in it.
 _NEAR = 8  # A team adds this many partial sums of a run by itself.
@@ -27,6 +27,7 @@ _BAG_REGISTERS = 8  # For a pooling's own equations, beside their arrays.
 _IN_STEP_REGISTERS = 48  # More, if a pass over a bag reduces each row.
 _BLOCK_REGISTERS = 16  # For an update with blocks of columns.
 BATCH_RECORDS = (records.TABLE, records.SPAN, records.FAULT)
+_SURVEY_RECORDS = (records.CHUNK, records.FINDINGS)
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,7 @@ class LookupGradient:
 def survey_source(plan: GroupPlan, types: BatchTypes) -> Source:
     """No table's class and no spec matters to it."""
     constants: dict[str, int] = dict.fromkeys(("HAS_PADDING", "COUNTED_LENGTHS", "WEIGHTED"), False)
-    constants |= {"THREADS": OFFSET_THREADS, "ITEMS": OFFSETS_EACH}
+    constants |= {"THREADS": OFFSET_THREADS, "BAG_WORK": _BAG_WORK, "LONG_BAG": _LONG_BAG}
     return render_module(
         "lookup_survey",
         "lookup_survey",
@@ -77,8 +78,8 @@ def survey_source(plan: GroupPlan, types: BatchTypes) -> Source:
         "what a lookup must know of a batch's offsets",
         {"offsets": Kernel("lookup_survey", records.SURVEY, OFFSET_THREADS)},
         batch_types(types),
-        constants | {"BAG_WORK": _BAG_WORK, "LONG_BAG": _LONG_BAG},
-        (*BATCH_RECORDS, records.CHUNK, records.SURVEY),
+        constants,
+        (*BATCH_RECORDS, *_SURVEY_RECORDS, records.SURVEY),
     )
 
 
@@ -142,7 +143,7 @@ def _lookup(
         {"bags": Kernel(f"{name}_bags", arguments, threads)},
         batch_types(types) | {"Weight": op.table.dtype, "Output": op.output},
         constants,
-        (*BATCH_RECORDS, records.CHUNK, records.storage_record(op, plan.cached), arguments),
+        (*BATCH_RECORDS, *_SURVEY_RECORDS, records.storage_record(op, plan.cached), arguments),
         visit=f"embedding/visit_{visit}.j2",
         routines=[*routines, reader := hooks.read(op)],
         read_by_table=reader.by_table,
@@ -159,25 +160,17 @@ def sort_source(plan: GroupPlan, types: BatchTypes) -> Source:
     threads, items = plan.tuning.sort_threads, plan.tuning.sort_items
     counters = threads // plan.target.wave * plan.bins * 2
     shared = max(8 * threads * items, counters + 4 * threads * items)
-    shapes = {
-        "survey": (_SURVEY_THREADS, 0),
-        "count_batch": (threads, 0),
-        "count": (threads, 0),
-        "scan": (plan.scan_threads, 0),
-        "scan_long": (_SURVEY_THREADS, 0),
-        "scatter_batch": (threads, shared),
-        "scatter": (threads, shared),
-    }
     constants = batch_constants(plan, types) | {
         "USES_LENGTH": plan.uses_length,
         "SCALED": plan.scaled,
         "SCALED_BY_BAG": plan.scaled_by_bag,
         "THREADS": threads,
         "ITEMS": items,
+        "LEAST_ITEMS": layout.LEAST_ITEMS,
         "DIGIT_BITS": plan.digit_bits,
         "BINS": plan.bins,
-        "SURVEY_THREADS": _SURVEY_THREADS,
-        "CHECKERS": layout.CHECKERS,
+        "GROUP": layout.GROUP,
+        "CHECKED": CHECKED,
         "LEAST_UPDATE_TILE": layout.LEAST_UPDATE_TILE,
         "MOST_TILE": plan.tuning.most_tile,
     }
@@ -186,10 +179,10 @@ def sort_source(plan: GroupPlan, types: BatchTypes) -> Source:
         "sort",
         plan,
         "the sort that groups a batch's lookups by row",
-        {role: Kernel(f"sort_{role}", records.SORT, *shape) for role, shape in shapes.items()},
+        {"sort": Kernel("sort_lookups", records.SORT, threads, shared)},
         batch_types(types),
         constants,
-        (*BATCH_RECORDS, records.EXTENT, records.TILE, records.SEGMENT, records.SORT),
+        (*BATCH_RECORDS, records.EXTENT, records.SEGMENT, records.SORT),
         coef=hooks.coef(plan.op),
         blocks=plan.tuning.sort_blocks,
     )
@@ -301,7 +294,7 @@ def unique_source(plan: GroupPlan) -> Source:
         {job: Kernel(f"unique_{job}", records.UNIQUE, THREADS) for job in ("count", "number")},
         {},
         {"THREADS": THREADS},
-        (records.TILE, records.SEGMENT, records.UNIQUE),
+        (records.EXTENT, records.SEGMENT, records.UNIQUE),
     )
 
 

@@ -32,8 +32,9 @@ class Tuning:
     # Of rows, for a block. Each block costs a little, but with larger ones more tables share L2.
     lookup_bytes: int = 96 * 1024
     sort_threads: int = 256
-    sort_items: int = 16
-    sort_blocks: int = 3
+    sort_items: int = 32  # For each thread, at most.
+    sort_blocks: int = 2
+    least_sort_tiles: int = 128
     most_digit_bits: int = 10
 
     @property
@@ -47,13 +48,19 @@ class Tuning:
         return knobs | {"smem": self.update_shared_bytes, "smem_limit": target.smem_limit}
 
 
-# A block keeps its four waves, and CDNA has no instruction to prefetch with.
-_CDNA = Tuning(threads=256, lookup_threads=256, rounds_ahead=0)
+def _default(target: Target) -> Tuning:
+    tuning = Tuning()
+    staged = 8 * tuning.sort_threads * tuning.sort_items * tuning.sort_blocks
+    if target.cdna or staged >= target.processor_smem:
+        tuning = replace(tuning, sort_items=16, sort_blocks=3)
+    if target.cdna:  # A block keeps its four waves, and there is no instruction to prefetch with.
+        tuning = replace(tuning, threads=256, lookup_threads=256, rounds_ahead=0)
+    return tuning
 
 
 def tuning_for(op: ir.Embedding, target: Target) -> Tuning:
     """The legal point of the spec's schedule that is nearest to the default."""
-    default, knobs = _CDNA if target.cdna else Tuning(), dict(op.schedule.knobs)
+    default, knobs = _default(target), dict(op.schedule.knobs)
 
     def distance(tuning: Tuning) -> float:
         ratios = [getattr(tuning, knob) / getattr(default, knob) for knob in knobs]

@@ -149,9 +149,8 @@ class Engine:
         device, memory = self.device, Shared(self.sorts, stream)
         parts = zip(later[:3], batch.owners, strict=True) if later.copy else ()
         copies = [device.copy_command(to, v.pointer, v.nbytes, stream) for to, v in parts if v]
-        commands, event = device.forked(
-            stream, lambda side: self._commands("sort", side, memory, later, self.plan.io_align)
-        )
+        given = memory, later, self.plan.io_align, (device.side_counters(stream),)
+        commands, event = device.forked(stream, lambda side: self._commands("sort", side, *given))
         return [*copies, *commands, (setattr, self, "early", Sorted(later, memory, event))]
 
     def weight_grad(
