@@ -4,7 +4,6 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, fields, replace
-from itertools import product
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -115,11 +114,9 @@ def shaping_sizes(op: Op[Any]) -> dict[str, int]:
         return {name: sizes[name] for name in "nk" if sizes[name] % 16}
     if isinstance(spec, ir.TensorOp):
         return {"n": sizes["n"]}
-    for tables, rows in product(
-        (3, sizes["tables"]), (3000, *(2**bits for bits in range(11, 0, -1)))
-    ):
-        with suppress(ArgumentError):  # These two shape the sort.
-            small = {"tables": tables, "rows": rows, "dim": sizes["dim"]}
+    for rows in (3000, *(2**bits for bits in range(11, 0, -1))):
+        with suppress(ArgumentError):  # The rows shape the sort.
+            small = {"tables": 3, "rows": rows, "dim": sizes["dim"]}
             subject_of(op, None, small, real=True)
             return small
     return {"dim": sizes["dim"]}
