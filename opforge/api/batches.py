@@ -6,11 +6,11 @@ from typing import Any
 
 from opforge.dsl.dtypes import F32, I32, I64
 from opforge.errors import ArgumentError
-from opforge.lowering.embedding.layout import BatchSizes, RankSizes
+from opforge.lowering.embedding.layout import RankSizes
 from opforge.lowering.embedding.plan import GroupPlan
 from opforge.runtime.arguments import Arguments, whole_number
 from opforge.runtime.embedding.batch import Batch
-from opforge.runtime.embedding.workspace import Shaped, Workspace
+from opforge.runtime.embedding.workspace import Workspace
 
 MOST_IDS = 2**31 - 2**16  # Positions are 32-bit, and kernels look a little past the last.
 _INDEX_TYPES = (I64, I32)
@@ -35,7 +35,7 @@ def checked_batch(
             else "sample_weights is given, but this variant's coef does not read sample_weight"
         )
     (id_count,), weights = id_view.shape, None
-    shape = shaped(workspace, id_count, offset_view.shape[0], batch_sizes, arguments.stream)
+    sizes = sizes_of(plan, id_count, offset_view.shape[0], batch_sizes)
     if sample_weights is not None:
         weights = arguments.input("sample_weights", sample_weights, (F32,), (id_count,))
     return Batch(
@@ -45,30 +45,29 @@ def checked_batch(
         id_count,
         id_view.dtype.itemsize,
         offset_view.dtype.itemsize,
-        *shape,
+        sizes,
+        workspace.shaped(sizes, arguments.stream),
         (id_view, offset_view, weights),
     )
 
 
-def shaped(
-    workspace: Workspace, id_count: int, entries: int, batch_sizes: Any, stream: int
-) -> tuple[tuple[BatchSizes], Shaped]:
-    """The sizes and the shape of a `Batch` with so many ids and offsets."""
-    features = len(workspace.plan.feature_slots)
+def sizes_of(
+    plan: GroupPlan, id_count: int, entries: int, batch_sizes: Any
+) -> tuple[int | RankSizes]:
+    """Those of a `Batch` with so many ids and offsets."""
+    features = len(plan.feature_slots)
     if id_count > MOST_IDS or entries > MOST_IDS:
         raise ArgumentError(f"ids and offsets may have at most {MOST_IDS:,} entries")
-    if batch_sizes is not None:
-        sizes: tuple[BatchSizes] = (checked_sizes(batch_sizes, features),)
-    elif entries % features != 1 % features or not entries:
-        raise ArgumentError(
-            f"offsets has {entries} entries; expected {features} features x batch size + 1"
-        )
-    else:
-        sizes = ((entries - 1) // features,)
-    shape = workspace.shaped(sizes, stream)
-    if (expected := shape.layout.bag_count + 1) != entries:
+    if batch_sizes is None:
+        if entries % features != 1 % features or not entries:
+            raise ArgumentError(
+                f"offsets has {entries} entries; expected {features} features x batch size + 1"
+            )
+        return ((entries - 1) // features,)
+    sizes = checked_sizes(batch_sizes, features)
+    if (expected := sizes.bags + 1) != entries:
         raise ArgumentError(f"offsets has {entries} entries; batch_sizes needs {expected}")
-    return sizes, shape
+    return (sizes,)
 
 
 def checked_sizes(batch_sizes: Any, features: int) -> RankSizes:
@@ -78,7 +77,7 @@ def checked_sizes(batch_sizes: Any, features: int) -> RankSizes:
     with suppress(TypeError, LookupError, struct.error):  # Lists of ints, as TorchRec gives.
         batch_sizes = list(batch_sizes)
         sizes = RankSizes.of(batch_sizes)
-        if len(batch_sizes) == features and sizes.ranks:
+        if len(batch_sizes) == features and sizes.ranks and sizes.bags <= MOST_IDS:
             return sizes
     try:
         rows = [

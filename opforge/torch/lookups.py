@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from opforge.api.batches import shaped
+from opforge.api.batches import sizes_of
 from opforge.api.table_group import TableGroup
 from opforge.errors import ArgumentError
 from opforge.runtime.arguments import Arguments
@@ -42,9 +42,10 @@ def batch_of(group: TableGroup, lookups: Lookups, where: torch.device, stream: i
     weighs = weights is not None and third and weights.shape == ids.shape
     flat = first and second and ids.ndim == offsets.ndim == 1
     if flat and (weighs if plan.weighted else weights is None):
-        count, types = ids.numel(), (ids.itemsize, offsets.itemsize)
-        shape = shaped(group._engine.workspace, count, offsets.numel(), batch_sizes, stream)
-        return new_batch((first, second, third, count, *types, *shape, lookups[:3], True, None))
+        sizes = sizes_of(plan, count := ids.numel(), offsets.numel(), batch_sizes)
+        shape, owners = group._engine.workspace.shaped(sizes, stream), lookups[:3]
+        types = ids.itemsize, offsets.itemsize
+        return new_batch((first, second, third, count, *types, sizes, shape, owners, True, None))
     batch = group._batch(Arguments(group._device, stream), *views_of(lookups, where), batch_sizes)
     return batch._replace(owners=tuple(view and view.owner for view in batch.owners))
 

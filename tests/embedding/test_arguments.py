@@ -111,3 +111,15 @@ def test_initial_weights_follow_the_seed(emulate):
     assert np.array_equal(first, weights(1))
     assert (first != weights(2)).mean() > 0.99 and (first[0] != first[1]).mean() > 0.99
     assert abs(first).max() <= 0.5 and first.std() == pytest.approx(0.5 / 3**0.5, rel=0.03)
+
+
+def test_batch_sizes_are_refused_before_they_are_laid_out():
+    group = make(True, [(9, 4), (9, 4)])
+    ids, offsets, past = np.arange(3), np.arange(4), [[1], [2**31]]
+    with pytest.raises(ArgumentError, match=r"batch_sizes\[1\]"):
+        group.workspace_bytes(3, past)
+    with pytest.raises(ArgumentError, match=r"batch_sizes\[1\]"):
+        group.forward(ids, offsets, batch_sizes=past)
+    with pytest.raises(ArgumentError, match="offsets has 4 entries; batch_sizes needs 5"):
+        group.forward(ids, offsets, batch_sizes=[[1], [3]])
+    assert not group._engine.workspace._shapes

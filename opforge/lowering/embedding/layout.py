@@ -25,12 +25,14 @@ class RankSizes(Sequence[tuple[int, ...]]):
 
     packed: bytes
     ranks: int
+    bags: int  # The sum of them all.
 
     @classmethod
     def of(cls, rows: Sequence[Sequence[int]]) -> "RankSizes":
         """Raises `struct.error` unless all are equally long, and their sizes fit 32 bits."""
         ranks = len(rows[0])
-        return cls(b"".join(starmap(struct.Struct(f"{ranks}I").pack, rows)), ranks)
+        packed = b"".join(starmap(struct.Struct(f"{ranks}I").pack, rows))
+        return cls(packed, ranks, int(np.frombuffer(packed, np.uint32).sum()))
 
     def __len__(self) -> int:
         return len(self.packed) // (4 * self.ranks)

@@ -27,7 +27,7 @@ class Shaped(NamedTuple):
 
 class Workspace:
     def __init__(self, device: Device, plan: GroupPlan, jobs: Jobs) -> None:
-        self._device, self.plan, self._jobs = device, plan, jobs
+        self._device, self._plan, self._jobs = device, plan, jobs
         self._shapes: dict[tuple[BatchSizes, ...], Shaped] = {}  # The last used comes last.
         self._held: dict[str, View] = {}
         self._threads = threading.local()
@@ -45,14 +45,14 @@ class Workspace:
         return shape
 
     def _laid_out(self, batches: tuple[BatchSizes, ...], stream: int) -> Shaped:
-        device, layout = self._device, lay_out(self.plan, batches)
+        device, layout = self._device, lay_out(self._plan, batches)
         if stream and device.recording(stream):
             raise DeviceError(
                 "a CUDA graph cannot record a batch size that is new: make the same call once "
                 "before capturing"
             )
-        count, ranks = layout.span_count, layout.span_count // len(self.plan.features)
-        memory = device.scratch((SPAN.size + 4) * count + 4 * len(self.plan.tables) + 4)
+        count, ranks = layout.span_count, layout.span_count // len(self._plan.features)
+        memory = device.scratch((SPAN.size + 4) * count + 4 * len(self._plan.tables) + 4)
         spans, all_sizes = memory.pointer, memory.pointer + SPAN.size * count
         first_spans, launch = all_sizes + 4 * count, self._jobs["lay_out", 1, 8, 8]
         commands = []
@@ -69,7 +69,7 @@ class Workspace:
     def kept_bytes(self, id_count: int, bag_count: int) -> tuple[int, int, int]:
         """For a copy of a batch's ids, offsets and weights."""
         ids = capacity(id_count) + 3 & -4
-        return 8 * max(ids, 4), 8 * (bag_count + 4 & -4), 4 * ids * self.plan.weighted
+        return 8 * max(ids, 4), 8 * (bag_count + 4 & -4), 4 * ids * self._plan.weighted
 
     def kept(self, id_count: int, bag_count: int, stream: int) -> tuple[View, tuple[int, int, int]]:
         """Memory for this thread's copy, and where each part is."""
