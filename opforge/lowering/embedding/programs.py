@@ -226,7 +226,7 @@ def _sort_scratch(build: Builder, plan: GroupPlan) -> None:
     choices = f"{largest} if room >= {_HUGE * enough * largest // 2} else "
     choices += "".join(f"{share} if room >= {enough * share} else " for share in shares)
     build.let("team_share", f"{choices}{smallest}")
-    # The survey kernel's tiles are no smaller.
+    # The tiles that the sort lists for the update are no smaller.
     least_tile = f"min(max({teams} * team_share, {LEAST_UPDATE_TILE}), {tuning.most_tile})"
     build.let("update_tiles", f"room // {least_tile} + table_count")
     build.let("fewest_tiles", f"room // {tuning.most_tile} + 1")
