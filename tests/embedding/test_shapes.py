@@ -54,6 +54,21 @@ def test_long_bags(emulate, pooling):
     train(group, [[256, 257, 0, 2048, 2049, 1], [3, 20_000, 4096, 0, 0, 700]])
 
 
+@pytest.mark.parametrize("dims", [[4], [16], [128], [512], [8, 96, 1024]])
+@pytest.mark.parametrize("variant", [{"weighted": True}, {"pooling": "max"}])
+def test_bags_that_end_around_a_stage_of_their_ids(emulate, dims, variant):
+    """A team stages 4 to 256 ids at a time, by its width."""
+    tables = [Table(9, dim, init=1, padding_id=2) for dim in dims]
+    lengths = [2**bits + more for bits in range(2, 9) for more in (-1, 0, 1)]
+    train(make(emulate, tables, variant=variant | {"wt": "f16"}), [lengths] * len(dims), steps=1)
+
+
+def test_a_hot_row_whose_team_is_the_whole_block(emulate):
+    spec = "import std.sgd (sgd)\nembedding e {\ntable w[d]: f32\nupdate sgd\n}"
+    spec += "\nschedule e {\ntune threads in {64}\n}"
+    train(make(emulate, [(1, 512)], spec), ragged(1, bags=200), steps=1)
+
+
 def test_a_tile_of_the_sort_may_hold_thousands_of_bags_or_part_of_one(emulate):
     group = make(emulate, [(500, 16), (90, 16)], variant={"pooling": "sum"})
     lengths = np.random.default_rng(0).poisson(0.05, (2, 2500))

@@ -83,7 +83,9 @@ def test_teams_narrower_and_wider_than_a_wave(amd, dims):
 def test_sort_hot_rows_and_long_bags():
     shapes.test_tables_that_take_one_two_and_three_passes("gfx942", np.int64, skew=True)
     shapes.test_hot_rows("gfx942", rows=3, dim=4)
+    shapes.test_a_hot_row_whose_team_is_the_whole_block("gfx942")
     shapes.test_long_bags("gfx942", "sum")
+    shapes.test_bags_that_end_around_a_stage_of_their_ids("gfx942", [8, 96, 1024], {})
 
 
 @pytest.mark.parametrize("dim", [20, 128])

@@ -242,6 +242,15 @@ def test_mending_spans_many_blocks(device, target):
 
 
 @on_each_device
+@pytest.mark.filterwarnings("ignore:.*bad ids are skipped")
+def test_a_bad_id_counts_once_however_wide_its_row(device):
+    module = make(device, [(5, 8), (5, 1024)], feature_table_map=[0, 1])
+    ids = torch.arange(400, device=device) % 8
+    module(ids, torch.tensor([0, 200, 400], device=device))
+    assert module.bounds_check_warning == 150
+
+
+@on_each_device
 def test_bounds_modes(device, recwarn):
     ids, offsets, _ = batch(0, device)
 

@@ -163,8 +163,7 @@ def _lookup_scratch(build: Builder, plan: GroupPlan, suffix: str = "") -> None:
     build.let("chunk_capacity", "2 * room // least_chunk")
     _lengths(build, plan)
     build.scratch(f"findings{suffix}", records.FINDINGS.size)
-    build.scratch(f"even{suffix}", "4 * span_count")
-    build.scratch(f"work_before{suffix}", "8 * (span_count + 1)")
+    build.scratch(f"works{suffix}", f"{records.SPAN_WORK.size} * span_count")
     build.scratch(f"chunks{suffix}", f"{records.CHUNK.size} * chunk_capacity")
     build.scratch("chunk_sums", "4 * chunk_stride * chunk_capacity" if sums else 0)
 
@@ -188,10 +187,11 @@ def _lookup(build: Builder, plan: GroupPlan, types: BatchTypes, job: str, when: 
         shared["io"] = 0 if bags.saved_by(plan.op).by_forward else "gradient"
     grid = f"2 + min(bag_count // {sources.OFFSET_THREADS}, 4 * processors)"
     build.launch(sources.survey_source(plan, types), "offsets", [grid], shared, when)
-    least = f"{plan.tuning.lookup_blocks} * processors"
-    for_bytes = f"id_count * mean_dim * {plan.op.table.dtype.size} // {plan.tuning.lookup_bytes}"
-    build.let("for_ids", f"max(id_count // {_IDS_FOR_A_BLOCK}, {for_bytes})")
-    build.let("most_blocks", f"min(max(for_ids, {least}), 8 * {least})")
+    tuning, least = plan.tuning, f"{plan.tuning.lookup_blocks} * processors"
+    read = build.let("row_bytes", f"id_count * mean_dim * {plan.op.table.dtype.size}")
+    build.let("for_ids", f"max(id_count // {_IDS_FOR_A_BLOCK}, {read} // {tuning.lookup_bytes})")
+    wanted = f"max(for_ids, {read} // {tuning.least_lookup_bytes}, {least})"
+    build.let("most_blocks", f"min({wanted}, 8 * {least})")
     for at, rows in enumerate(plan.classes):
         first = f"class_blocks[{at}]"
         rounds = build.let("rounds", f"class_blocks[{at + 1}] - {first}")

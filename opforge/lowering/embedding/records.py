@@ -53,6 +53,13 @@ CHUNK = record(
     "int nth: Of the bag's chunks.",
     "int done: In a bag's first chunk, how many have finished.",
 )
+SPAN_WORK = record(
+    "SpanWork",
+    "float before: The work of earlier spans.",
+    "float after: With its own.",
+    "int table",
+    "int even: Whether the span's bags seem to have one length.",
+)
 FINDINGS = record("Findings", "int unusual: Whether any bag is long or bad.", "int chunks")
 EXTENT = record(
     "Extent",
@@ -94,8 +101,7 @@ INSPECT = record(
     "int first_bag",
 )
 _SURVEYED = (
-    "of_u64* work_before: Each span.",
-    "int* even: Whether a span's bags seem to have one length.",
+    "SpanWork* works",
     "Chunk* chunks",
     "Findings* findings",
     "const int* wanted: If not null, the features whose sample weights get a gradient.",

@@ -17,17 +17,19 @@ THREADS = 256  # Of the kernels that are not tuned.
 OFFSET_THREADS = 256  # Of a lookup's survey.
 CHECKED = 8  # Offsets that a thread of the sort checks at once.
 _LONG_BAG = 256  # A whole block takes a longer one.
+_STAGED = 4  # Ids that a lane of a lookup reads at once. In a narrow team it reads twice as many.
 _BAG_WORK = 4  # A bag takes as long as so many more ids in it.
 _NEAR = 8  # A team adds this many partial sums of a run by itself.
 _REGISTER_FILE = 65536
 _CROSSING_REGISTERS = 128
 _DIRECTORY_REGISTERS = 16
-_SPARE_REGISTERS = 8  # The plainest kernels do without them, and gain a block on each processor.
+_SPARE_REGISTERS = 8  # The plainest updates do without them, and gain a block on each processor.
+_STAGE_REGISTERS = 8  # For sample weights, and for a narrow team's further ids.
 _BAG_REGISTERS = 8  # For a pooling's own equations, beside their arrays.
 _IN_STEP_REGISTERS = 48  # More, if a pass over a bag reduces each row.
 _BLOCK_REGISTERS = 16  # For an update with blocks of columns.
 BATCH_RECORDS = (records.TABLE, records.SPAN, records.FAULT)
-_SURVEY_RECORDS = (records.CHUNK, records.FINDINGS)
+_SURVEY_RECORDS = (records.CHUNK, records.SPAN_WORK, records.FINDINGS)
 
 
 @dataclass(frozen=True)
@@ -121,13 +123,15 @@ def _lookup(
     name = f"{identifier(op.name)}_{job}"
     held_as = op.cache if row_class.cached else op.table
     row_words = row_class.vec * row_class.pieces * held_as.dtype.size // 4
-    light = types.ids.size == 4 and row_words <= 4
-    plain = light and not (plan.weighted or pooling or read or row_class.cached)
-    registers = plan.tuning.lookup_registers - _SPARE_REGISTERS * plain
+    registers, narrow = plan.tuning.lookup_registers, 0 < (row_class.fixed_lanes or 0) <= 4
+    if row_class.pieces == 1 and not (pooling or read or row_class.cached):
+        light = plan.tuning.light_lookup_registers + _STAGE_REGISTERS * (plan.weighted + narrow)
+        registers = min(registers, light)
     registers += 2 * _DIRECTORY_REGISTERS * row_class.cached
     constants = batch_constants(plan, types) | _team_constants(plan, row_class, threads)
     constants |= {
         "UNROLL": max(1, min(plan.tuning.lookup_unroll, 32 // max(row_words, 1))),
+        "STAGED": _STAGED * (1 + narrow),
         "LONG_BAG": _LONG_BAG,
     }
     arguments = records.SAVING if "saved" in gives else records.LOOKUP

@@ -28,9 +28,11 @@ class Tuning:
     lookup_threads: int = 128
     lookup_unroll: int = 4
     lookup_registers: int = 64
+    light_lookup_registers: int = 40  # If a lane reads one vector of each row, and only adds it.
     lookup_blocks: int = 32  # For each processor, or up to eight times as many in a large batch.
     # Of rows, for a block. Each block costs a little, but with larger ones more tables share L2.
-    lookup_bytes: int = 96 * 1024
+    least_lookup_bytes: int = 40 * 1024
+    lookup_bytes: int = 96 * 1024  # A round with more gets several blocks, for its long bags.
     sort_threads: int = 256
     sort_items: int = 32  # For each thread, at most.
     sort_blocks: int = 2
@@ -53,6 +55,8 @@ def _default(target: Target) -> Tuning:
     staged = 8 * tuning.sort_threads * tuning.sort_items * tuning.sort_blocks
     if target.cdna or staged >= target.processor_smem:
         tuning = replace(tuning, sort_items=16, sort_blocks=3)
+    if target.name != "sm_90":  # With fewer, their walk over bags would spill.
+        tuning = replace(tuning, light_lookup_registers=56)
     if target.cdna:  # A block keeps its four waves, and there is no instruction to prefetch with.
         tuning = replace(tuning, threads=256, lookup_threads=256, rounds_ahead=0)
     return tuning
