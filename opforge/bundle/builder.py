@@ -81,14 +81,14 @@ def _note_use(modules: Sequence[Planned], variant: str, needed: Needed, processo
 
 def needs_processes(modules: Sequence[Planned], jobs: int | None) -> bool:
     """NVRTC holds a lock for a part of each compile, so many jobs cannot share it."""
-    return min(_jobs(jobs), sum(map(_in_process, modules)) // 2) > _MOST_THREADS
+    return min(job_count(jobs), sum(map(_in_process, modules)) // 2) > _MOST_THREADS
 
 
 def compiled(
     modules: Sequence[Planned], jobs: int | None = None, spawn: bool = True
 ) -> Iterator[Built]:
     """In order. Without `spawn`, it starts no interpreter."""
-    many, jobs = spawn and needs_processes(modules, jobs), _jobs(jobs)
+    many, jobs = spawn and needs_processes(modules, jobs), job_count(jobs)
     deaf = (signal.SIGINT, signal.SIG_IGN)  # The parent reports an interrupt.
     processes = (
         ProcessPoolExecutor(jobs, get_context("spawn"), signal.signal, deaf) if many else None
@@ -103,7 +103,7 @@ def compiled(
             pool.shutdown(cancel_futures=True)
 
 
-def _jobs(jobs: int | None) -> int:
+def job_count(jobs: int | None) -> int:
     return jobs or len(os.sched_getaffinity(0))
 
 

@@ -5,6 +5,7 @@ import pickle
 import subprocess
 import sys
 from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -20,16 +21,18 @@ from opforge.bundle.builder import Contents, Planned
 from opforge.bundle.usage import Shape, Usage, tensor_programs
 from opforge.errors import ArgumentError, OpforgeError
 from opforge.lowering import routing
+from opforge.lowering.source import Source
 from opforge.lowering.targets import Target, target_named
 from opforge.runtime import bundle_file
 from opforge.runtime.arguments import whole_number
-from opforge.runtime.bundle_file import Built, module_key
+from opforge.runtime.bundle_file import module_key
 from opforge.runtime.compilers import toolchain_for
 from opforge.runtime.device import Device
 
 T = TypeVar("T")
+Need = tuple[TensorOp, Device, Usage]
 _MOST_TOKENS = 2**24
-_WORKER = f"import sys; sys.path[:] = sys.argv[1:]; import {__name__} as m; m._fill_cache()"
+_WORKER = f"import sys; sys.path[:] = sys.argv[1:]; import {__name__} as m; m._serve()"
 
 
 def build_kernels(
@@ -60,25 +63,19 @@ def build_kernels(
         others = others[: 3 if op._described.group_sizes else 2 if op._described.products else 1]
         shape = (rows, *(range(n, n + 1) for n in others))
         wanted.setdefault((id(op), id(device)), (op, device, set()))[2].add(shape)
-    parts = []
-    for op, device, shapes in _tracked(wanted.values(), "planning", len(wanted)):
-        usage = Usage(shapes=sorted(shapes, key=repr))
-        if bundle is None:
-            parts.append(_plan_for_device(op._on(device), usage))
-        else:
-            placed = replace(op, _target=target or device.target.name, _emulate=True)
-            parts.append(builder.plan_contents([placed], usage, not target and device.gpu is None))
-    for device in {device for op, device, _ in wanted.values() if op._described.scatter}:
-        emulated = device.gpu is None and not target
-        built_for = target_named(target or device.target.name) if bundle else device.target
-        parts.append(_plan_routing(built_for, emulated))
-    contents = _joined(parts)
-    if bundle is not None:
-        bundle_file.prepare(Path(bundle))
-    built = _compiled(contents.modules, jobs)
-    if bundle is not None:
-        bundle_file.add(Path(bundle), built, contents.programs)
-    return len(built)
+    needed = [
+        (op, device, Usage(shapes=sorted(shapes, key=repr)))
+        for op, device, shapes in wanted.values()
+    ]
+    if bundle is None:
+        return _fill_cache(_sources(needed), jobs)
+    contents = _contents(needed, target)
+    bundle_file.prepare(Path(bundle))
+    _compile_elsewhere(contents.modules, jobs)
+    built = builder.compiled(contents.modules, jobs, spawn=False)
+    modules = list(_tracked(built, "compiling", len(contents.modules)))
+    bundle_file.add(Path(bundle), modules, contents.programs)
+    return len(modules)
 
 
 def _span(tokens: int | range) -> range:
@@ -90,14 +87,42 @@ def _span(tokens: int | range) -> range:
     return range(max(low, 1), max(high, 1) + 1)
 
 
-def _plan_for_device(op: TensorOp, usage: Usage) -> Contents:
-    """The modules that an op will load on the very device that it is on."""
-    emulated = op._device.gpu is None
-    toolchain, needs = (
-        toolchain_for(op._device.target, emulated),
-        tensor_programs(op, usage, emulated),
-    )
-    return Contents([Planned(s, toolchain) for each in needs for s in each.program.modules], [])
+def _routers(needed: Sequence[Need]) -> set[Device]:
+    return {device for op, device, _ in needed if op._described.scatter}
+
+
+def _sources(needed: Sequence[Need]) -> list[tuple[Device, Source]]:
+    """The modules that each device will load."""
+    programs = [(device, routing.program(device.target)) for device in _routers(needed)]
+    for op, device, usage in _tracked(needed, "planning", len(needed)):
+        found = tensor_programs(op._on(device), usage, device.gpu is None)
+        programs += [(device, each.program) for each in found]
+    # The cache tells apart equal texts that come from different lines of specs.
+    sources = {(device, s, s.origins): None for device, each in programs for s in each.modules}
+    return [(device, source) for device, source, _ in sources]
+
+
+def _fill_cache(sources: Sequence[tuple[Device, Source]], jobs: int | None) -> int:
+    """Each device compiles for itself, as it does for a call."""
+    planned = [
+        Planned(source, toolchain_for(device.target, device.gpu is None, lines=True))
+        for device, source in sources
+    ]
+    _compile_elsewhere(planned, jobs)
+    with ThreadPoolExecutor(builder.job_count(jobs)) as pool:
+        compiled = pool.map(lambda pair: pair[0].compile(pair[1]), sources)
+        return sum(1 for _ in _tracked(compiled, "compiling", len(sources)))
+
+
+def _contents(needed: Sequence[Need], target: str | None) -> Contents:
+    parts = []
+    for op, device, usage in _tracked(needed, "planning", len(needed)):
+        placed = replace(op, _target=target or device.target.name, _emulate=True)
+        parts.append(builder.plan_contents([placed], usage, not target and device.gpu is None))
+    for device in _routers(needed):
+        built_for = target_named(target or device.target.name)
+        parts.append(_plan_routing(built_for, not target and device.gpu is None))
+    return _joined(parts)
 
 
 def _plan_routing(target: Target, emulated: bool) -> Contents:
@@ -117,7 +142,7 @@ def _joined(parts: Sequence[Contents]) -> Contents:
     return Contents(list(modules.values()), [each for part in parts for each in part.programs])
 
 
-def _compiled(modules: Sequence[Planned], jobs: int | None) -> list[Built]:
+def _compile_elsewhere(modules: Sequence[Planned], jobs: int | None) -> None:
     """Processes that were spawned from here would each run the user's script again.
 
     So where they are needed, a new interpreter spawns them, and they fill the kernel cache.
@@ -130,8 +155,6 @@ def _compiled(modules: Sequence[Planned], jobs: int | None) -> list[Built]:
             with worker.stdin:
                 pickle.dump((bare, jobs), worker.stdin)
             list(_tracked(worker.stdout, "compiling", len(modules)))
-    built = builder.compiled(modules, jobs, spawn=False)
-    return list(_tracked(built, "compiling", len(modules)))
 
 
 def _tracked(items: Iterable[T], doing: str, total: int) -> Iterable[T]:
@@ -140,7 +163,7 @@ def _tracked(items: Iterable[T], doing: str, total: int) -> Iterable[T]:
     return track(items, doing, total, console=errors, transient=True, disable=hidden)
 
 
-def _fill_cache() -> None:
+def _serve() -> None:
     """The parent meets an error again, and reports it."""
     with suppress(OpforgeError, KeyboardInterrupt):
         for _ in builder.compiled(*pickle.load(sys.stdin.buffer)):

@@ -33,7 +33,11 @@ class Toolchain:
         return self.platforms[0]
 
 
-def toolchain_for(target: Target, emulated: bool = False) -> Toolchain:
+def toolchain_for(target: Target, emulated: bool = False, lines: bool = False) -> Toolchain:
+    """A line table holds the builder's paths, and the lines of just one of a module's variants.
+
+    So only binaries that stay on this machine have `lines`.
+    """
     if emulated:
         return Toolchain(
             tuple(f"{name}-emulated-{platform.machine()}" for name in target.names),
@@ -53,8 +57,7 @@ def toolchain_for(target: Target, emulated: bool = False) -> Toolchain:
         target.platforms,
         (target.source_suffix, ".bin" if target.successor else target.binary_suffix),
         identity,
-        # A line table holds the builder's paths, and the lines of just one of a module's variants.
-        partial(build, lines=False),
+        partial(build, lines=lines),
         commands[target.vendor],
     )
 

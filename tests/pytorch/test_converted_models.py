@@ -4,6 +4,7 @@ import contextlib
 import copy
 import io
 import weakref
+from types import SimpleNamespace
 
 import pytest
 
@@ -18,6 +19,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import opforge
 from opforge.bundle import builder
+from opforge.bundle.model import _fill_cache
+from opforge.lowering.targets import TARGETS
+from opforge.runtime import nvrtc
+from opforge.runtime.choose import choose_device
 from opforge.torch import convert, products, report
 from opforge.transformers import capture, generate, graphs
 
@@ -268,12 +273,27 @@ def test_a_bundle_holds_all_that_a_model_runs(family, device, tmp_path):
 def test_after_building_nothing_is_compiled(device, tmp_path, monkeypatch):
     monkeypatch.setenv("OPFORGE_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(builder, "needs_processes", lambda *_: True)
+    monkeypatch.setattr(choose_device(emulate=device == "cpu"), "_modules", {})
     model = convert(nn.Sequential(nn.Linear(128, 128))).to(device)
     forget_kernels()
     assert opforge.build_kernels(model, 16, jobs=1) == 2
     built = set(tmp_path.rglob("*"))
     model(normal(0, 9, 256).to(device)[:, :128])
     assert built and set(tmp_path.rglob("*")) == built
+
+
+def test_other_processes_compile_what_a_gpu_would(tmp_path, monkeypatch):
+    """A GPU's binaries have a line table, and a bundle's have none."""
+
+    def load(source):
+        cached.append(nvrtc.loadable(source).cached)
+
+    monkeypatch.setenv("OPFORGE_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(builder, "needs_processes", lambda *_: True)
+    cached, card = [], SimpleNamespace(target=TARGETS["sm_90"], gpu=0, compile=load)
+    op = opforge.load("std.gemm", target="sm_90").op()
+    source = op._sources(op._resolve("sm_90"), card.target)[0]
+    assert _fill_cache([(card, source)], jobs=1) == 1 and cached == [True]
 
 
 def test_a_real_model_keeps_its_meaning():
