@@ -125,11 +125,19 @@ def coef(op: ir.Embedding) -> Routine:
     return _formula("Coef", op, _LOOKUP, op.coef)
 
 
-def slope(op: ir.Embedding) -> Routine:
+def _slope(op: ir.Embedding) -> ir.Formula:
     coef, taken = op.coef, [*value_slots(op), "step", "bag_len", "sample_weight"]
     seed = coef.result, nodes.const(1.0, coef.result.loc)
     derived = gradients(coef.equations, [seed], ["sample_weight"], taken, "coef")
-    return _formula("Slope", op, _LOOKUP, derived.formula("sample_weight"))
+    return derived.formula("sample_weight")
+
+
+def slope(op: ir.Embedding) -> Routine:
+    return _formula("Slope", op, _LOOKUP, _slope(op))
+
+
+def slope_reads_weight(op: ir.Embedding) -> bool:
+    return "sample_weight" in ir.inputs_of(_slope(op))
 
 
 def upstream(op: ir.Embedding) -> Routine:

@@ -131,6 +131,7 @@ def _lookup(
     constants = batch_constants(plan, types) | _team_constants(plan, row_class, threads)
     constants |= {
         "UNROLL": max(1, min(plan.tuning.lookup_unroll, 32 // max(row_words, 1))),
+        "READS_WEIGHTS": plan.weighted and (visit != "dot" or hooks.slope_reads_weight(op)),
         "STAGED": _STAGED * (1 + narrow),
         "LONG_BAG": _LONG_BAG,
     }
