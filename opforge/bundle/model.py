@@ -92,14 +92,18 @@ def _routers(needed: Sequence[Need]) -> set[Device]:
 
 
 def _sources(needed: Sequence[Need]) -> list[tuple[Device, Source]]:
-    """The modules that each device will load."""
+    """The modules that the devices will load, each with one device that can compile it."""
     programs = [(device, routing.program(device.target)) for device in _routers(needed)]
     for op, device, usage in _tracked(needed, "planning", len(needed)):
         found = tensor_programs(op._on(device), usage, device.gpu is None)
         programs += [(device, each.program) for each in found]
     # The cache tells apart equal texts that come from different lines of specs.
-    sources = {(device, s, s.origins): None for device, each in programs for s in each.modules}
-    return [(device, source) for device, source, _ in sources]
+    sources = {
+        (source, source.origins, device.gpu is None): (device, source)
+        for device, program in programs
+        for source in program.modules
+    }
+    return list(sources.values())
 
 
 def _fill_cache(sources: Sequence[tuple[Device, Source]], jobs: int | None) -> int:

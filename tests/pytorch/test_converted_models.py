@@ -19,10 +19,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import opforge
 from opforge.bundle import builder
-from opforge.bundle.model import _fill_cache
+from opforge.bundle.model import _fill_cache, _sources
+from opforge.bundle.usage import Usage
 from opforge.lowering.targets import TARGETS
 from opforge.runtime import nvrtc
 from opforge.runtime.choose import choose_device
+from opforge.runtime.emulator.device import Emulator
 from opforge.torch import convert, products, report
 from opforge.transformers import capture, generate, graphs
 
@@ -294,6 +296,13 @@ def test_other_processes_compile_what_a_gpu_would(tmp_path, monkeypatch):
     op = opforge.load("std.gemm", target="sm_90").op()
     source = op._sources(op._resolve("sm_90"), card.target)[0]
     assert _fill_cache([(card, source)], jobs=1) == 1 and cached == [True]
+
+
+def test_devices_of_one_kind_share_their_modules():
+    op = opforge.load("std.quantize_row", emulate=True).op()
+    usage = Usage(shapes=[(range(1, 17), range(128, 129))])
+    needed = [(op, Emulator(TARGETS["sm_90"]), usage) for _ in range(2)]
+    assert len(_sources(needed)) == len(_sources(needed[:1])) > 0
 
 
 def test_a_real_model_keeps_its_meaning():
