@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from opforge import ArgumentError, SpecError, load, loads
+from opforge.bundle.usage import Usage, tensor_programs
 from opforge.cli import main
 from opforge.lowering.quantizer import emit
 from opforge.lowering.quantizer.plan import plan
@@ -181,3 +182,9 @@ def test_graph_replay_past_two_to_the_31(kind):
 def test_a_bound_that_is_not_above_zero_is_refused(kind, bound):
     with pytest.raises(ArgumentError, match=r"refuses bound=.*largest magnitude"):
         load(f"std.quantize_{kind}", emulate=True).op()(normal(0, (2, 8), BF16), bound=bound)
+
+
+def test_rows_of_many_lengths_share_few_kernels():
+    usage = Usage(shapes=[(range(16, 17), range(n, n + 1)) for n in range(1, 4001, 7)])
+    needed = tensor_programs(load("std.quantize_row", emulate=True).op(), usage, False)
+    assert 0 < len({source for each in needed for source in each.program.modules}) <= 18
