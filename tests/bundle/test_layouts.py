@@ -24,6 +24,7 @@ KNOWN = {
     ("embedding", 3): "c4a54243d2a5",
     ("embedding", 4): "0366d082cbdc",
     ("embedding", 5): "0366d082cbdc",
+    ("embedding", 6): "ea34cf16010d",
     ("gemm", 1): "8ccebd7a56f4",
     ("clear_batch", 1): "762e15fd6d00",
     ("quantizer", 1): "79a0823c9a21",

@@ -182,3 +182,18 @@ def test_schedule_changes_the_kernel_but_not_the_result(emulate):
     source = opforge.loads(spec).op().source()
     assert all(f"int {line};" in source for line in ("THREADS = 256", "PIECES = 2", "UNROLL = 1"))
     train(make(emulate, [(40, 128)], spec), ragged(1, bags=200), skew=True)
+
+
+@pytest.mark.parametrize(
+    ("rules", "threads", "per_lane"),
+    [
+        ("require threads <= 128", 128, 8),
+        ("require smem <= 10000", 64, 8),
+        ("tune per_lane in {4, 8}; require threads * per_lane <= 1024", 256, 4),
+    ],
+)
+def test_a_knob_that_is_not_tuned_moves_only_if_it_must(emulate, rules, threads, per_lane):
+    spec = "import std.sgd (sgd)\nembedding e {\ntable w[d]: f32\nupdate sgd\n}"
+    group = make(emulate, [(40, 128)], spec + f'\nschedule e {{\n{rules} because "a reason"\n}}')
+    assert (group._plan.tuning.threads, group._plan.tuning.per_lane) == (threads, per_lane)
+    train(group, ragged(1, bags=200), steps=1, skew=True)

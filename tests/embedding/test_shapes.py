@@ -40,6 +40,31 @@ def test_hot_rows(emulate, rows, dim):
     train(make(emulate, [(rows, dim)]), ragged(1, bags=2000, longest=21), steps=1)
 
 
+COUNTING = """optimizer o(lr) {
+  state seen: i32 = 0
+  seen' = seen + count
+  w'[d] = w[d] + lr * g[d]
+}"""
+
+
+@pytest.mark.parametrize("least_tiles", [1, 10**6])
+@pytest.mark.parametrize("dim", [4, 24, 128, 600])
+def test_runs_that_start_and_end_around_a_tiles_cuts(emulate, dim, least_tiles):
+    """Parts have 16 lookups or more, and tiles up to 1,024. Sums of whole numbers are exact."""
+    rng = np.random.default_rng(dim)
+    near = [2**bits + more for bits in range(1, 8) for more in (-1, 0, 1)]
+    counts = np.r_[[16, 16, 17, 15, 32, 33, 31], rng.permutation(near * 2), 1100, [1] * 70]
+    group = make(emulate, [Table(2000, dim, init=0)], COUNTING, lr=1)
+    object.__setattr__(group._plan.tuning, "least_tiles", least_tiles)
+    ids = rng.permutation(np.repeat(np.arange(len(counts)), counts))
+    grad = rng.integers(-9, 10, (len(ids), dim)).astype("f")
+    group.backward(grad, ids, np.arange(len(ids) + 1))
+    expected = np.zeros((2000, dim))
+    np.add.at(expected, ids, grad)
+    assert np.array_equal(group.read(0), expected)
+    assert group.read(0, state="seen")[: len(counts)].tolist() == counts.tolist()
+
+
 @pytest.mark.parametrize("wt", ["f32", "f16"])
 def test_large_tiles(emulate, wt):
     """As a large batch gets them."""

@@ -51,7 +51,7 @@ def test_lanes_meet_in_registers_and_records_are_scalar(target):
     tiles, sort = modules(target, "f16")[0]["tiles"], modules(target, "mixed")[2]["sort"]
     assert tiles.count(r"v_\w+_dpp .*row_mirror") and tiles.count("v_readfirstlane")
     assert sort.count("v_mbcnt_hi") and sort.count(r"v_\w+_dpp")
-    assert not tiles.count("ds_bpermute|ds_swizzle")
+    assert tiles.count("ds_bpermute|ds_swizzle") == 3  # All for the list of a tile, none for a row.
     assert sort.count("ds_bpermute|ds_swizzle") == 4  # One for each four ids, to find their bags.
     # The table's record and its pointers, at a place that the kernel computes.
     assert tiles.assembly.partition("v_readfirstlane")[2].count("s_load_dwordx4") >= 2
@@ -59,8 +59,8 @@ def test_lanes_meet_in_registers_and_records_are_scalar(target):
 
 @pytest.mark.parametrize("target", AMD)
 def test_a_runs_gradients_are_all_asked_for_before_the_first_wait(target):
-    """A row with its first gradient; then a loop for short runs, and two for long ones."""
-    assert gathers(modules(target, "f16")[0]["tiles"].assembly) == [2] + [4] * 5
+    """A stretch's first few, and then its loop."""
+    assert gathers(modules(target, "f16")[0]["tiles"].assembly) == [4, 4]
 
 
 def gathers(assembly):

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from opforge.dsl import ir
-from opforge.lowering.embedding.tuning import Tuning, tuning_for
+from opforge.lowering.embedding.tuning import MOST_LANES, Tuning, tuning_for
 from opforge.lowering.targets import Target
 
 MOST_DIM = 4096
@@ -19,7 +19,6 @@ MOST_ROWS = 2**32 - 1
 NO_ROW = 2**32 - 1
 PLACEMENTS = ("device", "host", "cached")
 _LEAST_CHUNK = 512  # A longer bag may be cut into chunks, which spread over the chip.
-_MOST_LANES = 256
 
 
 @dataclass(frozen=True)
@@ -181,11 +180,12 @@ def plan_group(
 ) -> GroupPlan:
     tuning = tuning or tuning_for(op, target)
     widest_vec = min(tuning.vector_bytes // op.table.dtype.size, tuning.per_lane)
+    block = min(tuning.threads, tuning.lookup_threads)
 
     def lane_shape(number: int) -> tuple[int, int, bool]:
         dim = shapes[number].dim
-        held = max(tuning.per_lane, _power_of_two(dim / _MOST_LANES))
-        return math.gcd(dim, widest_vec), held, dim > held * tuning.threads
+        held = max(tuning.per_lane, _power_of_two(dim / MOST_LANES))
+        return math.gcd(dim, widest_vec), held, dim > held * block
 
     tables: list[PlacedTable] = []
     classes = []

@@ -7,6 +7,7 @@ takes a batch has the inputs `BATCH`, and then those that `JOBS` lists.
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from statistics import harmonic_mean
 from typing import Any
 
 from opforge.dsl import ir
@@ -105,6 +106,7 @@ def constants(plan: GroupPlan) -> dict[str, Any]:
         "chunk_stride": max(table.dim for table in plan.tables) + 3 & -4,
         "least_chunk": min(table.chunk for table in plan.tables),
         "mean_dim": plan.width // len(plan.features),
+        "mean_teams": round(harmonic_mean([plan.tables[s].teams for s in plan.feature_slots])),
         "dims": sum(table.dim for table in plan.tables),
     }
 
@@ -222,9 +224,9 @@ def _sort_scratch(build: Builder, plan: GroupPlan) -> None:
     build.let("tile_size", _tile_size(tuning))
     build.let("tile_capacity", "room // tile_size + span_count")
     build.let("group_capacity", f"tile_capacity // {GROUP} + table_count")
-    enough = tuning.least_tiles * teams
-    choices = f"{largest} if room >= {_HUGE * enough * largest // 2} else "
-    choices += "".join(f"{share} if room >= {enough * share} else " for share in shares)
+    each = build.let("ids_for_a_team", f"room // ({tuning.least_tiles} * mean_teams)")
+    choices = f"{largest} if {each} >= {_HUGE * largest // 2} else "
+    choices += "".join(f"{share} if {each} >= {share} else " for share in shares)
     build.let("team_share", f"{choices}{smallest}")
     # The tiles that the sort lists for the update are no smaller.
     least_tile = f"min(max({teams} * team_share, {LEAST_UPDATE_TILE}), {tuning.most_tile})"

@@ -21,11 +21,11 @@ _STAGED = 4  # Ids that a lane of a lookup reads at once. In a narrow team it re
 _BAG_WORK = 4  # A bag takes as long as so many more ids in it.
 _NEAR = 8  # A team adds this many partial sums of a run by itself.
 _REGISTER_FILE = 65536
-_CROSSING_REGISTERS = 128
+_CROSSING_REGISTERS = 80
 _DIRECTORY_REGISTERS = 16
-_SPARE_REGISTERS = 8  # The plainest updates do without them, and gain a block on each processor.
+_HEAVY_ROW_REGISTERS = 8  # Memory bounds such an update, and serves fewer blocks better.
 _STAGE_REGISTERS = 8  # For sample weights, and for a narrow team's further ids.
-_BAG_REGISTERS = 8  # For a pooling's own equations, beside their arrays.
+_BAG_REGISTERS = 8  # For the gradient of a pooling's own equations, beside their arrays.
 _IN_STEP_REGISTERS = 48  # More, if a pass over a bag reduces each row.
 _BLOCK_REGISTERS = 16  # For an update with blocks of columns.
 BATCH_RECORDS = (records.TABLE, records.SPAN, records.FAULT)
@@ -137,7 +137,8 @@ def _lookup(
     }
     arguments = records.SAVING if "saved" in gives else records.LOOKUP
     if pooling:
-        registers += _BAG_REGISTERS + row_class.vec * row_class.pieces * pooling.arrays
+        arrays = pooling.arrays + (-1 if "output" in gives else 1)  # A sum has one; dy is one more.
+        registers += row_class.vec * row_class.pieces * arrays
         registers += _IN_STEP_REGISTERS * pooling.in_step
         constants |= _saved_constants(op) if "saved" in gives else {}
     return render_module(
@@ -212,25 +213,15 @@ def update_source(
         "IO_ALIGN": types.io_align,
         "UNROLL": tuning.unroll,
         "AHEAD": tuning.rounds_ahead,
-        "SHORT_RUN": tuning.short_run,
+        "LEAST_PART": tuning.least_part,
         "TILE_ROUNDS": tuning.most_tile // threads,
         "NEAR": _NEAR,
     }
-    held = row_class.vec * row_class.pieces
-    state_registers = held * sum(slot.per_element and slot.block == 1 for slot in slots[1:])
-    registers = tuning.update_registers + state_registers + _DIRECTORY_REGISTERS * bool(cache)
-    if not (state_registers or slots[2:] or cache or plan.scaled or constants["WIDE"]):
-        registers -= _SPARE_REGISTERS
-    given, has_blocks = hooks.given(op.optimizer), hooks.has_blocks(op.optimizer)
-    registers += _BLOCK_REGISTERS * has_blocks + held * any(g.input.per_element for g in given)
+    given, registers = hooks.given(op.optimizer), _update_registers(plan, op, row_class)
     pooling, arguments = None, records.POOLED_UPDATE if op.pooling else records.UPDATE
     if op.pooling:
         pooling = _lookup_gradient(plan, row_class)
         constants |= _saved_constants(op) | {"UNROLL": min(tuning.unroll, 2)}
-        registers += _BAG_REGISTERS
-        if pooling.reads_row or "float" in pooling.arrays:  # Positions are mostly single bytes.
-            arrays = len(pooling.arrays) + bags.saved_by(op).by_forward
-            registers += held * (1 + arrays + pooling.reads_row)
     return render_module(
         "update",
         name,
@@ -244,17 +235,35 @@ def update_source(
         pooling=pooling,
         slots=slots,
         given=given,
-        has_blocks=has_blocks,
+        has_blocks=hooks.has_blocks(op.optimizer),
         counts=any(each.input.name == COUNT for each in given),
         draws=any(each.input.name in NOISE for each in given),
         by_table=update.by_table,
         aggregates=aggregates,
         unscale=None if is_sink else hooks.value_slots(op).get(hooks.UNSCALE),
-        crossing_blocks=_blocks(plan, _CROSSING_REGISTERS, row_class, threads),
+        crossing_blocks=_blocks(plan, max(registers, _CROSSING_REGISTERS), row_class, threads),
         blocks=_blocks(plan, registers, row_class, threads),
         cache=cache,
         group_cache=cache_form(op, plan.cached and not is_sink),
     )
+
+
+def _update_registers(plan: GroupPlan, op: ir.Embedding, row_class: RowClass) -> int:
+    assert op.optimizer is not None
+    held = row_class.vec * row_class.pieces
+    arrays = sum(slot.per_element and slot.block == 1 for slot in hooks.slots(op)[1:])
+    arrays += any(given.input.per_element for given in hooks.given(op.optimizer))
+    registers = plan.tuning.update_registers + _BLOCK_REGISTERS * hooks.has_blocks(op.optimizer)
+    registers += _DIRECTORY_REGISTERS * (row_class.cached and op is plan.op)
+    if op.pooling:
+        saved = bags.saved_by(op)
+        registers += _BAG_REGISTERS
+        # Positions are mostly single bytes.
+        if saved.reads_row or any(each.kind == "real" for each in saved.arrays):
+            arrays += 1 + len(saved.arrays) + saved.by_forward + saved.reads_row
+    elif held * op.table.dtype.size > 16:
+        registers += _HEAVY_ROW_REGISTERS
+    return registers + held * arrays
 
 
 def _saved_constants(op: ir.Embedding) -> dict[str, int]:

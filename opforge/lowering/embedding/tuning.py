@@ -1,5 +1,6 @@
 """The embedding kernels' schedule: good values, moved where a spec's `schedule` asks."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from itertools import product
 
@@ -9,11 +10,13 @@ from opforge.dsl.reference import evaluate
 from opforge.errors import VariantError
 from opforge.lowering.targets import Target
 
+MOST_LANES = 256  # That share a row.
+
 
 @dataclass(frozen=True)
 class Tuning:
     # A spec's schedule can set these three.
-    threads: int = 128  # In a block of the update; a wide row may need more.
+    threads: int = 256  # In a block of the update; a wide row may need more.
     per_lane: int = 8  # Elements of a row that a lane holds; a wide row may need more.
     unroll: int = 4  # Gradients that a lane of the update has in flight.
 
@@ -21,10 +24,10 @@ class Tuning:
     narrow_row: int = 128  # Up to so many bytes, a team reads a row in one instruction.
     update_registers: int = 64
     rounds_ahead: int = 1  # How far the update prefetches rows.
-    short_run: int = 16
+    least_part: int = 16  # Lookups, of a run that is cut for several teams.
     team_share: int = 32  # Lookups for each team in a tile of the update, in a large batch.
-    least_tiles: int = 4096  # A small batch gets smaller tiles, to have about this many.
-    most_tile: int = 512
+    least_tiles: int = 1536  # A small batch gets smaller tiles, to have about this many.
+    most_tile: int = 1024
     lookup_threads: int = 128
     lookup_unroll: int = 4
     lookup_registers: int = 64
@@ -42,7 +45,7 @@ class Tuning:
     @property
     def update_shared_bytes(self) -> int:
         """An upper bound for a block: a partial sum for each team, and the tile's lists."""
-        return 4 * self.per_lane * self.threads + 16 * self.most_tile + 256
+        return 4 * self.per_lane * self.threads + 24 * self.most_tile + 1024
 
     def knob_values(self, target: Target) -> dict[str, int]:
         """All that a schedule's rules can read."""
@@ -58,26 +61,41 @@ def _default(target: Target) -> Tuning:
     if target.name != "sm_90":  # With fewer, their walk over bags would spill.
         tuning = replace(tuning, light_lookup_registers=56)
     if target.cdna:  # A block keeps its four waves, and there is no instruction to prefetch with.
-        tuning = replace(tuning, threads=256, lookup_threads=256, rounds_ahead=0)
+        tuning = replace(tuning, lookup_threads=256, rounds_ahead=0)
+        tuning = replace(tuning, most_tile=512)  # Listing more lookups would cost a SIMD a wave.
     return tuning
 
 
-def tuning_for(op: ir.Embedding, target: Target) -> Tuning:
-    """The legal point of the spec's schedule that is nearest to the default."""
-    default, knobs = _default(target), dict(op.schedule.knobs)
+def _moved(default: Tuning, knobs: dict[str, int]) -> Tuning:
+    """A smaller block takes smaller tiles, and more of them."""
+    fewer = default.threads // knobs["threads"]
+    most_tile = max(default.most_tile // fewer, MOST_LANES)
+    return replace(default, **knobs, most_tile=most_tile, least_tiles=default.least_tiles * fewer)
 
-    def distance(tuning: Tuning) -> float:
-        ratios = [getattr(tuning, knob) / getattr(default, knob) for knob in knobs]
+
+def tuning_for(op: ir.Embedding, target: Target) -> Tuning:
+    """The legal point of the spec's schedule that is nearest to the default.
+
+    A knob that it does not tune moves only if no point is legal otherwise.
+    """
+    default, tuned = _default(target), dict(op.schedule.knobs)
+    if not (tuned or op.schedule.constraints):
+        return default
+    knobs = {**KNOBS["embedding"], **tuned}
+
+    def distance(tuning: Tuning, names: Iterable[str]) -> float:
+        ratios = [getattr(tuning, knob) / getattr(default, knob) for knob in names]
         return float(sum(max(ratio, 1 / ratio) for ratio in ratios))
 
     def broken(tuning: Tuning) -> list[str]:
         values = tuning.knob_values(target)
         return [c.reason for c in op.schedule.constraints if not evaluate(c.condition, values)]
 
-    points = [
-        replace(default, **dict(zip(knobs, p, strict=True))) for p in product(*knobs.values())
-    ]
-    best = min(points, key=lambda tuning: (len(broken(tuning)), distance(tuning)))
+    def rank(tuning: Tuning) -> tuple[int, float, float]:
+        return len(broken(tuning)), distance(tuning, knobs.keys() - tuned), distance(tuning, tuned)
+
+    points = (dict(zip(knobs, values, strict=True)) for values in product(*knobs.values()))
+    best = min((_moved(default, point) for point in points), key=rank)
     if reasons := broken(best):
         raise VariantError(f"no point of {op.name}'s schedule is legal: {'; '.join(reasons)}")
     return best

@@ -55,6 +55,7 @@ template <class T> T* of_emu_aligned(T* p) {
 template <class T, class U> T atomicExch(T* p, U x) { const T old = *p; *p = x; return old; }
 template <class T> T atomicCAS(T* p, T expected, T x) { return atomicExch(p, *p == expected ? x : *p); }
 template <class T, class U> T atomicAdd(T* p, U x) { return atomicExch(p, *p + x); }
+inline unsigned atomicInc(unsigned* p, unsigned last) { return atomicExch(p, *p < last ? *p + 1 : 0); }
 template <class T, class U> T atomicOr(T* p, U x) { return atomicExch(p, *p | x); }
 template <class T, class U> T atomicMax(T* p, U x) { return atomicExch(p, *p > T(x) ? *p : T(x)); }
 template <class T, class U> T atomicMin(T* p, U x) { return atomicExch(p, *p < T(x) ? *p : T(x)); }
