@@ -63,6 +63,17 @@ def test_a_runs_gradients_are_all_asked_for_before_the_first_wait(target):
     assert gathers(modules(target, "f16")[0]["tiles"].assembly) == [4, 4]
 
 
+@pytest.mark.parametrize("target", AMD)
+def test_a_row_and_its_first_gradients_take_one_trip_to_memory(target):
+    """After the row's load, the code branches to one lookup's gradient, or to several."""
+    load, assembly = "global_load_dwordx4", modules(target, "f16")[0]["tiles"].assembly
+    branching = assembly.split(load)[1]
+    labels = set(re.findall(r"branch\w* (\.LBB\w+)", branching))
+    blocks = [assembly.partition(f"\n{label}:")[2].partition("\n.LBB")[0] for label in labels]
+    assert "vmcnt" not in branching
+    assert sorted(b.partition("vmcnt")[0].count(load) for b in blocks if load in b) == [1, 4]
+
+
 def gathers(assembly):
     """The lengths of the runs of 16-byte loads that no wait for memory, nor a branch, cuts."""
     counts = (part.count("global_load_dwordx4") for part in re.split("vmcnt|branch", assembly))
