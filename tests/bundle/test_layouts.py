@@ -25,14 +25,14 @@ KNOWN = {
     ("embedding", 4): "0366d082cbdc",
     ("embedding", 5): "0366d082cbdc",
     ("embedding", 6): "ea34cf16010d",
+    ("embedding", 7): "dd640f51652f",
     ("gemm", 1): "8ccebd7a56f4",
     ("clear_batch", 1): "762e15fd6d00",
     ("quantizer", 1): "79a0823c9a21",
 }
 TUNING = Tuning(
     **{"threads": 128, "per_lane": 8, "vector_bytes": 16, "team_share": 32, "least_tiles": 4096},
-    **{"most_tile": 512, "lookup_threads": 64, "sort_threads": 256, "sort_items": 16},
-    most_digit_bits=10,
+    **{"most_tile": 512, "lookup_threads": 64, "sort_items": 16},
     least_sort_tiles=128,
 )
 SHAPES = (

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from opforge import BatchError
+from opforge import BatchError, Table
 from tests.embedding.helpers import everything, make
 
 SHAPES = [(500, 16), (90, 16)]
@@ -74,6 +74,23 @@ def test_garbage_offsets_touch_only_rows_that_the_ids_name(emulate, pooling):
     for table in (0, 1):
         assert np.isfinite(group.read(table)).all()
         np.testing.assert_array_equal(group.read(table)[40:], before[table][40:])
+
+
+def test_faults_among_many_tiles_skip_only_their_own_lookups(emulate):
+    tables, rng = [Table(600, 4, init=0)] * 2, np.random.default_rng(0)
+    group = make(emulate, tables, "std.sgd", {"weighted": True}, lr=1)
+    ids, offsets = rng.integers(0, 600, 12_000), np.arange(1201) * 10
+    weights = rng.integers(1, 4, len(ids)).astype(np.float32)
+    counted = weights.copy()
+    ids[::777], counted[::777] = 600, 0
+    for position in (3, 205, 600, 1000):
+        offsets[position], counted[10 * position - 10 : 10 * position + 10] = -1, 0
+    with pytest.raises(BatchError):
+        group.backward(np.ones((600, 8), np.float32), ids, offsets, weights)
+        group.check()
+    for table, own in enumerate(np.split(np.arange(len(ids)), 2)):
+        sums = np.bincount(ids[own], counted[own], 601)[:600]
+        np.testing.assert_array_equal(group.read(table)[:, 0], -sums)
 
 
 def test_ids_outside_every_bag_are_ignored(emulate):

@@ -30,8 +30,18 @@ def test_any_dims_in_one_group(emulate, dims, variant):
 @pytest.mark.parametrize("id_type", [np.int32, np.int64])
 @pytest.mark.parametrize("skew", [False, True])
 def test_tables_that_take_one_two_and_three_passes(emulate, id_type, skew):
-    group = make(emulate, [(3, 4), (1024, 4), (1025, 4), (70_000, 4), (1_100_000, 4), (1, 4)])
+    group = make(emulate, [(3, 4), (512, 4), (513, 4), (70_000, 4), (1_100_000, 4), (1, 4)])
     train(group, ragged(6, bags=900, longest=21), steps=1, skew=skew, id_type=id_type)
+
+
+@pytest.mark.parametrize(
+    ("pooling", "weighted"),
+    [("sum", False), ("sum", True), ("mean", False), ("mean", True), ("none", False)],
+)
+def test_batches_whose_pairs_the_sort_packs(emulate, pooling, weighted):
+    tables = [Table(600, 4, init=1, padding_id=7919 % 600), Table(300_000, 4, init=1)]
+    group = make(emulate, tables, variant={"pooling": pooling, "weighted": weighted})
+    train(group, ragged(2, bags=500, longest=21), steps=1, skew=True)
 
 
 @pytest.mark.parametrize("dim", [4, 128])

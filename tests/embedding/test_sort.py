@@ -36,15 +36,15 @@ def sort(group, batch, **tuning):
         return device.download(pairs).view(np.uint32).reshape(-1, 2)
 
 
-def check(emulate, lengths, **tuning):
-    group = make(emulate, TABLES, "std.sgd", features=FEATURES)
+def check(emulate, lengths, tables=TABLES, features=FEATURES, skew=True, **tuning):
+    group = make(emulate, tables, "std.sgd", features=features)
     rng, size = np.random.default_rng(0), len(lengths[0])
-    batch, _ = draw(rng, group, lengths, FEATURES, skew=True)
-    feature, sample = np.divmod(np.repeat(np.arange(size * len(FEATURES)), np.ravel(lengths)), size)
-    table = np.take(FEATURES, feature)
+    batch, _ = draw(rng, group, lengths, features, skew=skew)
+    feature, sample = np.divmod(np.repeat(np.arange(size * len(features)), np.ravel(lengths)), size)
+    table = np.take(features, feature)
     batch.ids[(table == 3) & (rng.random(len(table)) < 0.8)] = 5
-    found, places = sort(group, batch, **tuning), sample * len(FEATURES) + feature
-    for number, own in enumerate(TABLES):
+    found, places = sort(group, batch, **tuning), sample * len(features) + feature
+    for number, own in enumerate(tables):
         live = np.flatnonzero((table == number) & (batch.ids != own.padding_id))
         order, start = live[np.argsort(batch.ids[live], kind="stable")], (table < number).sum()
         expected = np.stack([batch.ids[order], places[order]], 1)
@@ -53,9 +53,22 @@ def check(emulate, lengths, **tuning):
 
 @pytest.mark.parametrize("least_sort_tiles", [1, 10, 128])
 def test_it_is_stable_with_tiles_of_every_size(emulate, least_sort_tiles):
-    """With the smallest, one table has more tiles than are scanned together."""
+    """One table's pairs take two words between passes, since it has two features."""
     lengths = np.random.default_rng(1).poisson([[9], [20], [3], [16], [7]], (5, 1000))
     check(emulate, lengths, least_sort_tiles=least_sort_tiles)
+
+
+@pytest.mark.parametrize("skew", [False, True])
+def test_tiles_look_back_through_several_eras(emulate, skew):
+    """An era has 16 tiles here, and the tables have about 17, 36, 34 and 18."""
+    lengths = np.random.default_rng(1).poisson([[34], [39], [68], [33], [36]], (5, 1000))
+    check(emulate, lengths, skew=skew, fan_bits=1)
+
+
+@pytest.mark.parametrize("bags", [2**16, 2**16 + 1])
+def test_pairs_that_just_fit_a_word_and_just_do_not(emulate, bags):
+    """Two digits of eight bits, and the number of a bag."""
+    check(emulate, np.ones((1, bags), int), [Table(2**21 + 1, 4, init=0)], [0], skew=False)
 
 
 def test_it_is_stable_in_waves_of_64():
@@ -66,7 +79,13 @@ def test_it_is_stable_in_waves_of_64():
 
 @pytest.mark.gpu
 def test_it_is_stable_with_far_more_tiles_than_blocks():
-    check(False, np.random.default_rng(1).poisson([[9], [70], [30], [1], [20]], (5, 65536)))
+    check(False, np.random.default_rng(1).poisson([[9], [130], [30], [9], [20]], (5, 65536)))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("bags", [2**11, 2**13])
+def test_four_passes_with_pairs_of_one_word_and_of_two(bags):
+    check(False, np.full((1, bags), 300), [Table(2**27 + 9, 4, init=0)], [0], skew=False)
 
 
 @pytest.mark.nvidia

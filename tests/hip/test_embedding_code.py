@@ -52,7 +52,7 @@ def test_lanes_meet_in_registers_and_records_are_scalar(target):
     assert tiles.count(r"v_\w+_dpp .*row_mirror") and tiles.count("v_readfirstlane")
     assert sort.count("v_mbcnt_hi") and sort.count(r"v_\w+_dpp")
     assert tiles.count("ds_bpermute|ds_swizzle") == 3  # All for the list of a tile, none for a row.
-    assert sort.count("ds_bpermute|ds_swizzle") == 4  # One for each four ids, to find their bags.
+    assert sort.count("ds_bpermute|ds_swizzle") == 2  # One for each four ids, to find their bags.
     # The table's record and its pointers, at a place that the kernel computes.
     assert tiles.assembly.partition("v_readfirstlane")[2].count("s_load_dwordx4") >= 2
 

@@ -15,8 +15,7 @@ import numpy as np
 from opforge.lowering.embedding.plan import GroupPlan
 
 LEAST_UPDATE_TILE = 32
-LEAST_ITEMS = 8  # For each thread, in a tile of the sort.
-GROUP = 16  # Tiles of the sort whose counts are scanned together.
+LEAST_ITEMS = 4  # For each thread, in a tile of the sort.
 
 
 @dataclass(frozen=True, slots=True)

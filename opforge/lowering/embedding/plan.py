@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from opforge.dsl import ir
-from opforge.lowering.embedding.tuning import MOST_LANES, Tuning, tuning_for
+from opforge.lowering.embedding.tuning import DIGIT_BITS, MOST_LANES, Tuning, tuning_for
 from opforge.lowering.targets import Target
 
 MOST_DIM = 4096
@@ -124,15 +124,6 @@ class GroupPlan:
         return max(table.passes for table in self.tables)
 
     @cached_property
-    def digit_bits(self) -> int:
-        """At least 8, so that most groups share a sort."""
-        return max(8, *(table.digit_bits for table in self.tables))
-
-    @cached_property
-    def bins(self) -> int:
-        return max(1 << self.digit_bits, self.tuning.sort_threads)
-
-    @cached_property
     def class_slots(self) -> tuple[int, ...]:
         """The first of each class, and one past the last."""
         return (*(row_class.slots.start for row_class in self.classes), len(self.tables))
@@ -207,16 +198,16 @@ def plan_group(
             cached=any(shapes[number].placement == "cached" for number in numbers),
         )
         classes.append(row_class)
-        tables += [_place(number, shapes[number], row_class, tuning) for number in numbers]
+        tables += [_place(number, shapes[number], row_class) for number in numbers]
     slots = {table.number: slot for slot, table in enumerate(tables)}
     feature_slots = tuple(slots[number] for number in feature_tables)
     return GroupPlan(op, target, tuning, tuple(tables), tuple(classes), feature_slots)
 
 
-def _place(number: int, shape: TableShape, row_class: RowClass, tuning: Tuning) -> PlacedTable:
+def _place(number: int, shape: TableShape, row_class: RowClass) -> PlacedTable:
     lanes = _power_of_two(shape.dim / (row_class.vec * row_class.pieces))
     key_bits = max((shape.rows - 1).bit_length(), 1) if shape.trained else 1
-    passes = -(-key_bits // tuning.most_digit_bits)
+    passes = -(-key_bits // DIGIT_BITS)
     return PlacedTable(
         number,
         shape.rows,

@@ -12,10 +12,10 @@ from typing import Any
 
 from opforge.dsl import ir
 from opforge.lowering.embedding import bags, cache, hooks, records, sources
-from opforge.lowering.embedding.layout import GROUP, LEAST_ITEMS, LEAST_UPDATE_TILE, Part
+from opforge.lowering.embedding.layout import LEAST_ITEMS, LEAST_UPDATE_TILE, Part
 from opforge.lowering.embedding.plan import GroupPlan
 from opforge.lowering.embedding.sources import THREADS, BatchTypes, tables_of
-from opforge.lowering.embedding.tuning import Tuning
+from opforge.lowering.embedding.tuning import SORT_THREADS, Tuning
 from opforge.lowering.program import Builder, Expression, Program
 from opforge.lowering.source import Source
 
@@ -34,6 +34,7 @@ _IDS_FOR_A_BLOCK = 768  # Of a lookup, at most.
 _PARTIALS_FOR_AN_ID, _LEAST_PARTIALS = 8, 2**22
 _HUGE = 16  # A batch with so many times the least tiles gets larger ones.
 _AGGREGATE_BLOCKS = 512
+_CLEARED_TABLES = 8  # A checker of the sort's offsets also clears so many tables' counts.
 _KEPT = ("kept_ids", "kept_offsets", "kept_weights")
 _MENDING = ("mends", "repairs")
 _SAVED = ("saved_arrays", "saved_notes")  # Null, or where a forward leaves what the update needs.
@@ -88,7 +89,7 @@ def form(plan: GroupPlan) -> str:
     ]
     unused, slots = {p.name for p in plan.op.params if not p.used}, hooks.value_slots(plan.op)
     values = ",".join(str(slot) for name, slot in slots.items() if name not in unused)
-    whole = f"rows={','.join(classes)} digit_bits={plan.digit_bits} values={values}"
+    whole = f"rows={','.join(classes)} values={values}"
     return whole + " padded" * plan.padded
 
 
@@ -209,9 +210,9 @@ def _lookup(build: Builder, plan: GroupPlan, types: BatchTypes, job: str, when: 
 
 def _tile_size(tuning: Tuning) -> str:
     """Of the sort: the largest of which a batch has enough."""
-    size = tuning.sort_threads * LEAST_ITEMS
+    size = SORT_THREADS * LEAST_ITEMS
     choices = str(size)
-    while (size := 2 * size) <= tuning.sort_threads * tuning.sort_items:
+    while (size := 2 * size) <= SORT_THREADS * tuning.sort_items:
         choices = f"{size} if room >= {size * tuning.least_sort_tiles} else {choices}"
     return choices
 
@@ -223,7 +224,6 @@ def _sort_scratch(build: Builder, plan: GroupPlan) -> None:
     build.let("room", "capacity(id_count)")
     build.let("tile_size", _tile_size(tuning))
     build.let("tile_capacity", "room // tile_size + span_count")
-    build.let("group_capacity", f"tile_capacity // {GROUP} + table_count")
     each = build.let("ids_for_a_team", f"room // ({tuning.least_tiles} * mean_teams)")
     choices = f"{largest} if {each} >= {_HUGE * largest // 2} else "
     choices += "".join(f"{share} if {each} >= {share} else " for share in shares)
@@ -240,10 +240,10 @@ def _sort_scratch(build: Builder, plan: GroupPlan) -> None:
     buffers: Arguments = {
         "extents": f"{records.EXTENT.size} * (span_count + 1)",
         "segments": f"{records.SEGMENT.size} * (table_count + 1)",
-        "progress": "4 * (table_count + group_capacity)",
-        "counts": f"{4 * plan.bins} * tile_capacity",
-        "group_counts": f"{4 * plan.bins} * group_capacity",
-        "starts": f"{4 * plan.bins} * table_count",
+        "progress": "4 * table_count",
+        "counts": f"{8 * SORT_THREADS} * tile_capacity",
+        "listed": f"{records.LISTED.size} * tile_capacity",
+        "starts": f"{4 * SORT_THREADS} * table_count * passes",
         "pairs": "8 * room",
         "spare_pairs": "8 * room",
         "scaled": f"8 * {'bag_count' if plan.scaled_by_bag else 'room'}" if plan.scaled else 0,
@@ -269,8 +269,9 @@ def _sort(
     _sort_scratch(build, plan)
     if plan.counts_lengths:
         _inspect(build, plan, types, when)
-    each = plan.tuning.sort_threads * sources.CHECKED
-    build.let("checkers", f"min(bag_count // {each} + 1, 2 * processors)")
+    each = SORT_THREADS * sources.CHECKED
+    wanted = f"max(bag_count // {each}, table_count // {_CLEARED_TABLES})"
+    build.let("checkers", f"min({wanted} + 1, 2 * processors)")
     grid = f"min(max(2 * tile_capacity, 1 + checkers), {plan.tuning.sort_blocks} * processors)"
     module = sources.sort_source(plan, types)
     build.launch(module, "sort", [grid], {"counters": counters}, when)

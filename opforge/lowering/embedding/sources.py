@@ -9,6 +9,7 @@ from opforge.dsl.update_inputs import COUNT, NOISE
 from opforge.lowering.embedding import bags, hooks, layout, pools, records
 from opforge.lowering.embedding.plan import GroupPlan, RowClass
 from opforge.lowering.embedding.routines import Routine
+from opforge.lowering.embedding.tuning import DIGIT_BITS, SORT_THREADS
 from opforge.lowering.printer import C_KINDS, c_type, comment, identifier
 from opforge.lowering.records import Record
 from opforge.lowering.source import Kernel, Source, render
@@ -16,6 +17,7 @@ from opforge.lowering.source import Kernel, Source, render
 THREADS = 256  # Of the kernels that are not tuned.
 OFFSET_THREADS = 256  # Of a lookup's survey.
 CHECKED = 8  # Offsets that a thread of the sort checks at once.
+_LEAST_PACKED = 32  # Ids for each digit, of a table whose pairs the sort packs.
 _LONG_BAG = 256  # A whole block takes a longer one.
 _STAGED = 4  # Ids that a lane of a lookup reads at once. In a narrow team it reads twice as many.
 _BAG_WORK = 4  # A bag takes as long as so many more ids in it.
@@ -163,22 +165,24 @@ def _lookup(
 
 
 def sort_source(plan: GroupPlan, types: BatchTypes) -> Source:
-    threads, items = plan.tuning.sort_threads, plan.tuning.sort_items
-    counters = threads // plan.target.wave * plan.bins * 2
-    shared = max(8 * threads * items, counters + 4 * threads * items)
+    tuning, threads = plan.tuning, SORT_THREADS
+    counters = 2 * threads // plan.target.wave << DIGIT_BITS  # Each wave's, of 16 bits.
+    tile = threads * tuning.sort_items
+    shared = max(8 * tile, counters + 4 * tile)
     constants = batch_constants(plan, types) | {
         "USES_LENGTH": plan.uses_length,
         "SCALED": plan.scaled,
         "SCALED_BY_BAG": plan.scaled_by_bag,
-        "THREADS": threads,
-        "ITEMS": items,
+        "ITEMS": tuning.sort_items,
         "LEAST_ITEMS": layout.LEAST_ITEMS,
-        "DIGIT_BITS": plan.digit_bits,
-        "BINS": plan.bins,
-        "GROUP": layout.GROUP,
+        "DIGIT_BITS": DIGIT_BITS,
+        "LEAST_PACKED": _LEAST_PACKED,
+        "FAN_BITS": tuning.fan_bits,
+        "HOT_ROW": tuning.hot_row,
+        "HOT_TILE": tuning.hot_tile,
         "CHECKED": CHECKED,
         "LEAST_UPDATE_TILE": layout.LEAST_UPDATE_TILE,
-        "MOST_TILE": plan.tuning.most_tile,
+        "MOST_TILE": tuning.most_tile,
     }
     return render_module(
         "sort",
@@ -188,9 +192,9 @@ def sort_source(plan: GroupPlan, types: BatchTypes) -> Source:
         {"sort": Kernel("sort_lookups", records.SORT, threads, shared)},
         batch_types(types),
         constants,
-        (*BATCH_RECORDS, records.EXTENT, records.SEGMENT, records.SORT),
+        (*BATCH_RECORDS, records.EXTENT, records.LISTED, records.SEGMENT, records.SORT),
         coef=hooks.coef(plan.op),
-        blocks=plan.tuning.sort_blocks,
+        blocks=tuning.sort_blocks,
     )
 
 

@@ -11,6 +11,8 @@ from opforge.errors import VariantError
 from opforge.lowering.targets import Target
 
 MOST_LANES = 256  # That share a row.
+DIGIT_BITS = 9  # At most. With more, a pass writes stretches that are too short for memory.
+SORT_THREADS = 1 << DIGIT_BITS
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,8 @@ class Tuning:
     team_share: int = 32  # Lookups for each team in a tile of the update, in a large batch.
     least_tiles: int = 1536  # A small batch gets smaller tiles, to have about this many.
     most_tile: int = 1024
+    hot_row: int = 64  # A table with so many lookups for each row has few to update,
+    hot_tile: int = 4  # and its tiles are so many times as large.
     lookup_threads: int = 128
     lookup_unroll: int = 4
     lookup_registers: int = 64
@@ -36,11 +40,10 @@ class Tuning:
     # Of rows, for a block. Each block costs a little, but with larger ones more tables share L2.
     least_lookup_bytes: int = 40 * 1024
     lookup_bytes: int = 96 * 1024  # A round with more gets several blocks, for its long bags.
-    sort_threads: int = 256
-    sort_items: int = 32  # For each thread, at most.
+    sort_items: int = 16  # For each thread, at most.
     sort_blocks: int = 2
     least_sort_tiles: int = 128
-    most_digit_bits: int = 10
+    fan_bits: int = 3  # log2 of the tiles whose counts the sort adds up for later ones.
 
     @property
     def update_shared_bytes(self) -> int:
@@ -55,9 +58,9 @@ class Tuning:
 
 def _default(target: Target) -> Tuning:
     tuning = Tuning()
-    staged = 8 * tuning.sort_threads * tuning.sort_items * tuning.sort_blocks
+    staged = 8 * SORT_THREADS * tuning.sort_items * tuning.sort_blocks
     if target.cdna or staged >= target.processor_smem:
-        tuning = replace(tuning, sort_items=16, sort_blocks=3)
+        tuning = replace(tuning, sort_items=8)
     if target.name != "sm_90":  # With fewer, their walk over bags would spill.
         tuning = replace(tuning, light_lookup_registers=56)
     if target.cdna:  # A block keeps its four waves, and there is no instruction to prefetch with.

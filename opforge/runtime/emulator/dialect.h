@@ -42,6 +42,7 @@ inline float __uint_as_float(unsigned x) { return __builtin_bit_cast(float, x); 
 inline unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
 inline int __popc(unsigned x) { return __builtin_popcount(x); }
 inline int __clz(unsigned x) { return x ? __builtin_clz(x) : 32; }
+inline unsigned __funnelshift_r(unsigned low, unsigned high, unsigned by) { return (1ULL * high << 32 | low) >> by % 32; }
 
 inline void __threadfence() {}
 inline void __threadfence_system() {}
