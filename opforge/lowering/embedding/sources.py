@@ -166,7 +166,7 @@ def _lookup(
 
 def sort_source(plan: GroupPlan, types: BatchTypes) -> Source:
     tuning, threads = plan.tuning, SORT_THREADS
-    counters = 2 * threads // plan.target.wave << DIGIT_BITS  # Each wave's, of 16 bits.
+    counters = 2 * (threads // plan.target.wave) * 2**DIGIT_BITS  # Each wave's, of 16 bits.
     tile = threads * tuning.sort_items
     shared = max(8 * tile, counters + 4 * tile)
     constants = batch_constants(plan, types) | {

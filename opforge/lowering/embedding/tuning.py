@@ -11,7 +11,7 @@ from opforge.errors import VariantError
 from opforge.lowering.targets import Target
 
 MOST_LANES = 256  # That share a row.
-DIGIT_BITS = 9  # At most. With more, a pass writes stretches that are too short for memory.
+DIGIT_BITS = 9  # At most. With more, a pass's writes are too scattered.
 SORT_THREADS = 1 << DIGIT_BITS
 
 
