@@ -173,7 +173,6 @@ def sort_source(plan: GroupPlan, types: BatchTypes) -> Source:
         "USES_LENGTH": plan.uses_length,
         "SCALED": plan.scaled,
         "SCALED_BY_BAG": plan.scaled_by_bag,
-        "BY_EQUATIONS": bool(plan.op.pooling),
         "ITEMS": tuning.sort_items,
         "LEAST_ITEMS": layout.LEAST_ITEMS,
         "DIGIT_BITS": DIGIT_BITS,
