@@ -41,7 +41,8 @@ def widths(op):
 @pytest.mark.parametrize(
     ("spec", "knobs", "variant"),
     [
-        ("std.gemm_grouped_block", WIDEST, {}),
+        ("std.gemm_grouped_block", WIDEST | {"cluster_n": 1}, {}),
+        ("std.gemm_grouped_block", WIDEST | {"cluster_n": 2}, {}),
         (
             "std.gemm_grouped",
             {"tile_n": 160, "pingpong": 1, "adaptive": 1},
@@ -73,7 +74,7 @@ def test_a_fused_epilogue(processors, m):
 def test_it_does_not_wait_for_each_wgmma():
     op = pinned("std.gemm_grouped_block", WIDEST | {"tile_n": 160}, emulate=True)
     (source,) = op._sources(op._resolve("sm_90"), HOPPER)
-    assert "width128::run" in source.text and "C75" not in compile_source(source).log
+    assert "width128::consume" in source.text and "C75" not in compile_source(source).log
 
 
 def test_a_few_groups_adapt_by_default():

@@ -1,13 +1,15 @@
-"""Hopper's loop that starts each tile during the last one's epilogue, and copies scales by TMA."""
+"""Hopper's loop that finishes each tile during the next one's first step."""
 
 import numpy as np
 import pytest
 
+from opforge import loads
 from opforge.errors import VariantError
 from opforge.lowering.gemm.plan import plan
 from opforge.lowering.gemm.sizes import Sizes
 from opforge.lowering.targets import TARGETS
 from opforge.runtime.compilers import compile_source
+from opforge.verify.tensors import checker
 
 from .support import PLAIN, gemm, pinned, run, spread, whole, wide
 from .test_stacks import check_batch, check_groups
@@ -19,6 +21,15 @@ SCALED = """input sa[k // 128, m], sw[k // 128, n // BLOCK], r[m, n], bias[n]: f
 output y[m, n]: f32
 z[m, n] = sum(k: a[m, k] * sa[k // 128, m] * w[n, k] * sw[k // 128, n // BLOCK])
 y[m, n] = z[m, n] + r[m, n] + bias[n]"""
+
+HALVES = """gemm halves {
+  input a[m, k], w[n, k]: e4m3
+  input r[m, n]: bf16
+  input up[m], bias[n]: f32
+  output y[m, n]: bf16
+  z[m, n] = sum(k: a[m, k] * w[n, k])
+  y[m, n] = z[m, n] * bias[n] + z[m, COLUMN] * up[m] + r[m, n]
+}"""
 
 
 def check_scaled(op, block, m, n, k):
@@ -60,6 +71,30 @@ def test_batches_and_groups(processors):
             check_groups(op, [700, 0, 5, 900, 130, 64, 65], 1900, 4104, k)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("width", [144, 208, 256])
+def test_groups_with_odd_and_even_counts_of_tiles(processors, width):
+    op = pinned("std.gemm_grouped_block", WIDE | {"tile_n": width, "cluster_n": 2})
+    assert plan(op._ir, HOPPER).layouts[0].turns
+    sizes = [128, 129, 0, 256, 257, 1, 385, 2200, 2330]  # The last two fill more than a band.
+    for n, k in ((8, 128), (5 * width - 8, 0), (7 * width, 656), (8 * width - 16, 128)):
+        check_groups(op, sizes, sum(sizes) + 3, n, k)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("width", "column", "at_once"),
+    [(256, "n", 64), (240, "n + 1 - 2 * (n % 2)", 60), (224, "n + 16 - 32 * (n // 16 % 2)", 112)],
+)
+def test_an_epilogue_sees_only_its_own_tiles_sums(processors, width, column, at_once):
+    op = loads(HALVES.replace("COLUMN", column), emulate=False).op()
+    op = op.with_schedule(**WIDE | {"tile_n": width})
+    assert plan(op._ir, HOPPER).layouts[0].finished_at_once == at_once
+    for k in (128, 400):
+        check = checker(op._ir, None, {}, 0, {"m": 700, "n": 128 * processors, "k": k})
+        assert all(result.ok for result in check(op))
+
+
 @pytest.mark.parametrize("knobs", [WIDE, TALL])
 def test_the_largest_tiles_neither_spill_nor_wait_for_each_wgmma(knobs):
     op = pinned("std.gemm_block", knobs, emulate=True, transposed_scales=True)
@@ -80,6 +115,11 @@ def test_it_needs_one_promoted_product(body):
 def test_large_products_with_block_scales_run_ahead_by_default(sizes):
     op = pinned("std.gemm_block", {}, emulate=True)._resolve("sm_90")
     assert plan(op, HOPPER, sizes).layouts[0].tiling.run_ahead
+
+
+def test_groups_of_a_few_long_tiles_share_their_weights_by_default():
+    op = pinned("std.gemm_grouped_block", {}, emulate=True)._resolve("sm_90")
+    assert plan(op, HOPPER, Sizes(7680, 5120, 6144, 24)).layouts[0].turns
 
 
 def test_an_accumulated_gradient_is_read_during_the_products_by_default():

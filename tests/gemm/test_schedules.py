@@ -18,6 +18,7 @@ MODES = {
     "block": ("std.gemm_block", {}),
     "tensor": ("std.gemm_tensor", {}),
     "grouped": ("std.gemm_grouped", {"accumulation": "fast"}),
+    "grouped-block": ("std.gemm_grouped_block", {}),
     "swiglu": ("std.swiglu", {}),
     "swiglu-fast": ("std.swiglu", {"accumulation": "fast"}),
     "residual": (RESIDUAL, {}),

@@ -138,7 +138,7 @@ def _tiles(build: Builder, plan: Plan, layout: Layout, source: Source, tensors: 
     given = tensors | {"tiles_m": tiles_m, "tiles_n": tiles_n, "steps": steps}
     for each in layout.choices[1:]:  # The last has the most tiles, for which the grid is.
         name = f"tiles_n{each.suffix}"
-        tiles_n = given[name] = build.let(name, f"ceil(n, {each.tiling.tile_n})")
+        tiles_n = given[name] = build.let(name, f"ceil(n, {each.tiling.tile_n * across})")
     given["band"] = f"ceil({tiles_m}, max(1, round({tiles_m} * {height} / {layout.band_rows})))"
     tiles = f"g * {tiles_m} * {tiles_n}"
     if layout.work.group_sizes:

@@ -146,8 +146,9 @@ def picked(layout: "WgmmaLayout", down: int, n: int, processors: int) -> "WgmmaL
     """As its kernel picks, where the groups have so many tiles along m."""
 
     def time(each: "WgmmaLayout") -> int:
-        width = each.tiling.tile_n
-        return _ceil(down * _ceil(n, width), processors) * (width + OVERHEAD_COLUMNS)
+        width, cluster = each.tiling.tile_n, each.tiling.cluster_n
+        waves = _ceil(down * _ceil(n, width * cluster), processors // cluster)
+        return waves * (width + OVERHEAD_COLUMNS)
 
     return min(layout.choices, key=time)
 
@@ -173,7 +174,7 @@ def _cycles(
         last = layout.last_wave(sizes, processors)
         busy += costs.jobs + last.pieces * costs.piece
         busy -= (steps - last.steps) * step if last.pieces else 0
-    apart = down > g and tiling.cluster > tiling.cluster_m
+    apart = down > g and tiling.cluster > tiling.cluster_m and not layout.turns
     weights = g * sizes.n * len(work.rights) * (1 + costs.apart * apart)
     again = 1 - g / down if work.routed else down > g  # The share of tiles that reread weights.
     weights *= 1 + tiling.streaming * (costs.dropped * again - costs.streamed * (1 - again))
@@ -233,7 +234,7 @@ def _step(layout: "WgmmaLayout", costs: Costs) -> float:
     fill = (left + right) / costs.fill_rate
     fetch = max(fill, (costs.latency + multiply) / (tiling.stages - 1 - tiling.streaming))
     fetch *= 1 + costs.lockstep * (layout.sharers != (1, 1))
-    sharing_left, sharing_right = layout.sharers
+    sharing_left, sharing_right = (1, 2) if layout.turns else layout.sharers
     power = costs.left_byte * left / sharing_left + costs.right_byte * right / sharing_right
     power += costs.gathered_row * tiling.tile_m * layout.loads_rows
     least = costs.paired_step if tiling.streaming else costs.step

@@ -1,4 +1,4 @@
-"""The wgmma kernel: its legal layouts, where it keeps things, and its launch."""
+"""The wgmma kernel: its legal layouts, and where it keeps things."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -10,17 +10,14 @@ from opforge.dsl.dtypes import F32
 from opforge.dsl.knobs import KNOBS
 from opforge.lowering.gemm.held import Held
 from opforge.lowering.gemm.last_wave import LastWave, last_wave
-from opforge.lowering.gemm.layout import Arguments, FragmentLayout, Grid, Layout, block_along
+from opforge.lowering.gemm.layout import FragmentLayout, Layout, block_along
 from opforge.lowering.gemm.mma_sync.layout import MmaSyncLayout
 from opforge.lowering.gemm.passes import TILE_K, TilePass, is_real_matrix
 from opforge.lowering.gemm.sizes import Sizes
 from opforge.lowering.gemm.warpgroups import WarpgroupLayout, WarpgroupTiling
-from opforge.lowering.gemm.wgmma import cost
+from opforge.lowering.gemm.wgmma import cost, launch
 from opforge.lowering.gemm.wgmma.logistic import quickened
 from opforge.lowering.gemm.wgmma.tiling import WIDTHS, WgmmaTiling, tilings
-from opforge.lowering.integers import times
-from opforge.lowering.program import Builder, elements
-from opforge.lowering.records import Field
 from opforge.lowering.spelling import Spelling
 from opforge.lowering.targets import TARGETS, Target
 
@@ -29,6 +26,7 @@ _MOST_REGISTERS = 208
 _MOST_COLUMNS = 256  # Of one wgmma.
 _EARLY_BYTES = 32768  # What memory can send one block in the gap between two kernels.
 _MOST_STAGED_OUTPUTS = 3
+_MOST_ADAPTIVE_STAGES = 7  # That fit, at the least width.
 _MOST_EARLY_SCALES = 9  # Each takes three of the 40 registers that a fetching lane has.
 
 
@@ -160,7 +158,16 @@ class WgmmaLayout(WarpgroupLayout):
         return self.tiling.cluster_m, self.tiling.cluster_n
 
     @cached_property
+    def turns(self) -> bool:
+        """Whether a cluster along n lies along m instead, where its group has the rows for that."""
+        tiling = self.tiling
+        wide_pair = tiling.cluster_n == 2 and tiling.tile_n > tiling.tile_m
+        return bool(self.work.group_sizes and tiling.run_ahead and wide_pair)
+
+    @cached_property
     def sharers(self) -> tuple[int, int]:
+        if self.turns:
+            return 2, 2
         return 1 if self.spanning else self.tiling.cluster_n, self.tiling.cluster_m
 
     @cached_property
@@ -290,6 +297,13 @@ class WgmmaLayout(WarpgroupLayout):
         return tuple(replace(each, expr=quickened(each.expr)) for each in self.work.equations)
 
     @property
+    def finished_at_once(self) -> int:
+        """Of a thread's sums, with `run_ahead`: a batch's, unless partners lie in another part."""
+        columns, blocks = self.tiling.columns, (1 << d.bit_length() for d in self.work.distances)
+        apart = any(columns // self.parts % block for block in blocks)
+        return columns // 2 // (1 if apart else self.parts)
+
+    @property
     def predicated(self) -> bool:
         return self.tiling.swapped
 
@@ -338,7 +352,33 @@ class WgmmaLayout(WarpgroupLayout):
 
     @property
     def inputs_start(self) -> int:
-        return (self.smem - self.totals_bytes - self.inputs_bytes + 15) // 16 * 16
+        return (self._own_bytes - self.totals_bytes - self.inputs_bytes + 15) // 16 * 16
+
+    @property
+    def totals_start(self) -> int:
+        return (self._own_bytes - self.totals_bytes + 15) // 16 * 16
+
+    @property
+    def most_stages(self) -> int:
+        """That have barriers, which an adaptive kernel's widths share."""
+        return _MOST_ADAPTIVE_STAGES if self.tiling.adaptive else self.tiling.stages
+
+    @property
+    def _barrier_bytes(self) -> int:
+        """Two for each stage and one for the inbox. With `run_ahead`, corners follow."""
+        barriers = 8 * (2 * self.most_stages + 1)
+        return barriers + (8 + 16 * self.most_stages) * self.tiling.run_ahead
+
+    @property
+    def _own_bytes(self) -> int:
+        """Before what an adaptive kernel's widths share."""
+        return self.smem - self._barrier_bytes * self.tiling.adaptive
+
+    @property
+    def barriers_start(self) -> int:
+        if self.tiling.adaptive:
+            return max(each._own_bytes for each in self.choices)
+        return self.smem - self.totals_bytes - self.inputs_bytes - self._barrier_bytes
 
     @property
     def sums_bytes(self) -> int:
@@ -372,10 +412,9 @@ class WgmmaLayout(WarpgroupLayout):
     @cached_property
     def _fixed_bytes(self) -> int:
         tiling = self.tiling
-        barriers = 8 * (2 * tiling.stages + 1)
         ring = tiling.stages * (self.stage_bytes + self.scale_bytes)
         edges = tiling.warpgroups * self.column_bytes + self.inputs_bytes + self.totals_bytes
-        return ring + self.inbox_bytes + edges + barriers
+        return ring + self.inbox_bytes + edges + self._barrier_bytes
 
     def _buffer_bytes(self, piece: int) -> int:
         """For 16 rows of every staged output. A swizzle repeats after 8 rows of the widest."""
@@ -422,69 +461,4 @@ class WgmmaLayout(WarpgroupLayout):
             128 if consumers == 2 or self.work.scales or self.loads_rows else 32
         )
 
-    def fields(self, spelling: Spelling, common: list[Field]) -> list[Field]:
-        kinds = ("map", "endmap") if self.trimmed else ("map",)
-        boxes = [x for x in self.operands(spelling) if x.tensor not in self.gathered]
-        maps = [operand.name + kind for kind in kinds for operand in boxes]
-        weights = [operand.name for operand in boxes if operand.axis == "n"]
-        maps += [f"{name}map{each.suffix}" for name in weights for each in self.narrower]
-        outputs = [spelling.field(tensor) for tensor in self.staged_outputs]
-        pieces = ((name, w) for name in outputs for x in self.choices for w in x.piece_widths)
-        maps += dict.fromkeys(f"{name}map{width}" for name, width in pieces)
-        fields = [Field("of_tensor_map", name) for name in maps]
-        if self.trimmed:  # TMA stores all of a staged output.
-            fields += [field for field in common if field.name not in outputs]
-        else:
-            note = "Fewer than STAGE_BYTES for a short operand."
-            fields += [Field("int", f"stage_bytes{x.suffix}", note) for x in self.choices]
-            fields += common
-        if self.tiling.split_last:
-            fields += [Field("int", name) for name in LastWave._fields]
-            fields.append(Field("of_u8*", "partials", "Scratch, for each warp of each piece."))
-        return fields
-
-    def grid(
-        self, build: Builder, spelling: Spelling, target: Target, tiles: str, common: Arguments
-    ) -> Grid:
-        tiling, given, partials = self.tiling, self._tensor_maps(spelling, common), ""
-        for each in self.narrower:
-            given |= each._tensor_maps(spelling, common)
-        clusters, slots = tiles, "processors" + f" // {tiling.cluster}" * (tiling.cluster > 1)
-        if tiling.split_last:
-            wave = f"last_wave({tiles}, {slots}, {common['steps']}, {tiling.split_k})"
-            last = build.let("last", wave)
-            given |= {name: f"{last}[{at}]" for at, name in enumerate(LastWave._fields)}
-            piece = tiling.cluster * (self.sums_bytes + 128 * tiling.waves)  # With a flag's line.
-            clusters, partials = slots, f"{given['shared']} * {given['pieces']} * {piece}"
-        elif self.persistent:
-            clusters = f"min({tiles}, {slots})"
-        return Grid(str(times(clusters, tiling.cluster)), given, partials)
-
-    def _tensor_maps(self, spelling: Spelling, tensors: Arguments) -> Arguments:
-        """TMA sees a stack of matrices as one, and an operand as bytes."""
-        given, stage, row_bytes = Arguments(), [], self.work.row_bytes
-        for operand in (x for x in self.operands(spelling) if x.tensor not in self.gathered):
-            # Filling rows past the end is slow, and they reach no output.
-            rows, part = elements(operand.tensor.axes[:-1]), operand.rows // operand.sharers
-            pitch = tensors.get(f"{operand.name}pitch", "pitch")
-            if operand.tensor.strided and operand.tensor.stacked:
-                rows = f"(g - 1) * {tensors[f'{operand.name}rows']} + {operand.axis}"
-            heights: Arguments = {"map": part}
-            if self.trimmed:
-                heights["endmap"] = f"{operand.axis} % {part} or {part}"
-            elif operand.sharers == 1:
-                heights["map"] = f"min({part}, {operand.axis})"
-            # A streaming kernel itself asks for 256 bytes of each row.
-            fetch = 128 if self.tiling.streaming and operand.axis == "n" else 256
-            for kind, high in heights.items():
-                described = f"1, {rows}, pitch, {pitch}, {high}, {row_bytes}, {fetch}"
-                name = operand.name + kind + self.suffix * (operand.axis == "n")
-                given[name] = f"tensor_map({tensors[operand.name]}, {described})"
-            stage.append(f"{heights['map']} * {operand.sharers * row_bytes}")
-        for tensor in self.staged_outputs:
-            field, size = spelling.field(tensor), tensor.dtype.size
-            for width in self.piece_widths:
-                pitch = times(spelling.row_stride(tensor), size)
-                described = f"{size}, {elements(tensor.axes[:-1])}, n, {pitch}, 16, {width}, 256"
-                given[f"{field}map{width}"] = f"tensor_map({tensors[field]}, {described})"
-        return given | {f"stage_bytes{self.suffix}": " + ".join(stage)}
+    fields, grid = launch.fields, launch.grid

@@ -56,7 +56,7 @@ class WgmmaTiling(WarpgroupTiling):
             and not (self.split_last and (not paired or self.split_k != 4))
             and not (self.streaming and (self.tile_m > 64 or self.cluster_m > 1 or self.pingpong))
             and not (self.adaptive and (self.tile_m != 128 or self.tile_n not in WIDTHS[:-1]))
-            and not (self.adaptive and self.cluster > 1)
+            and not (self.adaptive and self.cluster > (self.cluster_n if self.run_ahead else 1))
         )
 
     def spans(self, work: TilePass) -> bool:
