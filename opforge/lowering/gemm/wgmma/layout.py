@@ -26,7 +26,7 @@ _MOST_REGISTERS = 208
 _MOST_COLUMNS = 256  # Of one wgmma.
 _EARLY_BYTES = 32768  # What memory can send one block in the gap between two kernels.
 _MOST_STAGED_OUTPUTS = 3
-_MOST_ADAPTIVE_STAGES = 7  # That fit, at the least width.
+_MOST_ADAPTIVE_STAGES = _HOPPER_SMEM // ((128 + WIDTHS[-1]) * TILE_K)  # At the least width.
 _MOST_EARLY_SCALES = 9  # Each takes three of the 40 registers that a fetching lane has.
 
 
