@@ -117,6 +117,25 @@ def test_backward_skips_a_lookup_that_two_bags_share(emulate, variant, offsets):
     np.testing.assert_array_equal(group.read(1), rows)
 
 
+@pytest.mark.parametrize("other_rows", [5, 50])
+@pytest.mark.parametrize("variant", [{"weighted": True}, {"pooling": "max"}])
+def test_a_table_never_gets_the_gradient_of_a_feature_that_overlaps_it(
+    emulate, variant, other_rows
+):
+    """The bag of feature 1 from 6 to 7 lies inside that of feature 0 from 4 to 10."""
+    rows = np.zeros((50, 4), np.float32)
+    rows[16] = 1  # At position 6, and so the maximum of its bag.
+    tables = [Table(50, 4, init=rows), Table(other_rows, 4, init=0)]
+    group = make(emulate, tables, "std.sgd", variant, lr=1)
+    ids, offsets = np.arange(10, 22), np.array([0, 4, 10, 5, 6, 7, 7])
+    grad = np.tile(np.repeat(np.float32([3, 100]), 4), (3, 1))
+    weights = np.ones(12, np.float32) if "weighted" in variant else None
+    with pytest.raises(BatchError):
+        group.backward(grad, ids, offsets, weights)
+        group.check()
+    assert set((rows - group.read(0)).flat) == {0, 3}
+
+
 def test_ids_outside_every_bag_are_ignored(emulate):
     group = make(emulate, SHAPES, variant={"pooling": "none"})
     out = group.forward(np.array([-9, 3, 4, 10**9]), np.array([1, 2, 3]))
