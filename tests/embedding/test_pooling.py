@@ -46,8 +46,26 @@ def test_steps_match_the_reference(emulate, options):
     take_steps(emulate, options)
 
 
-def test_steps_match_the_reference_on_amd():
-    take_steps("gfx950", {"spec": ATTENDING})
+@pytest.mark.parametrize("options", [MAX, {"spec": ATTENDING}], ids=["max", "attending"])
+def test_steps_match_the_reference_on_amd(options):
+    take_steps("gfx950", options)
+
+
+# Where no lookup has won, the first changes nothing, and the others only the state or only the row.
+@pytest.mark.parametrize(
+    "update",
+    [
+        "v'[d] = v[d] + g[d]^2\n w'[d] = w[d] - lr * g[d] / sqrt(v'[d])",
+        "v'[d] = 0.5 * v[d] + g[d]^2\n w'[d] = w[d] - lr * g[d]",
+        "v'[d] = v[d] + g[d]^2\n w'[d] = 0.5 * w[d] - lr * g[d] / v[d]",
+    ],
+    ids=["neither", "state", "row"],
+)
+def test_elements_with_no_gradient_get_their_update_too(emulate, update):
+    optimizer = f"optimizer own(lr) {{\n state v[d]: f32 = 1\n {update}\n}}\n"
+    spec = optimizer + pooling("y[d] = max(j: w[j, d])", "update own")
+    group = make(emulate, [(400, 64), (300, 20)], spec)
+    train(group, [[100, 40, 0], [3, 120, 1]])
 
 
 def test_rows_that_are_odd_or_wider_than_a_wave(emulate):

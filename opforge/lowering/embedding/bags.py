@@ -39,6 +39,11 @@ class Saved:
         return "w" in ir.inputs_of(self.gradient)
 
     @cached_property
+    def selects(self) -> bool:
+        """Whether a bag leaves only positions, as a maximum does. Most of a gradient is then 0."""
+        return bool(self.arrays) and all(each.kind == "int" for each in self.arrays)
+
+    @cached_property
     def notes(self) -> int:
         """The words for each lookup. If its row is read, the last is its id."""
         return len(self.singles) + self.reads_row

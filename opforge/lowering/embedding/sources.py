@@ -238,6 +238,7 @@ def update_source(
         routines=[update] if pooling else [hooks.upstream(op), update],
         pooling=pooling,
         slots=slots,
+        compared=_compared(op),
         given=given,
         has_blocks=hooks.has_blocks(op.optimizer),
         counts=any(each.input.name == COUNT for each in given),
@@ -249,6 +250,17 @@ def update_source(
         blocks=_blocks(plan, registers, row_class, threads),
         cache=cache,
         group_cache=cache_form(op, plan.cached and not is_sink),
+    )
+
+
+def _compared(op: ir.Embedding) -> list[hooks.Slot]:
+    """The arrays of a row that are stored only where they have changed."""
+    arrays = [slot for slot in hooks.slots(op) if slot.per_element and slot.written]
+    sparse = op.pooling and bags.saved_by(op).selects
+    return (
+        arrays
+        if sparse and all(s.read and s.block == 1 and s.kind == "float" for s in arrays)
+        else []
     )
 
 
