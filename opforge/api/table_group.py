@@ -397,7 +397,7 @@ class TableGroup:
         inputs |= {"id_count": ids, "span_count": layout.span_count, "bag_count": layout.bag_count}
         inputs["class_blocks"] = layout.class_blocks
         kept = self._engine.workspace.kept_bytes(ids, layout.bag_count)
-        saved = self._engine.saved_bytes(ids, layout.io_size)
+        saved = self._engine.saves.nbytes(ids, layout.io_size) if self._engine.saves else ()
         return scratch_bytes(programs.training_scratch(self._plan), inputs) + sum(kept + saved)
 
     def _need_whole(self) -> None:
@@ -485,7 +485,7 @@ class TableGroup:
         if self._held:
             commands, held = self._hold(stream, batch, grad, nbytes)
             return commands, *self._engine.joined(stream, held)
-        if nbytes > 2**32:
+        if nbytes > batches.NEAR_BYTES:
             batches.check_reach(self._plan, batch.id_count, nbytes, self._engine.align_of(grad))
         return [], batch, grad
 

@@ -25,21 +25,25 @@ def bind(
     program: Program,
     arguments: Sequence[str],
     constants: Mapping[str, Any] | None = None,
+    steady: Sequence[str] = (),
 ) -> Bound:
-    """Each input is an argument, a constant, `processors`, or the stream's `counters`."""
+    """Each input is an argument, a constant, `processors`, or the stream's `counters`.
+
+    `steady` names the arguments, and the values of arguments alone, that most calls repeat.
+    """
     given, inputs = {**(constants or {}), "processors": device.processors}, inputs_of(program)
     known = {name: given[name] for name in inputs & given.keys() - {*arguments}}
     if unknown := inputs - {*known, *arguments, "counters"}:
         raise ValueError(f"program {program.name} reads {min(unknown)}, which its call lacks")
     scope: dict[str, Any] = {"__builtins__": {}, **FUNCTIONS, **known}
-    scope |= {"_counters": device.counters, "_keep": operator.not_}
+    scope |= {"_counters": device.counters, "_keep": operator.not_, "_remember": lru_cache(256)}
     scope |= {"_fill": device.fill_command, "_copy": device.copy_command}
     launchers = device.load(*program.modules)
     for number, step in enumerate(program.steps):
         if isinstance(step, Launch):
             scope[f"_launch{number}"] = launchers[step.module][step.role]
             scope[f"_pack{number}"] = program.kernel(step).arguments.packer
-    exec(_compiled(function_text(program, arguments, known), program.name), scope)
+    exec(_compiled(function_text(program, arguments, known, steady), program.name), scope)
     bound: Bound = scope.pop("_bound")
     return bound
 

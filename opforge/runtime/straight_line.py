@@ -4,7 +4,8 @@ Step `n` launches through `_launch{n}`, with arguments that `_pack{n}` has packe
 """
 
 import ast
-from collections.abc import Iterator, Mapping, Sequence
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import lru_cache
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -26,32 +27,63 @@ class _Due(NamedTuple):
     number: int
 
 
-def function_text(program: Program, arguments: Sequence[str], known: Mapping[str, Any]) -> str:
-    """It leaves out the conditions, steps and sizes that the `known` inputs decide."""
+def function_text(
+    program: Program, arguments: Sequence[str], known: Mapping[str, Any], steady: Collection[str]
+) -> str:
+    """It leaves out the conditions, steps and sizes that the `known` inputs decide.
+
+    What follows from those and the `steady` names alone is remembered, by a second function.
+    """
+    values = dict(program.values) | _places(program, known)
+    steps = [*_scratch(program), *_steps(program, [*_due(program, known)], {})]
+    keys, remembered = _remembered(values, known, steady)
+    early = {name: values[name] for name in keys if name in values}
+    late = {name: text for name, text in values.items() if name not in early | remembered}
+    read = set(re.findall(r"\w+", " ".join([*late.values(), *steps])))
+    given, wanted = ", ".join(keys), "".join(f"{name}, " for name in remembered if name in read)
     lines = [f"def _bound(_stream, _take, {', '.join(arguments)}):"]
     lines += (f"if not ({_inlined(guard)}): return None" for guard in program.guards)
     lines += ["counters = _counters(_stream)"] * ("counters" in inputs_of(program))
-    lines += (f"{name} = {_inlined(value)}" for name, value in program.values)
-    lines += _scratch(program, known) if program.scratch else ["_commands = []"]
-    lines += _steps(program, [*_due(program, known)], {})
-    return "\n ".join([*lines, "return _commands"])
+    lines += [*_assigned(early), *[f"{wanted}= _steady({given})"] * bool(wanted), *_assigned(late)]
+    bound = "\n ".join([*lines, *steps, "return _commands"])
+    lines = [f"def _steady({given}):", *_assigned(remembered), f"return {wanted}"]
+    return "\n".join([bound, *["@_remember", "\n ".join(lines)] * bool(wanted)])
 
 
-def _scratch(program: Program, known: Mapping[str, Any]) -> Iterator[str]:
-    """All buffers are parts of one, which the first command keeps alive."""
-    names, sizes = [name for name, _ in program.scratch], []
+def _assigned(values: Mapping[str, str]) -> Iterator[str]:
+    return (f"{name} = {_inlined(text)}" for name, text in values.items())
+
+
+def _remembered(
+    values: Mapping[str, str], known: Collection[str], steady: Collection[str]
+) -> tuple[list[str], dict[str, str]]:
+    """The steady names that are read, and the values that follow from them."""
+    settled, found = {*known, *steady}, {}
+    for name, text in values.items():
+        if steady and name not in steady and names_in(text) <= settled:
+            found[name] = text
+            settled.add(name)
+    return [name for name in steady if any(name in names_in(x) for x in found.values())], found
+
+
+def _places(program: Program, known: Mapping[str, Any]) -> dict[str, str]:
+    """All buffers are parts of one. Where each starts in it, and its `_size`."""
+    places, end = {}, "0"
     for name, nbytes in program.scratch:
-        if names_in(nbytes) <= known.keys() and not evaluate(nbytes, known):
-            sizes.append("")
-        else:
-            sizes.append(f"_size_{name}")
-            yield f"{sizes[-1]} = ({_inlined(nbytes)}) + 255 & -256"
-    yield f"if _size := {' + '.join(filter(None, sizes)) or 0}:"
-    yield f" _memory = _take(_size, _stream); {names[0]} = _memory.pointer"
-    yield " _commands = [(_keep, _memory)]"
-    for name, before, size in zip(names[1:], names, sizes, strict=False):
-        yield f" {name} = {before}" + f" + {size}" * bool(size)
-    yield f"else: _commands = []; {' = '.join(names)} = 0"
+        places[f"_at_{name}"], end = end, f"_at_{name}"
+        if not names_in(nbytes) <= known.keys() or evaluate(nbytes, known):
+            end += f" + (({nbytes}) + 255 & -256)"
+    return places | {"_size": end} if places else {}
+
+
+def _scratch(program: Program) -> Iterator[str]:
+    """The first command keeps the memory alive."""
+    yield "_commands = []"
+    if program.scratch:
+        yield "if _start := _size:"
+        yield " _memory = _take(_size, _stream); _start = _memory.pointer"
+        yield " _commands.append((_keep, _memory))"
+        yield from (f"{name} = _start + _at_{name}" for name, _ in program.scratch)
 
 
 def _due(program: Program, known: Mapping[str, Any]) -> Iterator[_Due]:

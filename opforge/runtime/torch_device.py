@@ -1,9 +1,9 @@
 """The device of a PyTorch tensor. A GPU takes PyTorch's allocator and its current stream."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ from opforge.runtime.views import View
 TORCH_DTYPES = {dtype: getattr(torch, dtype.numpy.name) for dtype in DTYPES.values()}
 _NUMPY_DTYPES = {theirs: ours.numpy for ours, theirs in TORCH_DTYPES.items()}
 _BYTE = np.dtype(np.uint8)
+_new_view: Callable[[tuple[Any, ...]], View] = partial(tuple.__new__, View)
 
 
 def torch_view(tensor: torch.Tensor) -> View:
@@ -38,6 +39,11 @@ def torch_view(tensor: torch.Tensor) -> View:
 def current_stream(where: torch.device) -> int:
     """Of a tensor's device. Only a GPU has an index, which is far quicker to read than its type."""
     return 0 if (index := where.index) is None else torch._C._cuda_getCurrentRawStream(index)
+
+
+def stream_reader(where: torch.device) -> Callable[[], int]:
+    """Gives `current_stream`, and runs no Python."""
+    return int if where.index is None else partial(torch._C._cuda_getCurrentRawStream, where.index)
 
 
 def allocator(where: torch.device) -> Any:
@@ -92,7 +98,7 @@ def _gpu(index: int, target: str | None) -> Device:
 
         def scratch(self, nbytes: int) -> View:
             owner = empty(where, (nbytes or 1,), torch.uint8)
-            return View(owner.data_ptr(), (nbytes,), _BYTE, True, index, owner)
+            return _new_view((owner.data_ptr(), (nbytes,), _BYTE, True, index, owner, False, ()))
 
         def free_bytes(self) -> int:
             idle = torch.cuda.memory_reserved(index) - torch.cuda.memory_allocated(index)

@@ -26,6 +26,7 @@ KNOWN = {
     ("embedding", 5): "0366d082cbdc",
     ("embedding", 6): "ea34cf16010d",
     ("embedding", 7): "dd640f51652f",
+    ("embedding", 8): "48852ec010de",
     ("gemm", 1): "8ccebd7a56f4",
     ("clear_batch", 1): "762e15fd6d00",
     ("quantizer", 1): "79a0823c9a21",

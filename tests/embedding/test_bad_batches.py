@@ -117,6 +117,20 @@ def test_backward_skips_a_lookup_that_two_bags_share(emulate, variant, offsets):
     np.testing.assert_array_equal(group.read(1), rows)
 
 
+def test_bags_that_overlap_from_far_apart(emulate):
+    """Every seventh bag has an id, and a late one has that of the second."""
+    group = make(emulate, [Table(600, 4, init=0)] * 2, "std.sgd", {"weighted": True}, lr=1)
+    offsets = np.arange(70_001) // 7
+    ids, counted = np.arange(10_000) % 600, np.ones(10_000, np.float32)
+    offsets[69_000:69_004], counted[1] = (0, 1, 2, -1), 0
+    with pytest.raises(BatchError):
+        group.backward(np.ones((35_000, 8), np.float32), ids, offsets, np.ones_like(counted))
+        group.check()
+    for table, own in enumerate(np.split(np.arange(len(ids)), 2)):
+        sums = np.bincount(ids[own], counted[own], 600)
+        np.testing.assert_array_equal(group.read(table)[:, 0], -sums)
+
+
 @pytest.mark.parametrize("other_rows", [5, 50])
 @pytest.mark.parametrize("variant", [{"weighted": True}, {"pooling": "max"}])
 def test_a_table_never_gets_the_gradient_of_a_feature_that_overlaps_it(

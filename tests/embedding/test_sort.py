@@ -29,7 +29,7 @@ def sort(group, batch, **tuning):
     bound = bind(device, program, programs.JOBS["sort"].inputs, constants)
     with device.on() as stream:
         checked = group._batch(Arguments(device, stream), batch.ids, batch.offsets, None, None)
-        given = *checked[:4], *checked.shape.inputs, 0, 0, *engine.memory.pointers, 0
+        given = *checked.shape.inputs, 0, 0, *engine.memory.pointers, 0, *checked[:4]
         for _ in range(2):
             device.zero(pairs.pointer, pairs.nbytes)
             device.submit(bound(stream, Scratch(device).take, *given, device.counters(stream)))

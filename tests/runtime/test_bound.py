@@ -69,3 +69,30 @@ def test_scratch_buffers_are_aligned_parts_of_one(fixed):
     assert commands(a=257, b=0, c=1)[1:] == [(4096, 257), (4608, 0), (4608, 1)]
     assert commands(a=0, b=0, c=0) == [(0, 0)] * 3
     assert taken == [768]
+
+
+def test_what_follows_from_steady_names_is_worked_out_once_for_each_of_their_values():
+    build, read = Builder("steady"), []
+
+    class Rates:
+        def __getitem__(self, room):
+            read.append(room)
+            return 10 * room
+
+    build.let("room", "ceil(count, 4)")
+    build.let("blocks", "rates[room] + spans")
+    build.let("last", "blocks + count")
+    build.fill(build.scratch("first", "blocks"), "last")
+    build.fill(build.scratch("second", "count"), "room")
+    bound = bind(
+        Listing(), build.build(), ["count", "spans"], {"rates": Rates()}, ["room", "spans"]
+    )
+
+    def commands(*given):
+        return bound(0, lambda size, _: View(size, (), None, True, None, None), *given)[1:]
+
+    assert commands(5, 1) == [(512, 26), (768, 2)]
+    assert commands(8, 1) == [(512, 29), (768, 2)]
+    assert commands(8, 300) == [(768, 328), (1280, 2)]
+    assert commands(9, 1) == [(512, 40), (768, 3)]
+    assert read == [2, 2, 3]

@@ -23,10 +23,12 @@ Arguments = dict[str, Expression]
 
 STATE = ("values", "step", "seed")
 BATCH = (
-    *("ids", "offsets", "sample_weights", "id_count"),
     *("spans", "first_spans", "span_count", "bag_count", "class_spans", "class_blocks"),
     *("claimed", "fault", *STATE),
+    *("ids", "offsets", "sample_weights", "id_count"),
 )
+# All that scratch memory and most grids depend on. Batches of about one size agree in them.
+STEADY = ("room", "span_count", "bag_count", "class_spans", "class_blocks")
 _RESIDENT_THREADS = 2048  # On a processor, at most.
 _IDS_FOR_A_BLOCK = 768  # Of a lookup, at most.
 # The update's partial sums get so many floats for each id, or this many in all, unless even its
@@ -188,11 +190,11 @@ def _lookup(build: Builder, plan: GroupPlan, types: BatchTypes, job: str, when: 
         build.fill("weight_grad", "4 * id_count")
     else:
         shared["io"] = 0 if bags.saved_by(plan.op).by_forward else "gradient"
-    grid = f"2 + min(bag_count // {sources.OFFSET_THREADS}, 4 * processors)"
+    grid = build.let("surveyors", f"2 + min(bag_count // {sources.OFFSET_THREADS}, 4 * processors)")
     build.launch(sources.survey_source(plan, types), "offsets", [grid], shared, when)
     tuning, least = plan.tuning, f"{plan.tuning.lookup_blocks} * processors"
-    read = build.let("row_bytes", f"id_count * mean_dim * {plan.op.table.dtype.size}")
-    build.let("for_ids", f"max(id_count // {_IDS_FOR_A_BLOCK}, {read} // {tuning.lookup_bytes})")
+    read = build.let("row_bytes", f"room * mean_dim * {plan.op.table.dtype.size}")
+    build.let("for_ids", f"max(room // {_IDS_FOR_A_BLOCK}, {read} // {tuning.lookup_bytes})")
     wanted = f"max(for_ids, {read} // {tuning.least_lookup_bytes}, {least})"
     build.let("most_blocks", f"min({wanted}, 8 * {least})")
     for at, rows in enumerate(plan.classes):
@@ -203,7 +205,7 @@ def _lookup(build: Builder, plan: GroupPlan, types: BatchTypes, job: str, when: 
         if forward:
             given["offsets"] = "kept_offsets if mends else offsets"
             given |= {name: f"0 if {first} else {name}" for name in _KEPT if at}
-        grid = f"{spans} + min(max({rounds}, for_ids), most_blocks)"
+        grid = build.let("walkers", f"{spans} + min(max({rounds}, for_ids), most_blocks)")
         due = f"{when} and {rounds}" if when else rounds
         build.launch(source(plan, rows, types), "bags", [grid], given, due)
 
@@ -247,6 +249,7 @@ def _sort_scratch(build: Builder, plan: GroupPlan) -> None:
         "pairs": "8 * room",
         "spare_pairs": "8 * room",
         "scaled": f"8 * {'bag_count' if plan.scaled_by_bag else 'room'}" if plan.scaled else 0,
+        "brackets": f"8 * ceil(bag_count, {sources.BRACKET})",
         "partials": "4 * partial_capacity",
         "crossings": "8 * update_tiles",
     }
@@ -274,7 +277,7 @@ def _sort(
     build.let("checkers", f"min({wanted} + 1, 2 * processors)")
     grid = f"min(max(2 * tile_capacity, 1 + checkers), {plan.tuning.sort_blocks} * processors)"
     module = sources.sort_source(plan, types)
-    build.launch(module, "sort", [grid], {"counters": counters}, when)
+    build.launch(module, "sort", [build.let("sorters", grid)], {"counters": counters}, when)
 
 
 def _apply(

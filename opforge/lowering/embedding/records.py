@@ -159,6 +159,7 @@ SORT = record(
     "uint2* pairs",
     "uint2* spare_pairs",
     "uint2* scaled",
+    "uint2* brackets: If an offset is bad, the positions that each BRACKET bags lie between.",
     "int span_count",
     "int table_count",
     "int tile_size",

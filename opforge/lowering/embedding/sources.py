@@ -17,6 +17,7 @@ from opforge.lowering.source import Kernel, Source, render
 THREADS = 256  # Of the kernels that are not tuned.
 OFFSET_THREADS = 256  # Of a lookup's survey.
 CHECKED = 8  # Offsets that a thread of the sort checks at once.
+BRACKET = 128  # Bags, of which a tile of the sort reads all or none if an offset is bad.
 _LEAST_PACKED = 32  # Ids for each digit, of a table whose pairs the sort packs.
 _LONG_BAG = 256  # A whole block takes a longer one.
 _STAGED = 4  # Ids that a lane of a lookup reads at once. In a narrow team it reads twice as many.
@@ -181,6 +182,7 @@ def sort_source(plan: GroupPlan, types: BatchTypes) -> Source:
         "HOT_ROW": tuning.hot_row,
         "HOT_TILE": tuning.hot_tile,
         "CHECKED": CHECKED,
+        "BRACKET": BRACKET,
         "LEAST_UPDATE_TILE": layout.LEAST_UPDATE_TILE,
         "MOST_TILE": tuning.most_tile,
     }

@@ -119,7 +119,7 @@ class Cache:
         self, scratch: Scratch | Shared, batch: Batch, seed: int, ahead: bool, stream: int
     ) -> list[Command]:
         types = (self._memory.plan.io_align, batch.id_size, batch.offset_size)
-        given = (*batch[:4], *batch.shape.inputs, 0, 0, *self._memory.pointers, seed, ahead)
+        given = (*batch.shape.inputs, 0, 0, *self._memory.pointers, seed, *batch[:4], ahead)
         commands = self._jobs["admit", *types](stream, scratch.take, *given)
         return [*commands, self._change(_types=types)]
 

@@ -4,16 +4,15 @@ A method gives a call's commands, and changes nothing until they are submitted.
 """
 
 import math
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache, partial
-from operator import mul, ne, not_
+from operator import mul, ne
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from opforge.dsl.dtypes import I64
 from opforge.lowering.embedding import bags
-from opforge.lowering.embedding.layout import capacity
 from opforge.lowering.embedding.plan import GroupPlan
 from opforge.lowering.embedding.pools import CachePlan
 from opforge.runtime.device import Command, Device
@@ -22,15 +21,16 @@ from opforge.runtime.embedding.cache import Cache
 from opforge.runtime.embedding.faults import Faults
 from opforge.runtime.embedding.jobs import Jobs
 from opforge.runtime.embedding.memory import Adopted, GroupMemory
+from opforge.runtime.embedding.saves import NOT_SAVED, Saves
 from opforge.runtime.embedding.workspace import Workspace
 from opforge.runtime.scratch import Borrowed, Pooled, Scratch, Shared
-from opforge.runtime.views import View, view_of
+from opforge.runtime.views import view_of
 
 _UNREPORTED = (0, 0)
 _NOT_KEPT = (0, 0, 0)
-_NOT_SAVED = (0, 0)
 # Has a forward read its batch by FBGEMM's rules. Where it counts repairs, and `Faults.pointers`.
 Mending = tuple[int, tuple[int, int]]
+Job = Callable[..., list[Command]]  # Takes `batch[:4]`, and then its own inputs.
 
 
 class Sorted(NamedTuple):
@@ -39,15 +39,6 @@ class Sorted(NamedTuple):
     batch: Batch
     memory: Shared
     event: Any = None
-
-
-class Saved(NamedTuple):
-    """What the last forward has left for its pooling's gradient, for use on the same `queue`."""
-
-    owners: Any  # Of its batch.
-    queue: Hashable
-    memory: View
-    pointers: tuple[int, int]
 
 
 class Engine:
@@ -63,20 +54,19 @@ class Engine:
         initials: Mapping[str, float],
     ) -> None:
         self.device, self.plan, self.seed = device, plan, seed
-        self._trains = any(table.trained for table in plan.tables)
-        soon = ("update",) * bool(plan.op.optimizer and self._trains) + ("admit",) * bool(cache)
+        self.trains = any(table.trained for table in plan.tables)
+        soon = ("update",) * bool(plan.op.optimizer and self.trains) + ("admit",) * bool(cache)
         self._jobs, self._io_size = Jobs(device, plan, soon), plan.op.output.size
         self.memory = GroupMemory(device, plan, cache, adopted, initials, self._jobs)
         self.faults, self.workspace = Faults(device, plan), Workspace(device, plan, self._jobs)
         self.cache = Cache(self.memory, self.workspace, self._jobs) if cache else None
         scratch = Borrowed if adopted else Scratch  # A module's memory is PyTorch's.
-        self.sorts, self._saves = scratch(device), scratch(device)  # They may outlast a call.
+        self.sorts = scratch(device)  # Its memory may outlast a call.
         self.lookups = (Pooled if adopted else Scratch)(device)
-        self._updates = self.lookups if adopted else self.sorts
+        self.updates = self.lookups if adopted else self.sorts
         self.early: Sorted | None = None  # What a forward has started, and no call has waited for.
-        saved = bags.saved_by(plan.op) if plan.op.pooling and self._trains else None
-        self._saving = saved if saved and saved.by_forward else None
-        self._saved: Saved | None = None
+        saved = bags.saved_by(plan.op) if plan.op.pooling and self.trains else None
+        self.saves = Saves(device, scratch(device), saved) if saved and saved.by_forward else None
         # A sink's Storage is one pointer. Dense gradients mostly go to the same arrays each time.
         self._targets = lru_cache(4)(lambda to: device.upload(np.array(to, np.uint64)))
 
@@ -108,14 +98,9 @@ class Engine:
 
         `out` is an address and its bytes. Unless it `saves`, a backward would take longer.
         """
-        kept = _NOT_KEPT if presort else map(mul, later[:3], map(ne, later[:3], batch))
-        repairs, faults = mending or (0, None)
-        saved = self._room_to_save(stream, later) if self._saving and saves else None
-        given = *out, *kept, mending is not None, repairs, *(saved[3] if saved else _NOT_SAVED)
-        align = self.align_of(out[0])
-        lookup = self._commands("forward", stream, self.lookups, batch, align, given, faults)
-        if self._saving:
-            lookup.append((setattr, self, "_saved", saved))
+        align, faults = self.align_of(out[0]), mending and mending[1]
+        job = self.job("forward", stream, self.lookups, batch, align, faults)
+        lookup = self.looking_up(job, stream, batch, later, out, mending, saves, not presort)
         if not (self.cache or self.early or presort):
             return lookup
         cache = self.cache
@@ -123,26 +108,24 @@ class Engine:
         sort = self._presort(stream, batch, later) if presort else ()
         return [*self._unsorted(stream), *sort, *admission, *prefetch, *lookup]
 
-    def saved_bytes(self, id_count: int, output_size: int) -> tuple[int, int]:
-        """Of the arrays and the notes that a forward saves."""
-        if not (saved := self._saving):
-            return 0, 0
-        arrays = 4 * len(saved.arrays) * capacity(output_size) + 255 & -256
-        return arrays, 4 * max(saved.notes * capacity(id_count), 1)
-
-    def _room_to_save(self, stream: int, batch: Batch) -> Saved:
-        arrays, notes = self.saved_bytes(batch.id_count, batch.shape.layout.io_size)
-        memory = self._saves.take(arrays + notes, stream)
-        pointers = memory.pointer, memory.pointer + arrays
-        return Saved._make((batch.owners, self.device.queue_of(stream), memory, pointers))
-
-    def _use_saved(self, stream: int, batch: Batch, commands: list[Command]) -> tuple[int, int]:
-        """Gives where it is, if it is this batch's, and adds the command that forgets it."""
-        if (saved := self._saved) is None:
-            return _NOT_SAVED
-        commands += (not_, (saved,)), (setattr, self, "_saved", None)
-        fits = saved.owners is batch.owners and saved.queue == self.device.queue_of(stream)
-        return saved.pointers if fits else _NOT_SAVED
+    def looking_up(
+        self,
+        job: Job,
+        stream: int,
+        batch: Batch,
+        later: Batch,
+        out: tuple[int, int],
+        mending: Mending | None,
+        saves: bool,
+        copies: bool = True,
+    ) -> list[Command]:
+        """All of `forward`, if there is no cache and no early sort."""
+        kept = map(mul, later[:3], map(ne, later[:3], batch)) if copies else _NOT_KEPT
+        saved, saving = NOT_SAVED
+        if self.saves:
+            saved, saving = self.saves.room(stream, later) if saves else self.saves.skip()
+        mends = (True, mending[0]) if mending else (False, 0)
+        return [*job(*batch[:4], *out, *kept, *mends, *saved), *saving]
 
     def _presort(self, stream: int, batch: Batch, later: Batch) -> list[Command]:
         """The sort cannot wait for the lookup's copy of the batch, so it makes its own."""
@@ -163,16 +146,22 @@ class Engine:
 
     def update(self, stream: int, batch: Batch, gradient: int) -> list[Command]:
         commands = self._unsorted(stream) if self.early else []
-        if not self._trains:
+        if not self.trains:
             return commands
         if self.cache:  # A table-wide value reads every row's state.
             whole = self.plan.op.optimizer and self.plan.op.optimizer.aggregates
             commands += self.cache.join(stream, None if whole else batch)
         align = self.align_of(gradient)
         memory = self.early and self._presorted(batch, align)
-        saved = self._use_saved(stream, batch, commands)
-        given, scratch = (memory is not None, gradient, *saved), memory or self._updates
-        return commands + self._commands("update", stream, scratch, batch, align, given)
+        job = self.job("update", stream, memory or self.updates, batch, align)
+        return commands + self.updating(job, stream, batch, gradient, memory is not None)
+
+    def updating(
+        self, job: Job, stream: int, batch: Batch, gradient: int, presorted: bool
+    ) -> list[Command]:
+        """All of `update`, if there is no cache and no early sort."""
+        saved, used = self.saves.use(stream, batch) if self.saves else NOT_SAVED
+        return [*job(*batch[:4], presorted, gradient, *saved), *used]
 
     def distinct_rows(self, stream: int, batch: Batch, gradient: int) -> tuple[list[Any], Shared]:
         """Each slot's, and the sort for `gradient`. This one is submitted here, and waits."""
@@ -198,10 +187,10 @@ class Engine:
         self.workspace.note_use(stream, targets)
         memory = numbered or self._presorted(batch, align)
         joins = self.cache.join(stream, batch) if self.cache and self.plan.op.pooling else []
-        saved = self._use_saved(stream, batch, joins)
+        saved, used = self.saves.use(stream, batch) if self.saves else NOT_SAVED
         given = bool(memory), gradient, targets.pointer, bool(numbered), *saved
         sums = self._commands("gradient", stream, memory or self.sorts, batch, align, given)
-        return [*self._unsorted(stream), *joins, *sums]
+        return [*self._unsorted(stream), *joins, *sums, *used]
 
     def hold(
         self, stream: int, held: Held, batch: Batch, gradient: int, nbytes: int
@@ -238,6 +227,26 @@ class Engine:
                 self.device.submit(self.cache.flush(stream, self.seed, changing))
         self.device.wait()
 
+    def job(
+        self,
+        name: str,
+        stream: int,
+        scratch: Scratch | Shared,
+        batch: Batch,
+        align: int,
+        faults: tuple[int, int] | None = None,
+    ) -> Job:
+        """For any batch of this one's shape and types."""
+        return partial(
+            self._jobs[name, align, batch.id_size, batch.offset_size],
+            stream,
+            scratch.take,
+            *batch.shape.inputs,
+            *(faults or (self.faults.pointers if batch.reports else _UNREPORTED)),
+            *self.memory.pointers,
+            self.seed,
+        )
+
     def _commands(
         self,
         job: str,
@@ -246,19 +255,9 @@ class Engine:
         batch: Batch,
         align: int,
         more: tuple[Any, ...] = (),
-        faults: tuple[int, int] | None = None,
     ) -> list[Command]:
         """`more` has the job's own inputs."""
-        return self._jobs[job, align, batch.id_size, batch.offset_size](
-            stream,
-            scratch.take,
-            *batch[:4],
-            *batch.shape.inputs,
-            *(faults or (self.faults.pointers if batch.reports else _UNREPORTED)),
-            *self.memory.pointers,
-            self.seed,
-            *more,
-        )
+        return self.job(job, stream, scratch, batch, align)(*batch[:4], *more)
 
     def _presorted(self, batch: Batch, align: int) -> Shared | None:
         early = self.early

@@ -71,7 +71,8 @@ class Jobs(dict[tuple[str, int, int, int], Bound]):
         if job in _RECORDED_WITH and is_recording(device):
             with suppress(MissingKernelError):
                 self._program(_RECORDED_WITH[job], types)
-        bound = self[key] = bind(device, program, programs.JOBS[job].inputs, self.constants)
+        inputs = programs.JOBS[job].inputs
+        bound = self[key] = bind(device, program, inputs, self.constants, programs.STEADY)
         return bound
 
     def _program(self, job: str, types: BatchTypes) -> Program:
