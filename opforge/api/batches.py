@@ -13,6 +13,7 @@ from opforge.runtime.embedding.batch import Batch
 from opforge.runtime.embedding.workspace import Workspace
 
 MOST_IDS = 2**31 - 2**16  # Positions are 32-bit, and kernels look a little past the last.
+NEAR_BYTES = 2**32  # A gradient up to this size passes `check_reach`.
 _INDEX_TYPES = (I64, I32)
 
 

@@ -1,6 +1,5 @@
 """A module's batch of lookups, and its gradient, as a table group takes them."""
 
-import operator
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -18,7 +17,7 @@ from opforge.runtime.torch_tensors import address_of, plain
 from opforge.runtime.views import View
 
 GRADIENT = "the output's gradient"
-INDEX_TYPES, _WEIGHT_TYPES = (torch.int64, torch.int32), (torch.float32,)
+INDEX_TYPES, WEIGHT_TYPES = (torch.int64, torch.int32), (torch.float32,)
 
 BatchSizes = Sequence[Sequence[int]] | None  # By feature and rank.
 
@@ -37,7 +36,7 @@ def batch_of(group: TableGroup, lookups: Lookups, where: torch.device, stream: i
     """Tensors that kernels cannot read as they are take the long way, which copies or refuses."""
     ids, offsets, weights, batch_sizes = lookups
     first, second = address_of(ids, where, INDEX_TYPES), address_of(offsets, where, INDEX_TYPES)
-    third = 0 if weights is None else address_of(weights, where, _WEIGHT_TYPES)
+    third = 0 if weights is None else address_of(weights, where, WEIGHT_TYPES)
     plan = group._plan
     weighs = weights is not None and third and weights.shape == ids.shape
     flat = first and second and ids.ndim == offsets.ndim == 1
@@ -80,13 +79,19 @@ def with_batch(group: TableGroup, lookups: Lookups, grad: Tensor) -> tuple[Any, 
 
 
 def is_batch_of(batch: Batch, lookups: Lookups) -> bool:
-    (sizes,), (ids, offsets, _, given) = batch.sizes, lookups
+    (sizes,), given = batch.sizes, lookups.batch_sizes
     own = None if isinstance(sizes, int) else sizes
     if own is not given and [*(own or ())] != [*(given or ())]:
         return False
-    if all(map(operator.is_, batch.owners, lookups)):
-        return batch[:2] == (ids.data_ptr(), offsets.data_ptr())
-    return all(
+    return has_arrays_of(batch, lookups)
+
+
+def has_arrays_of(batch: Batch, lookups: Lookups) -> bool:
+    """The same tensors, or others over their memory. Assigning `data` may have moved them since."""
+    (ids, offsets, weights, _), (own_ids, own_offsets, own_weights) = lookups, batch.owners
+    same = (own_ids is ids and own_offsets is offsets and own_weights is weights) or all(
         own is other or (own is not None and other is not None and own.is_set_to(other))
         for own, other in zip(batch.owners, lookups, strict=False)
     )
+    third = weights.data_ptr() if same and weights is not None else 0
+    return same and batch[:3] == (ids.data_ptr(), offsets.data_ptr(), third)

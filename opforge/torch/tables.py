@@ -36,6 +36,7 @@ from opforge.runtime.torch_device import (
 from opforge.runtime.torch_tensors import address_of, plain
 from opforge.torch.host_tensors import host_tensor, reachable
 from opforge.torch.lookups import Lookups, batch_of, is_batch_of, upstream, views_of, with_batch
+from opforge.torch.shortcut import Shortcut
 from opforge.torch.watch import Watch
 
 _HANDLES = map("module{}".format, itertools.count())
@@ -91,6 +92,7 @@ class Tables:
         self.watch: Watch | None = None  # The module's, if updates write what it watches.
         self.current: TableGroup | None = None  # No other group has rows in its cache.
         self._groups: dict[tuple[int, ...], TableGroup] = {}
+        self._shortcut: Shortcut | None = None  # Through `current`.
         self._flushed: Watch | None = None  # Of the host tensors, if the cache has rows.
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -101,14 +103,21 @@ class Tables:
     ) -> tuple[Tensor, Lookups]:
         """The output; and what a backward needs, if it `keeps` that."""
         with self.lock:
+            if (shortcut := self._shortcut) and (batch := shortcut.batch_of(stored, lookups)):
+                if not self.copies:
+                    return shortcut.forward(batch, batch, None, keeps), lookups
+                kept, later, mending = self._for_backward(shortcut.group, lookups, batch, keeps)
+                return shortcut.forward(batch, later, mending, keeps), kept
             group, where = self.group(stored, lookups.sample_weights is not None), self._where
             waiting, stream = group._forwards.begin(), current_stream(where)
             batch = batch_of(group, lookups, where, stream)
             out = empty(where, io_shape(group._plan, batch), self._io_types[0])
-            lookups, later, mending = self._for_backward(group, lookups, batch, keeps)
+            kept, later, mending = self._for_backward(group, lookups, batch, keeps)
             output = out.data_ptr(), out.nbytes
             group._look_up(stream, batch, later, output, waiting, False, mending, keeps)
-        return out, lookups
+            if not (stream or self.on_host) and Shortcut.serves(group, lookups, out):
+                self._shortcut = Shortcut(group, stored, lookups, batch, mending)
+        return out, kept
 
     def _for_backward(
         self, group: TableGroup, lookups: Lookups, batch: Batch, keeps: bool
@@ -126,6 +135,10 @@ class Tables:
     ) -> None:
         """The version of `anchor` counts updates. `then` happens in the same instant."""
         with self.lock:
+            if shortcut := self._shortcut:
+                after = [*self._noting_update(stored, anchor), *then]
+                if shortcut.update(stored, lookups, grad, after):
+                    return
             group = self.group(stored, lookups.sample_weights is not None)
             after = [*self._noting_update(stored, anchor), *then]
             if address := self._usual(group, last := group._forwards.waiting(), lookups, grad):
@@ -249,10 +262,13 @@ class Tables:
         key = (weighted, *pointers)
         group = self._groups.get(key)
         if group is None or group is not self.current:
+            self._shortcut = None
             self.flush()
             group = self.current = group or self._bind(stored, key)
         elif self.on_host:
             self._follow_moves()
+        elif group._memory.pointers != (values, step):
+            self._shortcut = None
         group._memory.pointers = values, step
         if self.cache_bytes is not None:  # It keys the rounding of rows that are written back.
             group._memory.step = torch_view(stored[0])
@@ -339,13 +355,14 @@ class Tables:
     def release(self) -> None:
         """Lets go of the tensors, with whatever is in the cache."""
         with self.lock:
-            self.current, self._groups, self._flushed = None, {}, None
+            self._shortcut, self.current, self._groups, self._flushed = None, None, {}, None
             self._updated_on_host: list[Tensor] = []
 
     def reseed(self, seed: int) -> None:
-        self.seed = seed
-        for group in self._groups.values():
-            group._engine.seed = seed
+        with self.lock:
+            self._shortcut, self.seed = None, seed
+            for group in self._groups.values():
+                group._engine.seed = seed
 
     @property
     def recorded(self) -> bool:

@@ -47,6 +47,10 @@ def test_a_step_of_the_drop_in():
     check("drop-in", "cached", lambda module: step(module, SECOND))
 
 
+def test_a_step_like_the_last():
+    check("own", "device", lambda module: step(module, SECOND))
+
+
 def test_a_pass_that_holds_its_updates_until_it_ends():
     check("own", "cached", lambda module: step(module, FIRST, SECOND))
 

@@ -1,0 +1,179 @@
+"""A step that is like the last takes a shorter way, and ends with the same bits."""
+
+import gc
+import weakref
+
+import pytest
+
+import opforge
+from opforge.torch import EmbeddingTables, tables
+from tests.pytorch.table_support import (
+    TABLES,
+    batch,
+    for_each_module,
+    module_of,
+    on_each_device,
+    same,
+    torch,
+    train,
+    trained,
+    weights_of,
+)
+
+
+def step(module, ids, offsets, grad, weights=None, between=lambda: None):
+    out = module(ids, offsets, weights)
+    between()
+    out.backward(grad)
+    return out.detach()
+
+
+def moved(tensor):
+    """Its old memory now holds other values."""
+    old = tensor.data
+    tensor.data = old.clone()
+    old.zero_()
+    return old
+
+
+def misaligned(tensor):
+    return torch.cat([tensor.new_zeros(1), tensor.flatten()])[1:].view_as(tensor)
+
+
+def evaluate(module, device):
+    with torch.no_grad():
+        return module(*batch(9, device)[:2])
+
+
+CHANGES = {
+    "int32 ids": lambda m, ids, offsets, grad: step(m, ids.int(), offsets, grad),
+    "int32 offsets": lambda m, ids, offsets, grad: step(m, ids, offsets.int(), grad),
+    "strided ids": lambda m, ids, *rest: step(m, ids.repeat_interleave(2)[::2], *rest),
+    "no ids": lambda m, ids, offsets, grad: step(m, ids[:0], offsets * 0, grad),
+    "fewer bags": lambda m, ids, *_: step(m, *batch(5, ids.device, bags=(3, 3))),
+    "misaligned gradient": lambda m, ids, offsets, grad: step(m, ids, offsets, misaligned(grad)),
+    "strided gradient": lambda m, ids, offsets, grad: step(
+        m, ids, offsets, grad.mT.contiguous().mT
+    ),
+    "a frozen table": lambda m, *given: (m.freeze(0), step(m, *given))[1],
+    "a new step": lambda m, *given: step(m, *given, between=lambda: moved(m._step)),
+    "new ids": lambda m, ids, *rest: step(m, ids, *rest, between=lambda: moved(ids)),
+    "an evaluation": lambda m, ids, *rest: step(
+        m, ids, *rest, between=lambda: evaluate(m, ids.device)
+    ),
+}
+
+
+def both_ways(monkeypatch, run):
+    short = run()
+    monkeypatch.setattr(tables.Shortcut, "serves", lambda *_: False)
+    same(short, run())
+
+
+@on_each_device
+@for_each_module
+def test_a_warm_step_takes_it(monkeypatch, device, kind):
+    module = module_of(kind, device)
+    train(module, [0], device)
+    monkeypatch.delattr(tables.Tables, "group")
+    train(module, [1, 2], device)
+    assert trained(module)[1] == 3
+
+
+@on_each_device
+@for_each_module
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_step_that_differs_from_the_last(monkeypatch, device, kind, change):
+    def run():
+        module = module_of(kind, device)
+        train(module, [0, 1], device)
+        out = CHANGES[change](module, *batch(2, device))
+        train(module, [3, 4], device)
+        return out, trained(module)
+
+    both_ways(monkeypatch, run)
+
+
+@on_each_device
+def test_sample_weights_that_come_and_go(monkeypatch, device):
+    def run():
+        module, found = module_of("drop-in", device), []
+        for seed, weighted in enumerate([0, 0, 1, 1, 0, 1, 1]):
+            ids, offsets, grad = batch(seed, device)
+            weights = (ids / 7).requires_grad_() if weighted else None
+            found += step(module, ids, offsets, grad, weights), weighted and weights.grad
+        return found, trained(module)
+
+    both_ways(monkeypatch, run)
+
+
+@on_each_device
+@pytest.mark.parametrize("steps", [0, 2])
+def test_sample_weights_that_move_before_backward(device, steps):
+    def run(between):
+        module = module_of("own", device, weighted=True)
+        for seed in range(steps + 1):
+            ids, offsets, grad = batch(seed, device)
+            weights = ids / 7
+            step(module, ids, offsets, grad, weights, lambda w=weights: between(w))
+        return trained(module)
+
+    same(run(moved), run(lambda _: None))
+
+
+@on_each_device
+def test_a_seed_and_tables_that_are_replaced(monkeypatch, device):
+    def made(seed):
+        op = opforge.load("std.sgd").op(wt="f16", pooling="max")
+        shapes = [opforge.Table(*shape, init=1) for shape in TABLES]
+        return EmbeddingTables(op, shapes, lr=0.1, seed=seed, device=device)
+
+    def run():
+        module = made(1)
+        train(module, [0, 1], device)
+        module.load_state_dict(made(2).state_dict())
+        train(module, [2, 3], device)
+        old = moved(weights_of(module)[0])
+        train(module, [4, 5], device)
+        return old, trained(module)
+
+    both_ways(monkeypatch, run)
+
+
+@on_each_device
+def test_a_fault_is_still_raised(device):
+    module = module_of("own", device)
+    train(module, [0, 1], device)
+    ids, offsets, _ = batch(2, device)
+    with pytest.raises(opforge.BatchError, match="is 99"):
+        module(torch.full_like(ids, 99), offsets).cpu()
+        module(ids, offsets)
+
+
+@for_each_module
+def test_it_keeps_no_table_alive(kind):
+    module = module_of(kind, "cpu")
+    train(module, [0, 1], "cpu")
+    group = weakref.ref(module._tables.current)
+    gc.disable()
+    try:
+        module.freeze(0)
+        assert group() is None
+    finally:
+        gc.enable()
+
+
+@pytest.mark.gpu
+@for_each_module
+def test_a_step_waits_for_one_on_another_stream(kind):
+    modules, batches = [module_of(kind, "cuda") for _ in range(2)], [batch(2, "cuda")] * 3
+    for module, stream in zip(modules, (torch.cuda.Stream(), None), strict=True):
+        train(module, [0, 1], "cuda")
+        torch.cuda.synchronize()
+        step(module, *batches[0])
+        with torch.cuda.stream(stream):
+            torch.cuda._sleep(10**8)
+            step(module, *batches[1])
+        step(module, *batches[2])
+    torch.cuda.synchronize()
+    same(*map(trained, modules))
