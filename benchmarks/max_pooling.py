@@ -1,6 +1,7 @@
 """Times a step of `pooling="max"` with SGD, beside nn.EmbeddingBag with PyTorch's fused SGD.
 
-Both are eager, and timed by the wall clock. Their outputs and tables must first agree.
+Both are eager, and timed by the wall clock, and then by their kernels alone. Their outputs and
+tables must first agree.
 """
 
 import statistics
@@ -9,10 +10,11 @@ import time
 import torch
 
 import opforge
+from opforge.bench.timing import kernel_time
 from opforge.torch import EmbeddingTables
 
 DIM, LONGEST_BAG, RATE = 128, 40, 0.01
-BATCHES, ROUNDS = 8, 7
+BATCHES, ROUNDS = 8, 15
 # Tables, the rows of each, and the batch size.
 CASES = [(8, 1_000_000, 4096), (8, 20_000, 4096), (1, 1_000_000, 65536), (1, 100_000, 4096)]
 
@@ -69,13 +71,33 @@ def step_ms(step):
     return (time.perf_counter() - start) / (3 * BATCHES) * 1e3
 
 
-def report(case, steps):
+class Nothing(torch.autograd.Function):
+    """What autograd costs an op that is written in Python, and launches no kernel."""
+
+    @staticmethod
+    def forward(ctx, x):
+        return torch.empty_like(x)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return None
+
+
+def clock_ms(steps):
     rounds = [[step_ms(step) for step in steps] for _ in range(ROUNDS)]
-    ours, theirs = map(statistics.median, zip(*rounds, strict=True))
-    name = "{} x {:,} rows, batch {:,}".format(*case)
-    print(f"{name:<34} opforge {ours:.3f} ms, PyTorch {theirs:.3f}, {theirs / ours:.2f}x")
+    return [*map(statistics.median, zip(*rounds, strict=True))]
+
+
+def kernel_ms(steps):
+    return [kernel_time(lambda at, s=s: s(at % BATCHES), BATCHES, 3).ms for s in steps]
 
 
 if __name__ == "__main__":
-    for case in CASES:
-        report(case, checked_steps(*case))
+    cases = {"{} x {:,} rows, batch {:,}".format(*case): checked_steps(*case) for case in CASES}
+    x = torch.zeros(1, device="cuda", requires_grad=True)
+    print(f"An empty op: {clock_ms([lambda _: Nothing.apply(x).backward(x)])[0]:.3f} ms")
+    for title, times in (("Steps", clock_ms), ("Kernels", kernel_ms)):  # A profiler slows launches.
+        print(title)
+        for name, steps in cases.items():
+            ours, theirs = times(steps)
+            print(f"{name:<34} opforge {ours:.3f} ms, PyTorch {theirs:.3f}, {theirs / ours:.2f}x")
