@@ -16,7 +16,7 @@ _EVERYWHERE = "--every-interrupt" in sys.argv  # This takes minutes.
 _CHANGING = {
     *("Device.submit", "uninterrupted", "Forwards.begin", "Workspace.extend", "TableGroup._write"),
     *("Engine.settle", "Uses.open", "Uses.close", "Loop.join", "Loop.hold", "Pass.end"),
-    *("Tables.group", "Gradient.copied"),
+    *("Tables.group", "Gradient.copied", "Workspace.shaped"),
 }
 
 

@@ -115,8 +115,8 @@ class Tables:
             kept, later, mending = self._for_backward(group, lookups, batch, keeps)
             output = out.data_ptr(), out.nbytes
             group._look_up(stream, batch, later, output, waiting, False, mending, keeps)
-            if not (stream or self.on_host) and Shortcut.serves(group, lookups, out):
-                self._shortcut = Shortcut(group, stored, lookups, batch, mending)
+            if not (stream or self.on_host) and Shortcut.serves(group, lookups):
+                self._shortcut = Shortcut(group, stored, lookups, mending)
         return out, kept
 
     def _for_backward(
@@ -135,10 +135,9 @@ class Tables:
     ) -> None:
         """The version of `anchor` counts updates. `then` happens in the same instant."""
         with self.lock:
-            if shortcut := self._shortcut:
-                after = [*self._noting_update(stored, anchor), *then]
-                if shortcut.update(stored, lookups, grad, after):
-                    return
+            shortcut = self._shortcut
+            if shortcut and (address := shortcut.gradient_address(stored, lookups, grad)):
+                return shortcut.update(address, [*self._noting_update(stored, anchor), *then])
             group = self.group(stored, lookups.sample_weights is not None)
             after = [*self._noting_update(stored, anchor), *then]
             if address := self._usual(group, last := group._forwards.waiting(), lookups, grad):

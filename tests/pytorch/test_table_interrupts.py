@@ -51,6 +51,11 @@ def test_a_step_like_the_last():
     check("own", "device", lambda module: step(module, SECOND))
 
 
+def test_a_step_of_another_size_than_the_last():
+    larger = batch(2, bags=(3, 3))
+    check("own", "device", lambda module: step(module, larger), lambda module: step(module, SECOND))
+
+
 def test_a_pass_that_holds_its_updates_until_it_ends():
     check("own", "cached", lambda module: step(module, FIRST, SECOND))
 

@@ -28,6 +28,12 @@ def step(module, ids, offsets, grad, weights=None, between=lambda: None):
     return out.detach()
 
 
+def maximum_of(seed, device):
+    op = opforge.load("std.sgd").op(wt="f16", pooling="max")
+    shapes = [opforge.Table(*shape, init=1) for shape in TABLES]
+    return EmbeddingTables(op, shapes, lr=0.1, seed=seed, device=device)
+
+
 def moved(tensor):
     """Its old memory now holds other values."""
     old = tensor.data
@@ -40,9 +46,14 @@ def misaligned(tensor):
     return torch.cat([tensor.new_zeros(1), tensor.flatten()])[1:].view_as(tensor)
 
 
-def evaluate(module, device):
+def evaluate(module, device, bags=5):
     with torch.no_grad():
-        return module(*batch(9, device)[:2])
+        return module(*batch(9, device, (bags, bags))[:2])
+
+
+def refused(module, ids, offsets):
+    with pytest.raises(opforge.ArgumentError, match="offsets"):
+        module(ids, offsets)
 
 
 CHANGES = {
@@ -51,6 +62,10 @@ CHANGES = {
     "strided ids": lambda m, ids, *rest: step(m, ids.repeat_interleave(2)[::2], *rest),
     "no ids": lambda m, ids, offsets, grad: step(m, ids[:0], offsets * 0, grad),
     "fewer bags": lambda m, ids, *_: step(m, *batch(5, ids.device, bags=(3, 3))),
+    "no bags": lambda m, ids, *_: step(m, *batch(5, ids.device, bags=(0, 0))),
+    "a refused batch": lambda m, ids, offsets, grad: step(
+        m, ids, offsets, grad, between=lambda: refused(m, ids, offsets[:-1])
+    ),
     "misaligned gradient": lambda m, ids, offsets, grad: step(m, ids, offsets, misaligned(grad)),
     "strided gradient": lambda m, ids, offsets, grad: step(
         m, ids, offsets, grad.mT.contiguous().mT
@@ -60,6 +75,9 @@ CHANGES = {
     "new ids": lambda m, ids, *rest: step(m, ids, *rest, between=lambda: moved(ids)),
     "an evaluation": lambda m, ids, *rest: step(
         m, ids, *rest, between=lambda: evaluate(m, ids.device)
+    ),
+    "a larger evaluation": lambda m, ids, *rest: step(
+        m, ids, *rest, between=lambda: evaluate(m, ids.device, 9)
     ),
 }
 
@@ -72,12 +90,30 @@ def both_ways(monkeypatch, run):
 
 @on_each_device
 @for_each_module
-def test_a_warm_step_takes_it(monkeypatch, device, kind):
+def test_a_warm_step_of_any_size_takes_it(monkeypatch, device, kind):
     module = module_of(kind, device)
     train(module, [0], device)
     monkeypatch.delattr(tables.Tables, "group")
-    train(module, [1, 2], device)
-    assert trained(module)[1] == 3
+    for seed, bags in enumerate([5, 5, 3, 40, 5]):
+        step(module, *batch(seed, device, (bags, bags)))
+    assert trained(module)[1] == 6
+
+
+@on_each_device
+def test_a_maximum_over_more_sizes_than_a_group_remembers(monkeypatch, device):
+    def run():
+        module = maximum_of(1, device)
+        sizes = [*range(1, 36), 1, 35]
+        return [step(module, *batch(n, device, (n, n))) for n in sizes], trained(module)
+
+    both_ways(monkeypatch, run)
+
+
+def test_offsets_of_two_dimensions_are_refused():
+    module = module_of("own", "cpu")
+    train(module, [0, 1], "cpu")
+    ids, offsets, _ = batch(2)
+    refused(module, ids, offsets[None])
 
 
 @on_each_device
@@ -123,15 +159,10 @@ def test_sample_weights_that_move_before_backward(device, steps):
 
 @on_each_device
 def test_a_seed_and_tables_that_are_replaced(monkeypatch, device):
-    def made(seed):
-        op = opforge.load("std.sgd").op(wt="f16", pooling="max")
-        shapes = [opforge.Table(*shape, init=1) for shape in TABLES]
-        return EmbeddingTables(op, shapes, lr=0.1, seed=seed, device=device)
-
     def run():
-        module = made(1)
+        module = maximum_of(1, device)
         train(module, [0, 1], device)
-        module.load_state_dict(made(2).state_dict())
+        module.load_state_dict(maximum_of(2, device).state_dict())
         train(module, [2, 3], device)
         old = moved(weights_of(module)[0])
         train(module, [4, 5], device)
