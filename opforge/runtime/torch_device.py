@@ -41,11 +41,6 @@ def current_stream(where: torch.device) -> int:
     return 0 if (index := where.index) is None else torch._C._cuda_getCurrentRawStream(index)
 
 
-def stream_reader(where: torch.device) -> Callable[[], int]:
-    """Gives `current_stream`, and runs no Python."""
-    return int if where.index is None else partial(torch._C._cuda_getCurrentRawStream, where.index)
-
-
 def allocator(where: torch.device) -> Any:
     """From a shape, strides and a dtype, on the current GPU. It is Inductor's, and the quickest."""
     return getattr(torch._C._dynamo.guards, f"_empty_strided_{where.type}")

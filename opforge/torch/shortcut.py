@@ -9,7 +9,7 @@ from opforge.api.table_group import TableGroup
 from opforge.runtime.device import Command
 from opforge.runtime.embedding.batch import Batch, new_batch
 from opforge.runtime.embedding.engine import Job, Mending
-from opforge.runtime.torch_device import TORCH_DTYPES, empty, stream_reader
+from opforge.runtime.torch_device import TORCH_DTYPES, current_stream, empty
 from opforge.runtime.torch_tensors import address_of
 from opforge.torch.lookups import WEIGHT_TYPES, Lookups, has_arrays_of
 
@@ -35,7 +35,7 @@ class Shortcut:
         engine, plan, where = group._engine, group._plan, stored[0].device
         self.group, self._engine, self._where = group, engine, where
         self._order, self._arrived = group._order, engine.faults.arrived
-        self._stream, self._submit = stream_reader(where), group._device.submit
+        self._submit = group._device.submit
         self._emulated, self._addresses = group._device.gpu is None, [*map(_address, stored)]
         self._id_types, self._offset_types = [lookups.ids.dtype], [lookups.offsets.dtype]
         self._weighted, self._io_types = plan.weighted, [TORCH_DTYPES[plan.op.output]]
@@ -116,5 +116,5 @@ class Shortcut:
 
     def _is_open(self, stored: Sequence[Tensor]) -> bool:
         """Whether a call has no fault to raise, and no other stream to wait for."""
-        busy = self._arrived[0] or self._stream() or not self._order.default_only
+        busy = self._arrived[0] or current_stream(self._where) or not self._order.default_only
         return not busy and [*map(_address, stored)] == self._addresses

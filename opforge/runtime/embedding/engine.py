@@ -117,7 +117,7 @@ class Engine:
         out: tuple[int, int],
         mending: Mending | None,
         saves: bool,
-        copies: bool = True,
+        copies: bool,
     ) -> list[Command]:
         """All of `forward`, if there is no cache and no early sort."""
         kept = map(mul, later[:3], map(ne, later[:3], batch)) if copies else _NOT_KEPT

@@ -35,7 +35,7 @@ class Saves:
         arrays, notes = self.nbytes(batch.id_count, batch.shape.layout.io_size)
         memory = self._scratch.take(arrays + notes, stream)
         pointers = memory.pointer, memory.pointer + arrays
-        last = batch.owners, stream and self._device.queue_of(stream), memory, pointers
+        last = batch.owners, self._device.queue_of(stream), memory, pointers
         return pointers, ((setattr, self, "_last", last),)
 
     def skip(self) -> Saving:
@@ -46,5 +46,6 @@ class Saves:
         """The pointers are null unless the last forward had this batch."""
         if (last := self._last) is None:
             return NOT_SAVED
-        fits = last[0] is batch.owners and last[1] == (stream and self._device.queue_of(stream))
-        return last[3] if fits else NOT_SAVED[0], ((not_, last), (setattr, self, "_last", None))
+        owners, queue, _, pointers = last
+        fits = owners is batch.owners and queue == self._device.queue_of(stream)
+        return pointers if fits else NOT_SAVED[0], ((not_, last), (setattr, self, "_last", None))
